@@ -1,0 +1,1 @@
+"""Batch inference for ONNX language models on JAX and Triton."""

@@ -1,0 +1,1 @@
+"""The timing harness and the reports behind `accel bench`."""

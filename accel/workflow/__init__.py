@@ -1,0 +1,1 @@
+"""Manifest steps as JAX functions."""
