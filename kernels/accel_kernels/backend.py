@@ -1,0 +1,98 @@
+"""Which implementation runs, and which GPU the Triton kernels are built for."""
+
+import contextlib
+import dataclasses
+import importlib.util
+from collections.abc import Iterator
+from typing import Any, Literal, get_args
+
+import jax
+
+Backend = Literal["auto", "triton", "interpret", "xla", "reference"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What kernels and their settings need to know about a GPU."""
+
+    arch: int  # compute capability: 90 for sm_90
+    name: str
+    multiprocessors: int
+    shared_bytes: int  # the most that one program may use; a multiprocessor has 1 KiB more
+    max_warps: int  # resident on one multiprocessor
+
+
+TARGETS = {
+    target.arch: target
+    for target in (
+        Target(80, "A100", 108, 166_912, 64),
+        Target(86, "A10", 72, 101_376, 48),
+        Target(89, "L40S", 142, 101_376, 48),
+        Target(90, "H100", 132, 232_448, 64),
+        Target(100, "B200", 148, 232_448, 64),
+        Target(103, "B300", 148, 232_448, 64),
+        Target(120, "RTX 5090", 170, 101_376, 48),
+    )
+}
+
+# Part of the key of every `jax.jit` cache, so a function traced for one GPU is never reused for another.
+_chosen = jax.make_user_context(None)
+
+
+@contextlib.contextmanager
+def compile_for(arch: int) -> Iterator[Target]:
+    """Within this scope, trace as if on a GPU of compute capability `arch` (90 for an H100). Needs no GPU."""
+    if arch not in TARGETS:
+        raise ValueError(f"arch must be one of {list(TARGETS)}, got {arch!r}")
+    with _chosen(TARGETS[arch]):
+        yield TARGETS[arch]
+
+
+def _default_device() -> Any:
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.local_devices(backend=device)[0] if device is None or isinstance(device, str) else device
+
+
+def gpu() -> Target | None:
+    """The GPU of `compile_for`, else the default device if it is an NVIDIA GPU."""
+    if _chosen.value is not None:
+        return _chosen.value
+    device = _default_device()
+    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
+        return None
+    arch = int(device.compute_capability.replace(".", ""))
+    like = TARGETS.get(arch, TARGETS[86])  # an unknown GPU gets the tightest limits
+    multiprocessors = getattr(device, "core_count", like.multiprocessors)
+    return dataclasses.replace(like, arch=arch, name=device.device_kind, multiprocessors=multiprocessors)
+
+
+def target() -> Target:
+    """The GPU whose settings apply. With none, the interpreter runs what an H100 would."""
+    return gpu() or TARGETS[90]
+
+
+def on_cpu() -> bool:
+    """Whether what is being traced will be compiled by XLA:CPU."""
+    return _chosen.value is None and _default_device().platform == "cpu"
+
+
+def resolve(backend: Backend) -> Backend:
+    """Checks `backend` and settles `auto`: `triton` on an NVIDIA GPU (Ampere or later), else `xla`."""
+    if backend not in get_args(Backend):
+        raise ValueError(f"backend must be one of {', '.join(get_args(Backend))}; got {backend!r}")
+    if backend in ("xla", "reference"):
+        return backend
+    device = gpu()
+    supported = device is not None and device.arch >= 80
+    if backend == "auto":
+        if not supported:
+            return "xla"
+        backend = "triton"
+    if backend == "triton" and not supported:
+        raise ValueError(
+            "backend='triton' needs an NVIDIA GPU of compute capability 8.0 or later, and JAX's default device is "
+            f"{_default_device().device_kind}; use 'xla', or 'interpret' to run the same kernels on a CPU"
+        )
+    if importlib.util.find_spec("triton") is None:
+        raise ValueError(f"backend={backend!r} needs the triton package, which is not installed; use 'xla'")
+    return backend

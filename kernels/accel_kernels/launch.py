@@ -1,0 +1,216 @@
+"""Puts a Triton kernel into a JAX program. Imports Triton, so import it only on the way to a Triton kernel.
+
+A launch is one JAX primitive. Lowering it compiles the kernel to PTX, which needs no GPU, and emits a call of
+jaxlib's `triton_kernel_call_ffi`. That handler binds the kernel's pointers to the call's operands and then its
+results, in order, and appends two null scratch pointers.
+"""
+
+import dataclasses
+import functools
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import triton
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.typing import DTypeLike
+from jaxlib import gpu_triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from accel_kernels import interpret
+from accel_kernels.backend import Backend, Target, target
+from accel_kernels.settings import Settings
+
+_GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
+
+
+@dataclasses.dataclass(frozen=True)
+class Build:
+    """Everything that decides a kernel's machine code."""
+
+    kernel: Any
+    types: tuple[str, ...]  # of each parameter: "*bf16", "i32" or "constexpr"
+    constants: tuple[tuple[str, Any], ...]
+    aligned: tuple[str, ...]  # pointers and integers that are multiples of 16, which vector loads need
+    num_warps: int
+    num_stages: int
+    arch: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """The parameter of the primitive."""
+
+    build: Build
+    grid: tuple[int, ...]  # three axes
+    scalars: tuple[tuple[str, int | float], ...]
+    operands: tuple[str, ...]
+    fresh: tuple[tuple[str, jax.ShapeDtypeStruct], ...]
+    in_place: tuple[str, ...]
+    target: Target
+    settings: Settings | None
+
+    @property
+    def aliases(self) -> dict[int, int]:
+        """Operand to result. Fresh results come first: the handler never gets as far as the aliased ones."""
+        return {self.operands.index(name): len(self.fresh) + i for i, name in enumerate(self.in_place)}
+
+    def __repr__(self) -> str:
+        return f"{self.build.kernel.fn.__name__}{list(self.grid)}"
+
+
+def launch(
+    kernel: Any,
+    grid: Sequence[int],
+    backend: Backend,
+    settings: Settings | None = None,
+    *,
+    in_place: Sequence[str] = (),
+    view: Mapping[str, DTypeLike] | None = None,
+    **arguments: Any,
+) -> tuple[jax.Array, ...]:
+    """Runs `kernel` over `grid`, and returns the arrays that it writes in the order of its parameters.
+
+    Args:
+        backend: `triton` or `interpret`.
+        settings: gives `num_warps` and `num_stages`; 4 and 1 without.
+        in_place: parameters whose array is updated.
+        view: parameters whose elements the kernel sees as another type of the same width.
+        arguments: one for each parameter, by name. An array is an input, row-major. A `jax.ShapeDtypeStruct` is a
+            fresh output, uninitialised; these come after all inputs in the kernel's signature. None and
+            `tl.constexpr` parameters are compiled in. Any other int or float is passed at run time.
+    """
+    if backend not in ("triton", "interpret"):
+        raise ValueError(f"backend must be 'triton' or 'interpret' to launch a kernel, got {backend!r}")
+    call = _describe(kernel, (*grid, 1, 1)[:3], settings, tuple(in_place), view or {}, arguments)
+    operands = [arguments[name] for name in call.operands]
+    if backend == "triton":
+        results = launch_p.bind(*operands, call=call)
+    else:
+        results = interpret.run(call, operands, _results(call, operands))
+    written = dict(zip([*dict(call.fresh), *call.in_place], results, strict=True))
+    return tuple(written[name] for name in kernel.arg_names if name in written)
+
+
+def _describe(
+    kernel: Any,
+    grid: tuple[int, ...],
+    settings: Settings | None,
+    in_place: tuple[str, ...],
+    view: Mapping[str, DTypeLike],
+    arguments: dict[str, Any],
+) -> Launch:
+    title = kernel.fn.__name__
+    if mismatch := sorted(arguments.keys() ^ set(kernel.arg_names)):
+        raise TypeError(f"{title}: arguments and parameters differ in {', '.join(mismatch)}")
+    if not all(1 <= size <= limit for size, limit in zip(grid, _GRID_LIMITS, strict=True)):
+        raise ValueError(f"{title}: grid {grid} must be at least 1 and at most {_GRID_LIMITS}")
+
+    types, constants, aligned, operands, fresh = [], [], [], [], []
+    scalars: list[tuple[str, int | float]] = []
+    for parameter in kernel.params:
+        name, value = parameter.name, arguments[parameter.name]
+        if isinstance(value, np.generic):
+            value = value.item()
+        if parameter.is_constexpr or value is None:
+            types.append("constexpr")
+            constants.append((name, value))
+        elif isinstance(value, float):
+            types.append("fp32")
+            scalars.append((name, value))
+        elif isinstance(value, int):
+            types.append("i32" if -(2**31) <= value < 2**31 else "i64")
+            scalars.append((name, int(value)))
+            if value % 16 == 0:
+                aligned.append(name)
+        else:
+            types.append("*" + interpret.triton_type(view.get(name, value.dtype)))
+            aligned.append(name)  # XLA aligns every buffer, and the handler checks it
+            if isinstance(value, jax.ShapeDtypeStruct):
+                fresh.append((name, jax.ShapeDtypeStruct(value.shape, value.dtype)))
+            elif fresh:
+                raise TypeError(f"{title}: input {name} must come before output {fresh[0][0]}")
+            else:
+                operands.append(name)
+
+    device = target()
+    tuned = {"num_warps": 4, "num_stages": 1} | dict(settings.values if settings else ())
+    build = Build(
+        kernel, tuple(types), tuple(constants), tuple(aligned), tuned["num_warps"], tuned["num_stages"], device.arch
+    )
+    return Launch(build, grid, tuple(scalars), tuple(operands), tuple(fresh), in_place, device, settings)
+
+
+def _results(call: Launch, operands: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    written = [shape for _, shape in call.fresh] + [operands[index] for index in call.aliases]
+    return [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in written]
+
+
+@functools.cache
+def compiled(build: Build) -> Any:
+    """Triton's `CompiledKernel`. Needs no driver, and goes through Triton's cache on disk."""
+    names = build.kernel.arg_names
+    hints = {(names.index(name),): [["tt.divisibility", 16]] for name in build.aligned}
+    options = {
+        "num_warps": build.num_warps,
+        "num_stages": build.num_stages,
+        "enable_fp_fusion": True,  # Triton's default differs between versions
+        # XLA assembles the PTX with its own ptxas, which may be older than Triton's: ask for the oldest that will do.
+        "ptx_version": 87 if build.arch <= 100 or build.arch == 120 else 88,
+    }
+    with interpret.LOCK:
+        source = ASTSource(build.kernel, dict(zip(names, build.types, strict=True)), dict(build.constants), hints)
+        return triton.compile(source, target=GPUTarget("cuda", build.arch, 32), options=options)
+
+
+def _serialized(call: Launch) -> bytes:
+    """The handler's description of the launch, checked against what neither Triton nor XLA checks."""
+    if not hasattr(gpu_triton, "TritonKernel"):
+        raise ValueError("backend='triton' needs JAX's CUDA plugin, at the version of jaxlib: install jax[cuda13]")
+    build, binary = call.build, compiled(call.build)
+    meta, ptx = binary.metadata, binary.asm["ptx"]
+    if meta.shared > call.target.shared_bytes:
+        raise ValueError(
+            f"{meta.name} needs {meta.shared} bytes of shared memory and sm_{build.arch} has "
+            f"{call.target.shared_bytes}; use smaller tile settings than {call.settings}"
+        )
+    assert not meta.global_scratch_size and not meta.profile_scratch_size, "the handler passes no scratch memory"
+
+    scalars, parameters, widths = dict(call.scalars), [], []
+    for name, kind in zip(build.kernel.arg_names, build.types, strict=True):
+        if kind.startswith("*"):
+            parameters.append(gpu_triton.create_array_parameter(0, 16))  # zero no bytes; check the alignment
+            widths.append("64")
+        elif kind != "constexpr":
+            parameters.append(gpu_triton.create_scalar_parameter(scalars[name], kind))
+            widths.append(kind[-2:])
+    entry = ptx.partition(f".entry {meta.name}(")[2].partition(")")[0]
+    assert re.findall(r"\.param \.[a-z](\d+)", entry) == [*widths, "64", "64"], f"unexpected parameters: {entry}"
+
+    handle = gpu_triton.TritonKernel(meta.name, meta.num_warps, 1, meta.shared, ptx, "", build.arch)
+    return zlib.compress(gpu_triton.TritonKernelCall(handle, *call.grid, parameters).to_proto(meta.name, b""))
+
+
+def _lower(context: Any, *operands: Any, call: Launch) -> Any:
+    rule = jax.ffi.ffi_lowering("triton_kernel_call_ffi", operand_output_aliases=call.aliases)
+    return rule(context, *operands, opaque=_serialized(call))
+
+
+def _refuse(transform: str, *_: Any, call: Launch) -> None:
+    raise TypeError(f"{transform} does not apply to the Triton kernel {call}")
+
+
+launch_p = Primitive("triton_launch")
+launch_p.multiple_results = True
+launch_p.def_impl(jax.jit(launch_p.bind, static_argnames="call"))
+launch_p.def_abstract_eval(
+    lambda *operands, call: [jax.core.ShapedArray(array.shape, array.dtype) for array in _results(call, operands)]
+)
+mlir.register_lowering(launch_p, _lower, platform="cuda")
+ad.primitive_jvps[launch_p] = functools.partial(_refuse, "differentiation")
+batching.fancy_primitive_batchers[launch_p] = functools.partial(_refuse, "vmap")
