@@ -203,7 +203,7 @@ class _ModelReader:
         kinds = [name.removesuffix("s") for name in node.attributes]
         if len(kinds) == 1 and kinds[0] in _CONSTANT_TYPES:
             try:
-                return np.asarray(*node.attributes.values(), dtype=_CONSTANT_TYPES[kinds[0]])
+                return np.asarray(next(iter(node.attributes.values())), dtype=_CONSTANT_TYPES[kinds[0]])
             except (TypeError, ValueError, OverflowError):
                 pass
         raise PackageError(f"{self.where}: {node} needs one value attribute of its type, not {list(node.attributes)}")
