@@ -1,0 +1,121 @@
+"""The `inference_metadata.yaml` of a converted decoder: schema v1, one forward pass, caches left to the runtime."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx
+import yaml
+
+from accel.convert.architecture import Architecture
+from accel.convert.graph import cache_ports
+
+_COMPONENT = "decoder"
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def manifest_text(
+    architecture: Architecture, graph: onnx.GraphProto, artifact: str, tokenizer: dict[str, Any] | None
+) -> str:
+    attention = {
+        "type": "grouped_query",
+        "num_attention_heads": architecture.heads,
+        "num_kv_heads": architecture.kv_heads,
+        "head_dim": architecture.head_size,
+    }
+    if window := next(filter(None, architecture.windows), None):
+        attention["sliding_window"] = window
+    manifest = {
+        "schema_version": "v1",
+        "model": {
+            "vocab_size": architecture.vocabulary,
+            "max_sequence_length": architecture.rotary.positions,
+            "attention": attention,
+        },
+        **({"package": {"tokenizer": tokenizer}} if tokenizer else {}),
+        "pipeline": {"workflow": _workflow(architecture, graph, artifact)},
+    }
+    return yaml.dump(manifest, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=120)
+
+
+def _workflow(architecture: Architecture, graph: onnx.GraphProto, artifact: str) -> dict[str, Any]:
+    ports = {port.name: _port_contract(port) for port in graph.input}
+    serving = {"active": "bool", "done": "bool", "accepted_len": "int64"}
+    contracts = ports | {name: _contract(dtype, ["batch"]) for name, dtype in serving.items()}
+    inputs = {
+        f"request.{name}": {
+            "contract": contract,
+            "role": {"kind": "opaque"},
+            "source": {"kind": "application", "name": name},
+            "required": True,
+        }
+        for name, contract in contracts.items()
+    }
+    inputs["request.input_ids"] |= {
+        "role": {"kind": "runtime", "version": "1.0", "role": "prompt_tokens"},
+        "source": {"kind": "request"},
+    }
+
+    state: dict[str, Any] = {}
+    groups: dict[str, Any] = {}
+    for port in cache_ports(*range(len(architecture.windows))):
+        sliding = architecture.windows[port.layer] is not None
+        kind = "sliding_attention" if sliding else "full_attention"
+        cell = f"{port.role}_{port.layer}"
+        state[cell] = {
+            "contract": ports[port.past],
+            "scope": "invocation",
+            "initializer": f"request.{port.past}",
+            "recurrence": {"kind": "invariant"},
+            "management": "runtime",
+            "release_boundary": "invocation",
+            "service_group": kind,
+        }
+        group = {
+            "kind": kind,
+            "sequence_axis": 2,
+            "layout": "bnsh",
+            "update": {"kind": "append"},
+            "aliasing": "permitted",
+            "reuse": {"prefix_reusable": True, "evictable_prefix": sliding},
+            "ports": {_COMPONENT: {}},
+        }
+        alias = {"input": port.past, "output": port.present, "role": port.role, "layer": port.layer}
+        groups.setdefault(kind, group)["ports"][_COMPONENT][cell] = alias
+
+    return {
+        "manifest": {"capabilities": ["workflow_ssa", "typed_emit", "serving_service_contract"]},
+        "inputs": inputs,
+        "outputs": {"logits": {"contract": _port_contract(graph.output[0]), "role": "tensor", "stage": "pre_adapter"}},
+        "components": {
+            _COMPONENT: {
+                "implementation": {"kind": "onnx", "artifact": artifact},
+                "ports": {"roles": {"input_ids": "token_ids", "attention_mask": "attention_mask", "logits": "logits"}},
+            }
+        },
+        "state": state,
+        "steps": [
+            {
+                "kind": "invoke",
+                "component": _COMPONENT,
+                "inputs": {name: f"request.{name}" for name in ports},
+                "outputs": {port.name: f"{_COMPONENT}.{port.name}" for port in graph.output},
+            },
+            {"kind": "emit", "value": f"{_COMPONENT}.logits", "output": "logits", "mode": "replace"},
+        ],
+        "serving": {**{name: f"request.{name}" for name in serving}, "state_service": {"groups": groups}},
+    }
+
+
+def _port_contract(port: onnx.ValueInfoProto) -> dict[str, Any]:
+    tensor = port.type.tensor_type
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+    return _contract(dtype, [dim.dim_param or dim.dim_value for dim in tensor.shape.dim])
+
+
+def _contract(dtype: str, shape: list[str | int]) -> dict[str, Any]:
+    return {"dtype": dtype, "rank": len(shape), "shape": shape, "batch_layout": {"kind": "request_aligned", "axis": 0}}

@@ -1,0 +1,107 @@
+"""The text side of a package: a checkpoint's own files, or a small byte-level tokenizer for random weights."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from accel.convert.architecture import read_json
+from accel.errors import PackageError
+
+log = logging.getLogger(__name__)
+
+GENERATION_CONFIG = "generation_config.json"
+TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    GENERATION_CONFIG,
+)
+
+_SPECIAL = {"pad": "<pad>", "bos": "<s>", "eos": "</s>"}
+_MERGES = 61  # which makes 320 tokens
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ bos_token + message.role + '\\n' + message.content + eos_token + '\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ bos_token + 'assistant\\n' }}{% endif %}"
+)
+
+
+def checkpoint_text_files(folder: Path, config: dict[str, Any]) -> dict[str, bytes]:
+    """The files to copy. The generation config is given the special token ids that only `config` has."""
+    present = [folder / name for name in TEXT_FILES if (folder / name).is_file()]
+    parsed = {path.name: read_json(path) for path in present if path.suffix == ".json"}
+    if "tokenizer.json" not in parsed:
+        log.warning("%s has no tokenizer.json, so the package will take and give token ids only", folder)
+    generation = parsed.get(GENERATION_CONFIG, {})
+    for key in (f"{role}_token_id" for role in _SPECIAL):
+        if generation.get(key) is None and config.get(key) is not None:
+            generation[key] = config[key]
+    return {path.name: path.read_bytes() for path in present} | {GENERATION_CONFIG: _json(generation)}
+
+
+def byte_level_text_files(vocabulary: int) -> dict[str, bytes]:
+    """Three special tokens, the 256 bytes and some pairs of letters; no files if the vocabulary is smaller."""
+    tokens = [*_SPECIAL.values(), *_byte_symbols()]
+    if vocabulary < len(tokens):
+        return {}
+    merges = list(itertools.product("Ġetaoins", "etaoinsr"))[: min(_MERGES, vocabulary - len(tokens))]
+    tokens += map("".join, merges)
+    flags = {"special": True, "normalized": False, "single_word": False, "lstrip": False, "rstrip": False}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [{"id": i, "content": token, **flags} for i, token in enumerate(_SPECIAL.values())],
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": {token: i for i, token in enumerate(tokens)}, "merges": merges},
+    }
+    return {
+        "tokenizer.json": _json(tokenizer),
+        "tokenizer_config.json": _json({f"{role}_token": token for role, token in _SPECIAL.items()}),
+        "chat_template.jinja": _CHAT_TEMPLATE.encode(),
+        GENERATION_CONFIG: _json({f"{role}_token_id": i for i, role in enumerate(_SPECIAL)}),
+    }
+
+
+def tokenizer_facts(files: dict[str, bytes], vocabulary: int, origin: Path) -> dict[str, Any] | None:
+    """The manifest's `package.tokenizer`. Schema v1 has one id a role; the generation config has all stop tokens."""
+    if "tokenizer.json" not in files:
+        return None
+    tokenizer, generation = json.loads(files["tokenizer.json"]), json.loads(files[GENERATION_CONFIG])
+    try:
+        model = tokenizer["model"]
+        if isinstance(model["vocab"], dict):
+            spellings = {i: token for token, i in model["vocab"].items()}
+        else:
+            spellings = {i: token for i, (token, _score) in enumerate(model["vocab"])}
+        spellings |= {token["id"]: token["content"] for token in tokenizer.get("added_tokens") or ()}
+    except (KeyError, TypeError, ValueError):
+        raise PackageError(f"{origin / 'tokenizer.json'}: has no vocabulary in the form of `tokenizers`") from None
+    special = {}
+    for role in _SPECIAL:
+        ids = generation.get(f"{role}_token_id")
+        first = ids[0] if isinstance(ids, list) and ids else ids
+        if isinstance(first, int) and spellings.get(first):
+            special[role] = {"id": first, "content": spellings[first]}
+    return {
+        "algorithm": str(model.get("type", "bpe")).lower(),
+        "vocab_size": vocabulary,
+        "byte_level": '"ByteLevel"' in json.dumps(tokenizer.get("decoder")),
+        "artifacts": [{"location": name} for name in files if name != GENERATION_CONFIG],
+        "special_tokens": special,
+    }
+
+
+def _byte_symbols() -> list[str]:
+    """The byte-level alphabet: a visible Latin-1 character stands for itself, and the others count up from U+0100."""
+    spare = map(chr, itertools.count(256))
+    return [char if char.isprintable() and char != " " else next(spare) for char in map(chr, range(256))]
+
+
+def _json(content: Any) -> bytes:
+    return json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n"
