@@ -1,0 +1,16 @@
+"""The operators, one module per family. Importing a module registers its operators."""
+
+from accel.tracer.ops import (  # noqa: F401
+    activation,
+    attention,
+    casting,
+    elementwise,
+    fused_attention,
+    indexing,
+    layout,
+    linear,
+    normalization,
+    quantized,
+    reduction,
+    rotary,
+)
