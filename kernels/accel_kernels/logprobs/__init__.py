@@ -1,0 +1,50 @@
+"""Scores given tokens straight from hidden states."""
+
+import functools
+
+import jax
+
+from accel_kernels.backend import Backend, resolve
+from accel_kernels.logprobs import reference, xla
+from accel_kernels.logprobs.reference import TokenLogprobs
+from accel_kernels.operands import over_rows, require
+
+
+def token_logprobs(
+    hidden: jax.Array,
+    weight: jax.Array,
+    tokens: jax.Array,
+    bias: jax.Array | None = None,
+    *,
+    vocabulary_axis: int = 0,
+    softcap: float | None = None,
+    backend: Backend = "auto",
+) -> TokenLogprobs:
+    """The log-probability of one token for each row of `hidden` [T, H], without building the [T, V] logits.
+
+    The logits are `hidden @ weight.T + bias`, summed and kept in float32, then `softcap * tanh(logits / softcap)`.
+
+    Args:
+        weight: [V, H], or [H, V] with `vocabulary_axis=1`; of the type of `hidden`.
+        tokens: int32[T]. An id outside the vocabulary, such as -1 for padding, has log-probability -inf.
+        bias: [V].
+    """
+    backend = resolve(backend)
+    require("hidden", hidden, ("T", "H"))
+    if vocabulary_axis not in (0, 1):
+        raise ValueError(f"vocabulary_axis must be 0 or 1, got {vocabulary_axis!r}")
+    rows, width = hidden.shape
+    require("weight", weight, (width, "V") if vocabulary_axis else ("V", width), (hidden.dtype.name,))
+    require("tokens", tokens, (rows,), ("int32",))
+    if bias is not None:
+        require("bias", bias, (weight.shape[vocabulary_axis],))
+    if softcap is not None and not softcap > 0:
+        raise ValueError(f"softcap must be positive or None, got {softcap!r}")
+
+    options = {"vocabulary_axis": vocabulary_axis, "softcap": softcap and float(softcap)}
+    if backend in ("xla", "reference"):
+        return (xla if backend == "xla" else reference).token_logprobs(hidden, tokens, weight, bias, **options)
+    from accel_kernels.logprobs import kernel
+
+    function = functools.partial(kernel.token_logprobs, **options, backend=backend)
+    return over_rows(function, [hidden, tokens], [weight, bias])

@@ -1,0 +1,28 @@
+"""The definitions of the norm and the activations. They are the XLA backend too: XLA fuses them as they are."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+}
+
+
+def add_rms_norm(x: jax.Array, residual: jax.Array, weight: jax.Array, eps: float) -> tuple[jax.Array, jax.Array]:
+    total = x + residual
+    wide = total.astype(jnp.float32)
+    normed = wide * lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps) * weight.astype(jnp.float32)
+    return normed.astype(x.dtype), total
+
+
+def gated_activation(gate: jax.Array, up: jax.Array | None, activation: str) -> jax.Array:
+    if up is None:
+        gate, up = jnp.split(gate, 2, -1)
+    return (ACTIVATIONS[activation](gate.astype(jnp.float32)) * up.astype(jnp.float32)).astype(gate.dtype)

@@ -1,0 +1,50 @@
+"""Products with block-quantised weights."""
+
+import functools
+
+import jax
+
+from accel_kernels.backend import Backend, resolve
+from accel_kernels.operands import over_rows, require
+from accel_kernels.quantized import layout, reference, xla
+
+
+def matmul_nbits(
+    x: jax.Array,
+    codes: jax.Array,
+    scales: jax.Array,
+    zero_points: jax.Array | None = None,
+    bias: jax.Array | None = None,
+    *,
+    bits: int,
+    block_size: int,
+    backend: Backend = "auto",
+) -> jax.Array:
+    """`x @ W.T + bias` for `x` [..., K] and a weight in the layout of com.microsoft MatMulNBits, never built whole.
+
+    W[n, k] = (code[n, k] - zero[n, k // block_size]) * scale[n, k // block_size]. Products are summed in float32,
+    and the result [..., N] has the type of `x`. On a GPU, W is rounded to that type first.
+
+    Args:
+        codes: uint8 [N, blocks, block_size * bits / 8] with blocks = ceil(K / block_size); low bits come first.
+        scales: [N, blocks], or flat.
+        zero_points: floats [N, blocks], or uint8 [N, ceil(blocks * bits / 8)] packed like `codes`; either may be
+            flat. 2 ** (bits - 1) without.
+        bias: [N].
+        bits: 2, 4 or 8.
+        block_size: a power of two, 16 or more.
+    """
+    backend = resolve(backend)
+    require("x", x, None)
+    weight = layout.checked(x.shape[-1], codes, scales, zero_points, bits, block_size)
+    if bias is not None:
+        require("bias", bias, codes.shape[:1])
+
+    rows = x.reshape(-1, x.shape[-1])
+    if backend in ("xla", "reference"):
+        product = (xla if backend == "xla" else reference).matmul(rows, weight, bias)
+    else:
+        from accel_kernels.quantized import kernel
+
+        product = over_rows(functools.partial(kernel.matmul, backend=backend), [rows], [weight, bias])
+    return product.reshape(*x.shape[:-1], -1)
