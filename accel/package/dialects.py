@@ -8,7 +8,7 @@ import types
 import typing
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -17,8 +17,6 @@ from accel.package.documents import read_yaml
 from accel.package.facts import SpecialTokens
 from accel.package.manifest import Manifest
 from accel.package.validation import contracts, validate
-
-T = TypeVar("T")
 
 NEWEST_VERSION = (1, 8)
 
@@ -32,8 +30,8 @@ def read_manifest(path: str | os.PathLike[str]) -> Manifest:
         raise PackageError(f"{source}: unknown field `source`")
     document.pop("kv_cache", None)  # the flat dialect repeats the dtype of the graph's cache ports here
     if isinstance(profiles := document.get("profiles"), dict):
-        document["profiles"] = {k: v for k, v in profiles.items() if _section(v, "requirement") != "ignorable"}
-    tokens = _section(document, "package", "tokenizer", "special_tokens")
+        document["profiles"] = {k: v for k, v in profiles.items() if section(v, "requirement") != "ignorable"}
+    tokens = section(document, "package", "tokenizer", "special_tokens")
     if isinstance(tokens, dict):
         if version < (1, 2) and not tokens.keys().isdisjoint(SpecialTokens.__struct_fields__):
             raise _too_new(source, "package.tokenizer.special_tokens", "a token given by its id alone", "v1.2")
@@ -44,7 +42,7 @@ def read_manifest(path: str | os.PathLike[str]) -> Manifest:
     return manifest
 
 
-def typed(value: Any, kind: type[T], source: str) -> T:
+def typed(value: Any, kind: Any, source: str) -> Any:
     """`value` as a `kind`, or an error with the path of the innermost part that does not fit."""
     try:
         return msgspec.convert(value, kind)
@@ -87,7 +85,8 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def _section(document: Any, *keys: str) -> Any:
+def section(document: Any, *keys: str) -> Any:
+    """The value under `keys`, or None where the document has another shape."""
     for key in keys:
         document = document.get(key) if isinstance(document, dict) else None
     return document
@@ -95,7 +94,7 @@ def _section(document: Any, *keys: str) -> Any:
 
 def _special_tokens(tokens: dict[str, Any]) -> dict[str, Any]:
     """Rewrites v1's `eos: {id, content}` as v1.2's `eos_token_id: [id]`. In v1 the names are free."""
-    ids = {name: value for name, value in tokens.items() if _section(value, "id") is None}
+    ids = {name: value for name, value in tokens.items() if section(value, "id") is None}
     for name in tokens.keys() - ids.keys():
         if f"{name}_token_id" in SpecialTokens.__struct_fields__:
             ids[f"{name}_token_id"] = tokens[name]["id"]

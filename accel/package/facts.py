@@ -1,7 +1,5 @@
 """The sections of a manifest that describe the model, its tokens and its sampling, rather than what runs."""
 
-# ruff: noqa: RUF012  (msgspec gives each instance its own copy of an empty default)
-
 from __future__ import annotations
 
 from typing import Annotated, Any, Literal, dataclass_transform

@@ -1,11 +1,13 @@
-"""Reading a package's files. A package is untrusted: its paths stay inside it and its documents are bounded."""
+"""Paths in a package. A package is untrusted data, so none of them may leave it."""
 
 from __future__ import annotations
 
 import os
-from pathlib import Path, PureWindowsPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from accel.errors import PackageError
+
+_MAX_LISTED = 20_000  # a home folder given by mistake is not searched to its end
 
 
 def inside(root: Path, location: str, *, named_by: str, folder: Path | None = None) -> Path:
@@ -18,6 +20,17 @@ def inside(root: Path, location: str, *, named_by: str, folder: Path | None = No
     if not path.is_relative_to(root) or not any(target.is_relative_to(store) for store in _stores(root)):
         raise PackageError(f"{named_by}: {location!r} leads to {target}, outside the package folder {root}")
     return path
+
+
+def list_files(top: Path, depth: int = 4) -> set[PurePosixPath]:
+    """The files in `top` and up to `depth` levels of its visible subfolders, relative to it."""
+    files: set[PurePosixPath] = set()
+    for folder, subfolders, names in os.walk(top):
+        relative = PurePosixPath(Path(folder).relative_to(top).as_posix())
+        files.update(relative / name for name in names if not name.startswith("."))
+        deeper = len(relative.parts) < depth and len(files) < _MAX_LISTED
+        subfolders[:] = sorted(name for name in subfolders if deeper and not name.startswith("."))
+    return files
 
 
 def _stores(root: Path) -> list[Path]:

@@ -392,5 +392,14 @@ class Manifest(Record):
     def special_tokens(self) -> SpecialTokens:
         return self.package.tokenizer.special_tokens
 
+    def is_about(self, artifact: str) -> bool:
+        """Whether `artifact` is the workflow's model, so that naming that file means the whole package."""
+        components = self.workflow.components.values()
+        return any(
+            component.implementation == Onnx(artifact)
+            and (len(components) == 1 or not {"token_ids", "logits"}.isdisjoint(component.ports.roles.values()))
+            for component in components
+        )
+
     def with_workflow(self, workflow: Workflow) -> Manifest:
         return replace(self, pipeline=Pipeline(workflow))

@@ -1,0 +1,185 @@
+"""Finds a package's decoder and explains each of its ports: from the manifest, a config, or the graph alone."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from accel.errors import PackageError, UnsupportedError
+from accel.package import bare, caches, roles
+from accel.package.caches import CachePort, Declared
+from accel.package.flow import Flow
+from accel.package.graph import Graph, Port
+from accel.package.inputs import filled
+from accel.package.manifest import Builtin, Invoke, Onnx, Workflow, walk
+from accel.package.package import Package
+from accel.package.splice import joined, with_branch_taken
+
+_ATTENTION = ("full_attention", "sliding_attention", "multi_latent_attention")
+_ROLES = {"token_ids": "tokens", "attention_mask": "mask", "position_ids": "positions", "logits": "logits"}
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A graph from token ids and caches to logits and caches. Each of its inputs is one of the ports named here."""
+
+    component: str
+    graph: Graph
+    tokens: str
+    logits: str
+    caches: tuple[CachePort, ...]
+    mask: str | None = None
+    positions: str | None = None
+    write_indices: str | None = None  # where a fixed cache is written: the number of past tokens
+    kv_lengths: str | None = None  # how much of a fixed cache is valid, the new tokens included
+    constants: Mapping[str, np.ndarray] = field(default_factory=dict)
+    embedding: str | None = None  # the component that has been joined in ahead of `component`
+
+
+def find_decoder(package: Package) -> Decoder:
+    """Raises `UnsupportedError`, with the reason, unless the package has one decoder with no unknown input."""
+    workflow = package.manifest.workflow
+    component = _component(package)
+    graph, embedding, values = _assembled(package, component)
+    graph, constants = _without_first_call(graph)
+    flow = Flow(graph)
+    caches.check_wiring(flow)
+    ports, declared = _declared(package, component)
+    inputs, outputs = ({port.name: port for port in side} for side in (graph.inputs, graph.outputs))
+    for names, known, side in (
+        ([*declared, *(name for role, name in ports.items() if role != "logits")], inputs, "input"),
+        ([*(cache.output for cache in declared.values()), *filter(None, [ports.get("logits")])], outputs, "output"),
+    ):
+        for name in (name for name in names if name not in known):
+            raise PackageError(f"{package.manifest.source} names the {side} '{name}', which {graph.source} lacks")
+
+    def unexplained() -> list[Port]:
+        return [port for port in graph.inputs if port.name not in {*ports.values(), *declared, *constants}]
+
+    def assign(role: str, port: Port | None) -> None:
+        if port is not None:
+            ports[role] = port.name
+
+    taken = {cache.output for cache in declared.values()} | {ports.get("logits", "")}
+    declared |= caches.pair_caches(flow, unexplained(), taken)
+    if "logits" not in ports:
+        taken = {cache.output for cache in declared.values()}
+        assign("logits", roles.find_logits(flow, [port for port in graph.outputs if port.name not in taken]))
+    if not declared or "logits" not in ports:
+        lacking = "returns no logits" if declared else "has no KV cache: no input is continued by an output"
+        raise UnsupportedError(f"{graph.source} {lacking}; generation needs a decoder exported with its past")
+    if "tokens" not in ports:
+        assign("tokens", roles.find_tokens(flow, unexplained(), outputs[ports["logits"]]))
+    if "tokens" not in ports:
+        raise UnsupportedError(f"{graph.source} takes no token ids, and no embedding graph was found beside it")
+    for role, find in (("positions", roles.find_positions), ("mask", roles.find_mask)):
+        if role not in ports:
+            assign(role, find(flow, unexplained(), inputs[ports["tokens"]]))
+    for role, op, index in (("write_indices", "TensorScatter", 2), ("kv_lengths", "Attention", 6)):
+        if role not in ports:
+            assign(role, roles.find_row_input(flow, unexplained(), role, op, index))
+    for port in unexplained():
+        constants[port.name] = _constant(flow, port, workflow, values.get(port.name, ""))
+    described = tuple(
+        caches.describe(flow, port, declared[port.name], package.configs.head_size, package.max_model_len)
+        for port in graph.inputs
+        if port.name in declared
+    )
+    return Decoder(component, graph, caches=described, constants=constants, embedding=embedding, **ports)
+
+
+def _component(package: Package) -> str:
+    workflow, source = package.manifest.workflow, package.manifest.source
+    graphs = {name: c for name, c in workflow.components.items() if isinstance(c.implementation, Onnx | Builtin)}
+    found = []
+    for name, component in graphs.items():
+        tagged = set(component.ports.roles.values())
+        attends = any(name in group.ports and group.kind in _ATTENTION for group in workflow.groups.values())
+        if tagged & {"token_ids", "inputs_embeds"} and ("logits" in tagged or attends):
+            found.append(name)
+    if not found and (len(graphs) == 1 or graphs.keys() == {bare.EMBEDDING, bare.DECODER}):
+        return bare.DECODER if bare.DECODER in graphs else next(iter(graphs))
+    if len(found) > 1:
+        raise UnsupportedError(f"{source} has several decoders: {', '.join(found)}")
+    if not found:
+        raise UnsupportedError(f"{source} has no decoder: no component has roles for both tokens and logits")
+    return found[0]
+
+
+def _assembled(package: Package, component: str) -> tuple[Graph, str | None, dict[str, str]]:
+    """The decoder with any embedding graph joined in, that graph's component, and the value bound to each input."""
+    workflow, graph = package.manifest.workflow, package.graph(component)
+    invokes = [step for _, step in walk(workflow.steps) if isinstance(step, Invoke)]
+    bound = next((step.inputs for step in invokes if step.component == component), {})
+    tagged = workflow.components[component].ports.roles
+    takes_tokens = "token_ids" in tagged.values()
+    for step in invokes:
+        made = {value: port for port, value in step.outputs.items()}
+        fed = {port: made[value] for port, value in bound.items() if value in made}
+        embeds = any(tagged.get(port) == "inputs_embeds" for port in fed) or (fed and not package.has_loop)
+        if embeds and not takes_tokens and step.component != component:
+            by_value = {value: port for port, value in bound.items()}
+            shared = {port: by_value[value] for port, value in step.inputs.items() if value in by_value}
+            graph = joined(package.graph(step.component), graph, fed, shared, f"{step.component}/")
+            return graph, step.component, step.inputs | bound
+    return graph, None, dict(bound)
+
+
+def _without_first_call(graph: Graph) -> tuple[Graph, dict[str, np.ndarray]]:
+    """Flattens a merged decoder to the branch that takes a past, which serves for an empty past too."""
+    constants: dict[str, np.ndarray] = {}
+    pasts = {port.name for port in graph.inputs if roles.is_float(port) and roles.has_rank(port, 3, 4, 5)}
+    for port in (port for port in graph.inputs if port.dtype == np.bool_ and port.shape in ((), (1,))):
+        for node in [node for node, index in Flow(graph).uses(port.name) if (node.op, index) == ("If", 0)]:
+            branches = [node.attributes.get(name) for name in ("else_branch", "then_branch")]
+            read = [len(pasts.intersection(b.captures)) if isinstance(b, Graph) else -1 for b in branches]
+            if min(read) >= 0 and read[0] != read[1]:
+                value = constants.setdefault(port.name, np.full(len(port.shape or ()) * (1,), read[1] > read[0]))
+                graph = with_branch_taken(graph, node, node.attributes["then_branch" if value else "else_branch"])
+    return graph, constants
+
+
+def _declared(package: Package, component: str) -> tuple[dict[str, str], dict[str, Declared]]:
+    """The port of each role, and the cache behind each input, as far as the package's files state them."""
+    workflow, io, static = package.manifest.workflow, package.io, package.io.static_cache
+    ports = {
+        "tokens": io.token_input,
+        "mask": io.attention_mask_input,
+        "positions": io.position_ids_input,
+        "logits": io.logits_output,
+    }
+    pairs = list(zip(io.kv_inputs, io.kv_outputs, strict=True))
+    if static is not None:
+        ports |= {"write_indices": static.write_indices_input, "kv_lengths": static.kv_sequence_length_input}
+        pairs += zip(static.key_cache_inputs, static.key_cache_outputs, strict=True)
+        pairs += zip(static.value_cache_inputs, static.value_cache_outputs, strict=True)
+    declared = {past: Declared(past, present) for past, present in pairs}
+    ports |= {_ROLES[role]: port for port, role in workflow.components[component].ports.roles.items() if role in _ROLES}
+    for name, group in workflow.groups.items():
+        bound = workflow.inputs.get(group.update.capacity or "")
+        capacity = bound.default if bound and isinstance(bound.default, int) else None
+        reuse = group.reuse.prefix_reusable, group.reuse.evictable_prefix
+        for cell, port in group.ports.get(component, {}).items():
+            if group.kind not in _ATTENTION or port.output is None or port.access == "read_only":
+                what = f"{group.kind} state" if group.kind not in _ATTENTION else "a cache that it only reads"
+                raise UnsupportedError(f"{package.manifest.source}: the decoder has {what} ('{cell}' in '{name}')")
+            shape = workflow.state[cell].contract.shape
+            declared[port.input] = Declared(cell, port.output, group.sequence_axis, shape, capacity, *reuse)
+        for role, named in (("write_indices", "write_indices_ports"), ("kv_lengths", "kv_length_ports")):
+            ports[role] = getattr(group.update, named).get(component, ports.get(role))
+    return {role: port for role, port in ports.items() if port is not None}, declared
+
+
+def _constant(flow: Flow, port: Port, workflow: Workflow, value: str) -> np.ndarray:
+    """The value of an input that has no role, if it is one that never changes."""
+    declared = workflow.inputs.get(value)
+    if declared is not None and declared.source.kind == "literal":
+        return filled(value, declared.default, declared.contract, {})
+    if roles.counts_last_positions(flow, port):
+        return np.zeros(len(port.shape or ()) * (1,), port.dtype)
+    raise UnsupportedError(
+        f"{flow.graph.source}: the input '{port.name}' ({port.dtype}{list(port.shape or ())}) is not token ids, "
+        "a mask, positions or a cache, so accel cannot supply it"
+    )

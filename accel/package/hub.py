@@ -1,0 +1,128 @@
+"""Fetches from a Hugging Face repository just the files that one model needs."""
+
+from __future__ import annotations
+
+import logging
+import posixpath
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from accel.errors import PackageError
+from accel.package import layout
+from accel.package.configs import genai_graphs
+from accel.package.dialects import read_manifest
+from accel.package.documents import read_json
+from accel.package.files import list_files
+from accel.package.manifest import Adapter, Onnx
+from accel.package.onnx_file import external_files, read_model
+
+logger = logging.getLogger(__name__)
+
+_TEXT_FILES = (
+    "config.json", "generation_config.json", layout.GENAI_CONFIG, "tokenizer.json", "tokenizer_config.json",
+    "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
+)  # fmt: skip
+_SHARD_INDEX = "model.safetensors.index.json"
+
+
+def fetch(repo: str, file: str | None, revision: str | None) -> tuple[Path, layout.Choice, set[PurePosixPath]]:
+    """The snapshot's folder, the chosen model in it, and all the repository's files. Offline, the cache stands in."""
+    import huggingface_hub  # slow to import, and a local model never needs it
+
+    try:
+        files = set(map(PurePosixPath, huggingface_hub.list_repo_files(repo, revision=revision)))
+    except Exception as error:  # the client's errors, and those of whichever HTTP library it uses, share no base
+        snapshot = _cached_snapshot(repo, revision)
+        if snapshot is None or isinstance(error, huggingface_hub.errors.RevisionNotFoundError):
+            raise PackageError(f"{repo} is not a local path, and {_explain(error, revision)}") from None
+        logger.info("Using the cached files of %s: %s", repo, _explain(error, revision))
+        files = list_files(snapshot)
+        return snapshot, layout.choose(files, file, f"{repo} (as cached; the hub cannot be reached)"), files
+    choice = layout.choose(files, file, repo)
+    download = _Download(repo, revision, files)
+    download.model(choice)
+    return download.snapshot, choice, files
+
+
+def _cached_snapshot(repo: str, revision: str | None) -> Path | None:
+    from huggingface_hub import constants
+
+    folder, revision = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}", revision or "main"
+    reference = folder / "refs" / revision
+    snapshot = folder / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
+    return snapshot if snapshot.is_dir() else None
+
+
+def _explain(error: Exception, revision: str | None) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return "the hub repository is gated: accept its terms on the hub, then run `hf auth login`"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return "the Hugging Face hub has no such repository (for a private one, run `hf auth login`)"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"the hub repository has no revision '{revision}'"
+    return f"the request to the Hugging Face hub failed: {(str(error).strip() or type(error).__name__).splitlines()[0]}"
+
+
+class _Download:
+    def __init__(self, repo: str, revision: str | None, files: set[PurePosixPath]) -> None:
+        self.repo, self.revision, self.files = repo, revision, files
+        self.snapshot = Path()
+
+    def get(self, path: PurePosixPath) -> Path | None:
+        """Downloads a file. One that the repository lacks is left for its reader to report."""
+        import huggingface_hub
+
+        path = PurePosixPath(posixpath.normpath(path))
+        if path not in self.files:
+            return None
+        try:
+            local = Path(huggingface_hub.hf_hub_download(self.repo, str(path), revision=self.revision))
+        except Exception as error:
+            raise PackageError(f"{self.repo}: cannot download {path}: {_explain(error, self.revision)}") from None
+        self.snapshot = local.parents[len(path.parts) - 1]
+        self.revision = self.snapshot.name  # the commit, so that a push meanwhile cannot mix two versions
+        return local
+
+    def model(self, choice: layout.Choice) -> None:
+        for folder in (choice.folder, *choice.folder.parents):
+            for name in _TEXT_FILES:
+                self.get(folder / name)
+        if choice.kind == "checkpoint":
+            self.shards(choice.folder)
+        else:
+            for path in dict.fromkeys(self.artifacts(choice)):
+                local = self.get(path)
+                if local is not None and path.name.endswith(layout.GRAPH_SUFFIXES):
+                    for location in external_files(read_model(local)):
+                        self.get(path.parent / location)
+
+    def shards(self, folder: PurePosixPath) -> None:
+        if index := self.get(folder / _SHARD_INDEX):
+            weight_map = read_json(index).get("weight_map")
+            shards = {folder / str(name) for name in weight_map.values()} if isinstance(weight_map, dict) else set()
+        elif folder / "model.safetensors" in self.files:
+            shards = {folder / "model.safetensors"}
+        else:
+            shards = {path for path in self.files if path.parent == folder and path.suffix == ".safetensors"}
+        for path in sorted(shards):
+            self.get(path)
+
+    def artifacts(self, choice: layout.Choice) -> Iterable[PurePosixPath]:
+        folder, graph = choice.folder, choice.graph
+        local = self.get(choice.manifest) if choice.manifest else None
+        manifest = read_manifest(local) if local else None
+        if manifest and manifest.pipeline and (graph is None or manifest.is_about(graph.name)):
+            for component in manifest.workflow.components.values():
+                if isinstance(component.implementation, Onnx | Adapter) and component.implementation.artifact:
+                    yield folder / component.implementation.artifact
+            yield from (folder / artifact.location for artifact in manifest.package.tokenizer.artifacts)
+            return
+        config = self.get(folder / layout.GENAI_CONFIG)
+        named = [folder / name for name in genai_graphs(config)] if config else []
+        if named and graph in (None, named[0]):
+            yield from named
+            return
+        graph = graph or layout.only_graph(self.files, folder, self.repo)
+        yield from (graph, *layout.embedding_graphs(self.files, graph)[:1])

@@ -1,0 +1,116 @@
+"""Chooses a model among the files of a folder or a hub repository, from their names alone."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Literal
+
+from accel.errors import PackageError
+
+MANIFESTS = ("inference_metadata.yaml", "inference_metadata.yml", "inference_metadata.json")
+GENAI_CONFIG = "genai_config.json"
+GRAPH_SUFFIXES = (".onnx", ".onnx.textproto")
+MANIFEST_SUFFIXES = (".yaml", ".yml")
+
+_PARTS = ("embed_tokens", "embedding", "vision_encoder", "audio_encoder", "speech_encoder", "encoder_model")
+_MERGED, _HALVES = "decoder_model_merged", ("decoder_with_past_model", "decoder_model")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Paths relative to the listing. With neither a graph nor a manifest, the folder's genai_config names the graph."""
+
+    kind: Literal["package", "checkpoint"]
+    folder: PurePosixPath
+    graph: PurePosixPath | None = None
+    manifest: PurePosixPath | None = None
+
+
+def choose(files: Collection[PurePosixPath], file: str | None, name: str) -> Choice:
+    """The model that `file` picks among `files`, or the only one. `name` is the listing's, for errors."""
+    top = PurePosixPath()
+    picked = top if file is None else _find(files, file, name)
+    if picked in files:
+        if picked.name.endswith(GRAPH_SUFFIXES):
+            return Choice("package", picked.parent, picked, _manifest(files, picked.parent))
+        if picked.name.endswith(MANIFEST_SUFFIXES) or picked.name in MANIFESTS:
+            return Choice("package", picked.parent, None, picked)
+        if picked.name != GENAI_CONFIG:
+            raise PackageError(f"{name}: {picked} is neither an ONNX graph nor a manifest; give its folder instead")
+        picked = picked.parent
+    manifest = _manifest(files, picked)
+    if manifest is not None or picked / GENAI_CONFIG in files:
+        return Choice("package", picked, None, manifest)
+    found = variants(path for path in files if picked in path.parents)
+    weights = any(path.parent == picked and path.suffix == ".safetensors" for path in files)
+    if weights and picked / "config.json" in files and (file is None or not found):
+        return Choice("checkpoint", picked)
+    if len(found) == 1:
+        return choose(files, found[0], name)
+    if found:
+        raise PackageError(f"{name} has several models; pick one with file= (--file): {', '.join(found)}")
+    if weights:
+        raise PackageError(f"{name} has safetensors weights but no config.json beside them")
+    other = sorted({path.suffix for path in files} & {".bin", ".gguf", ".h5", ".msgpack", ".pt", ".pth"})
+    hint = f"; accel does not read {' or '.join(other)} weights" if other else ""
+    raise PackageError(f"{name} has no {MANIFESTS[0]}, no .onnx graph and no .safetensors checkpoint{hint}")
+
+
+def variants(files: Iterable[PurePosixPath]) -> list[str]:
+    """The values of `file` that name a whole model: folders that describe one, and graphs outside such folders."""
+    listed = set(files)
+    described = {path.parent for path in listed if path.name in (*MANIFESTS, GENAI_CONFIG)} - {PurePosixPath()}
+    folders = [folder for folder in described if described.isdisjoint(folder.parents)]
+    graphs = [path for path in listed if path.name.endswith(GRAPH_SUFFIXES) and described.isdisjoint(path.parents)]
+    whole = [path for path in graphs if not _is_part(path, listed)]
+    return sorted(map(str, folders + (whole or graphs)))
+
+
+def only_graph(files: Iterable[PurePosixPath], folder: PurePosixPath, name: str) -> PurePosixPath:
+    """The graph that a flat manifest in `folder` describes, for it names none."""
+    graphs = variants(PurePosixPath(path.name) for path in files if path.parent == folder)
+    usual = [graph for graph in graphs if graph.removesuffix(".textproto") == "model.onnx"]
+    if not graphs:
+        raise PackageError(f"{name}: model.onnx is missing")
+    if len(graphs) > 1 and not usual:
+        raise PackageError(f"{name} has several graphs; pick one with file= (--file): {', '.join(graphs)}")
+    return folder / (usual or graphs)[0]
+
+
+def embedding_graphs(files: Iterable[PurePosixPath], decoder: PurePosixPath) -> list[PurePosixPath]:
+    """The graphs beside `decoder` that are named like an embedding, the one of the same precision first."""
+
+    def rank(path: PurePosixPath) -> tuple[int, int, str]:
+        stems = [other.name.split(".onnx")[0].split("_")[::-1] for other in (path, decoder)]
+        alike = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, *stems)))
+        return -alike, len(path.name), path.name
+
+    beside = (path for path in files if path.parent == decoder.parent and path != decoder)
+    return sorted((path for path in beside if "embed" in path.name and path.name.endswith(GRAPH_SUFFIXES)), key=rank)
+
+
+def _is_part(path: PurePosixPath, files: Collection[PurePosixPath]) -> bool:
+    merged = (path.with_name(path.name.replace(half, _MERGED)) for half in _HALVES if path.name.startswith(half))
+    return path.name.startswith(_PARTS) or any(whole in files for whole in merged)
+
+
+def _manifest(files: Collection[PurePosixPath], folder: PurePosixPath) -> PurePosixPath | None:
+    return next((folder / name for name in MANIFESTS if folder / name in files), None)
+
+
+def _find(files: Collection[PurePosixPath], file: str, name: str) -> PurePosixPath:
+    """The file or folder that `file` names, in full or by an unambiguous end of its path."""
+    wanted = PurePosixPath(file.replace("\\", "/"))
+    paths = {*files, *(folder for path in files for folder in path.parents)}
+    if wanted in paths:
+        return wanted
+    matches = [path for path in paths if path.parts[-len(wanted.parts) :] == wanted.parts]
+    if len(matches) == 1:
+        return matches[0]
+    choices = sorted(map(str, matches)) or variants(files)
+    hint = f"; the choices are: {', '.join(choices)}" if choices else ""
+    raise PackageError(f"{name} has {'more than one' if matches else 'no'} '{file}'{hint}")
