@@ -1,0 +1,109 @@
+"""One suite for every implementation of `paged_attention`, against NumPy."""
+
+import numpy as np
+import pytest
+
+from accel_kernels import paged_attention
+from tests.kernels.paged_cases import LAYER, TOLERANCE, Case, every_backend, rounded, wide
+
+pytestmark = every_backend
+
+SMALL = [(37, 1), (0, 0), (0, 5), (300, 1), (14, 3)]  # few enough rows for one launch; one sequence is split
+MIXED = [(20, 1), (150, 70), (9, 0), (0, 2), (290, 1)]  # enough for the prefill tiles
+
+
+def check(case, backend, *, deterministic=False, **options):
+    settings = {"window": case.window, "deterministic": deterministic, "return_lse": True, "backend": backend}
+    out, lse = paged_attention(case.q, case.pool(), case.batch(), layer=LAYER, **settings, **options)
+    want, want_lse = case.expected(**options)
+    assert (out.dtype, lse.dtype) == (case.q.dtype, np.float32)
+    tolerance = TOLERANCE[case.dtype]
+    np.testing.assert_allclose(wide(out), want, atol=tolerance, rtol=tolerance / 2, equal_nan=False)
+    np.testing.assert_allclose(lse, want_lse, atol=tolerance, rtol=1e-6, equal_nan=False)
+    dead = sorted(set(range(case.tokens)) - {row for row, _, _ in case.rows()})
+    assert not wide(out)[dead].any()
+
+
+@pytest.mark.parametrize(("tokens", "page_size", "window"), [(1, 16, None), (8, 1, 21), (40, 64, None), (150, 12, 50)])
+def test_random_batches(backend, tokens, page_size, window):
+    for seed in range(3):
+        rng = np.random.default_rng([tokens, seed])
+        new = np.zeros(10, int)
+        for s in rng.permutation(10)[:6]:
+            new[s] = min(rng.choice([1, 1, 2, rng.integers(1, tokens + 1)]), tokens - new.sum())
+        cached = rng.integers(0, 2 ** rng.integers(0, 9, 10))
+        sizes = {"columns": 410 // page_size + 1, "pages": 2800 // page_size + 12, "page_size": page_size}
+        sequences = list(zip(cached, new, strict=True))
+        check(Case(sequences, padding=tokens - new.sum(), window=window, seed=seed, **sizes), backend)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "pool_dtype"),
+    [
+        ("float16", "float16"),
+        ("bfloat16", "bfloat16"),
+        ("float32", "bfloat16"),
+        ("bfloat16", "float8_e4m3fn"),
+        ("float16", "int8"),
+    ],
+)
+def test_types(backend, dtype, pool_dtype):
+    check(Case(MIXED, dtype=dtype, pool_dtype=pool_dtype, padding=1, head_dim=32), backend)
+
+
+@pytest.mark.parametrize(("head_dim", "v_head_dim"), [(8, 8), (20, 6), (192, 128), (512, 512)])
+def test_head_sizes(backend, head_dim, v_head_dim):
+    case = Case([(3, 66), (140, 1)], heads=2, kv_heads=1, head_dim=head_dim, v_head_dim=v_head_dim, dtype="float16")
+    check(case, backend)
+
+
+def test_a_group_larger_than_a_tile(backend):
+    check(Case([(200, 1), (3, 2)], heads=71, kv_heads=1, dtype="float16"), backend)
+
+
+@pytest.mark.parametrize("sequences", [SMALL, MIXED], ids=["small", "mixed"])
+def test_every_option_at_once(backend, sequences):
+    case = Case(sequences, heads=6, window=200, padding=3, v_head_dim=24)
+    options = {
+        "sinks": rounded(case.rng.normal(size=6) * 3, "float32"),
+        "bias": rounded(case.rng.normal(size=(case.tokens, 6, 301)), "bfloat16"),
+        "query_scale": rounded(case.rng.uniform(-1, 2, case.tokens), "float32"),
+    }
+    check(case, backend, scale=0.3, softcap=2.5, **options)
+
+
+def test_a_boolean_mask_without_causality(backend):
+    case = Case(MIXED)
+    mask = case.rng.random((case.tokens, 1, 200)) < 0.7  # shorter than two of the sequences
+    mask[[0, 7]] = False
+    check(case, backend, bias=mask, causal=False)
+
+
+def test_a_bias_shared_by_all_tokens(backend):
+    slopes = 2.0 ** -np.arange(5, 9)
+    alibi = rounded(slopes[None, :, None] * np.arange(-320, 0), "float32")
+    alibi[..., :2] = -np.inf
+    check(Case(SMALL), backend, bias=alibi, sinks=np.array([-np.inf, 0, 200, -200], np.float32))
+
+
+@pytest.mark.parametrize("sequences", [SMALL, MIXED], ids=["small", "mixed"])
+def test_disabled_sequences_keep_their_rows(backend, sequences):
+    case = Case(sequences, enabled=[False, False, True, True, True], padding=2)
+    case.q[[0, -1]] = np.nan
+    check(case, backend, sinks=np.zeros(4, np.float32))
+
+
+def test_a_step_with_no_token(backend):
+    check(Case([(5, 0), (0, 0)], padding=70), backend)
+
+
+def test_a_promise_of_pure_decoding(backend):
+    check(Case([(70, 1), (5, 0), (0, 1)], padding=64, max_query_len=1, kv_heads=1), backend)
+
+
+def test_pages_that_hold_whole_tiles(backend):
+    check(Case([(250, 140), (600, 1)], page_size=256, heads=3, kv_heads=1, dtype="bfloat16", window=300), backend)
+
+
+def test_deterministic_mode_is_right(backend):
+    check(Case(MIXED, window=100, padding=2), backend, deterministic=True)
