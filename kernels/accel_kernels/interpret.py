@@ -86,7 +86,7 @@ class _Memory:
 
     def load(self, pointers: Any, mask: Any, other: Any, *_: Any) -> Any:
         element = pointers.get_element_ty()
-        dtype, live = interpreter._get_np_dtype(element), np.broadcast_to(mask.data, pointers.data.shape)
+        dtype, live = interpreter._get_np_dtype(element), _live(pointers, mask)
         values = np.empty(live.shape, dtype)
         if other is None:
             values.view(np.uint8)[...] = 0xFF
@@ -104,7 +104,7 @@ class _Memory:
         return TensorHandle(values, element)
 
     def store(self, pointers: Any, value: Any, mask: Any, *_: Any) -> None:
-        live = np.broadcast_to(mask.data, pointers.data.shape)
+        live = _live(pointers, mask)
         if not live.any():
             return
         buffer, offsets = self.locate(pointers.data[live], "store")
@@ -117,6 +117,10 @@ class _Memory:
         buffer.writer[index] = self.program
         data = np.broadcast_to(value.data, live.shape)[live]
         buffer.data.view(data.dtype)[offsets // data.itemsize] = data
+
+
+def _live(pointers: Any, mask: Any) -> np.ndarray:
+    return np.broadcast_to(mask.data != 0, pointers.data.shape)  # a mask made from a scalar arrives as integers
 
 
 def _execute(call: "Launch", buffers: dict[str, _Buffer]) -> None:
