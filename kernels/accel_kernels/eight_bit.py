@@ -1,0 +1,48 @@
+"""Triton functions that move values in and out of a pool, and the pool as the arguments of a launch.
+
+fp8 is encoded with integer arithmetic, so every GPU writes the same bits. Ampere has no fp8 type at all: there
+the kernels see the pool as uint8 and decode it the same way.
+"""
+# ruff: noqa: ANN001, ANN201
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from accel_kernels.backend import target
+from accel_kernels.pool import KVPool
+
+
+def pool_view(pool: KVPool) -> dict[str, Any]:
+    """The `view` of a launch whose kernel takes the pool as `k_pool_ptr` and `v_pool_ptr`."""
+    as_bits = pool.dtype.name == "float8_e4m3fn" and target().arch < 89
+    return dict.fromkeys(("k_pool_ptr", "v_pool_ptr"), "uint8" if as_bits else pool.dtype)
+
+
+@triton.jit
+def encode(x, STORED: tl.constexpr):
+    """Float32 to an 8-bit pool's type: to nearest, ties to even, saturating."""
+    if STORED.is_int8():
+        # Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
+        stored = (tl.clamp(x, -128.0, 127.0) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    else:
+        size = tl.minimum(tl.abs(x), 448.0)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - ((127 - 7) << 3)
+        subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF  # the last place of 2^14 is fp8's, 2^-9
+        code = tl.where(x == x, tl.where(size < 0.015625, subnormal, normal), 0x7F)
+        stored = (code | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8).to(STORED, bitcast=True)
+    return stored
+
+
+@triton.jit
+def decode(stored, DTYPE: tl.constexpr):
+    """A pool's elements as DTYPE, not yet multiplied by their scale."""
+    if stored.dtype.is_uint8():
+        code = stored.to(tl.uint16)
+        bits = (((code & 0x80) << 8) | ((code & 0x7F) << 7)).to(tl.uint16)
+        value = (bits.to(tl.float16, bitcast=True) * 256.0).to(DTYPE)  # float16's exponent bias is 8 more
+    else:
+        value = stored.to(DTYPE)
+    return value
