@@ -46,7 +46,7 @@ def trace(path: str | os.PathLike[str]) -> tuple[Callable[[_Arrays, _Arrays], di
                 if port.dtype is not None and values[port.name] is not None:
                     values[port.name] = convert(values[port.name], port.dtype)
             outputs = evaluate(graph, {**weights, **values})
-            return jax.tree.map(lambda x: jnp.asarray(narrow(x)), outputs)
+            return jax.tree.map(_to_jax, outputs)
 
     with _x64(wide):
         return fn, jax.device_put(stored)
@@ -54,6 +54,13 @@ def trace(path: str | os.PathLike[str]) -> tuple[Callable[[_Arrays, _Arrays], di
 
 def _x64(enable: bool) -> AbstractContextManager:
     return jax.enable_x64(True) if enable else nullcontext()
+
+
+def _to_jax(value: Any) -> jax.Array:
+    if _is_jax(value):
+        return value
+    with _x64(not fits_32_bits(value)):
+        return jnp.asarray(narrow(value))
 
 
 def _is_jax(value: Any) -> bool:

@@ -1,12 +1,12 @@
 """What can be told about a graph before it is traced."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from onnx import TensorProto
 
-from accel.errors import UnsupportedError
+from accel.errors import PackageError, UnsupportedError
 from accel.package.graph import Graph, Node
 from accel.tracer.interpreter import static_inputs
 from accel.tracer.registry import OPERATORS, find
@@ -22,17 +22,31 @@ _ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Mod", "Pow", "Sum", "MatMul", "CumSu
 
 
 def check_supported(graph: Graph) -> None:
-    """Raises one error that lists every operator, attribute and input of `graph` that cannot be traced."""
+    """Raises one error that lists every operator, attribute and input of `graph` that cannot be traced.
+
+    Also refuses a node that is wired to an input or a weight of the wrong rank, where the graph declares that much.
+    """
     found: dict[str, list[Node]] = defaultdict(list)
     for node in _nodes(graph):
         for objection in _objections(node):
             found[objection].append(node)
-    if found:
+    texts = [port.name for port in (*graph.inputs, *graph.outputs) if port.dtype == np.object_]
+    texts += [name for name, array in graph.initializers.items() if array.dtype == np.object_]
+    if found or texts:
         lines = [
             f"\n  {objection}: {nodes[0]}" + (f" and {len(nodes) - 1} more" if len(nodes) > 1 else "")
             for objection, nodes in found.items()
         ]
+        lines += [f"\n  the string tensor '{name}'" for name in texts]
         raise UnsupportedError(f"{graph.source or 'the graph'} uses what accel does not support:{''.join(lines)}")
+    shapes = {port.name: port.shape for port in graph.inputs if port.shape}
+    shapes |= {name: array.shape for name, array in graph.initializers.items()}
+    for node in _nodes(graph):
+        try:
+            if operator := find(node):
+                operator.check_ranks(node, shapes)
+        except PackageError as error:
+            raise PackageError(f"{graph.source or 'the graph'}: {node}: {error}") from None
 
 
 def needs_64_bits(graph: Graph) -> bool:
@@ -67,11 +81,15 @@ def needs_64_bits(graph: Graph) -> bool:
 
 
 def shape_deciding(graph: Graph) -> set[str]:
-    """The values whose contents, and not merely whose shapes, reach a static input."""
-    needed: set[str] = set()
+    """The values whose contents reach a static input."""
+    return sources(graph, (node.inputs[position] for node in _nodes(graph) for position in static_inputs(node)))
+
+
+def sources(graph: Graph, names: Iterable[str]) -> set[str]:
+    """`names` and the values whose contents, and not merely whose shapes or types, they are computed from."""
+    needed = set(names)
     for node in reversed(list(_nodes(graph))):
-        needed.update(node.inputs[position] for position in static_inputs(node))
-        if node.op not in ("Shape", "Size") and not needed.isdisjoint(filter(None, node.outputs)):
+        if node.op not in ("Shape", "Size") and not needed.isdisjoint(node.outputs):
             needed.update(node.inputs[:1] if node.op == "CastLike" else node.reads)
     return needed
 

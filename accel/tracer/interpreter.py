@@ -1,7 +1,7 @@
 """Partial evaluation of a graph: what is known folds in NumPy, and the rest is traced by JAX."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import jax
@@ -41,8 +41,12 @@ def apply(node: Node, inputs: Sequence[Value], scope: Mapping[str, Value] | None
             raise DynamicShapeError(
                 f"{node}: its input {role} ('{name}') decides a shape, but is known only at run time", name
             )
+    inputs = [list(x) if isinstance(x, tuple) else x for x in inputs]
     try:
-        outputs = _call(operator, node, list(inputs), scope or {})
+        if operator.ranks:
+            operator.check_ranks(node, {name: x.shape for name, x in zip(node.inputs, inputs, strict=False) if name})
+        with np.errstate(all="ignore"):  # infinities and wrapped integers are results like any other
+            outputs = _call(operator, node, list(inputs), scope or {})
     except AccelError as error:
         error.args = (f"{node}: {error}",)
         raise
@@ -92,36 +96,33 @@ def _call(operator: Operator, node: Node, inputs: list[Value], scope: Mapping[st
     keywords: dict[str, Any] = dict(node.attributes)
     if "node" in operator.context:
         keywords["node"] = node
-    has_subgraphs = "scope" in operator.context
-    if has_subgraphs:
-        keywords["scope"] = scope
+    captured: dict[str, Value] = {}
+    if "scope" in operator.context:
+        captured = keywords["scope"] = {name: scope[name] for name in node.reads if name in scope}
 
     def call(arguments: list[Value]) -> tuple[Value, ...]:
-        with np.errstate(all="ignore"):  # infinities and wrapped integers are results like any other
-            result = operator.function(*arguments, **keywords)
+        result = operator.function(*arguments, **keywords)
         return result if isinstance(result, tuple) else (result,)
 
-    if has_subgraphs or not known(*inputs):
-        if not has_subgraphs:
-            inputs = [x if position in operator.static else narrow(x) for position, x in enumerate(inputs)]
-        with jax.named_scope(node.name or node.op):
-            return tuple(np.asarray(x) if isinstance(x, np.generic) else x for x in call(inputs))
-    if operator.numpy:
-        return tuple(map(_to_numpy, call(inputs)))
-    with _on_host():
-        return tuple(map(_to_numpy, call(inputs)))
+    if known(*inputs, *captured.values()):
+        with nullcontext() if operator.numpy else _on_host():
+            return tuple(map(_to_numpy, call(inputs)))
+    if "scope" not in operator.context:
+        inputs = [x if position in operator.static else narrow(x) for position, x in enumerate(inputs)]
+    with jax.named_scope(node.name or node.op):
+        return tuple(np.asarray(x) if isinstance(x, np.generic) else x for x in call(inputs))
 
 
 def _to_numpy(value: Value) -> Value:
     if isinstance(value, list):
-        return [np.asarray(item) for item in value]
-    return None if value is None else np.asarray(value)
+        return [_to_numpy(item) for item in value]
+    return value if value is None or isinstance(value, jax.core.Tracer) else np.asarray(value)
 
 
 @contextmanager
 def _on_host() -> Iterator[None]:
     """JAX computes at once, exactly, and on the CPU unless the caller's settings leave that platform out."""
-    platforms = jax.config.values["jax_platforms"]
+    platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
     device = "cpu" if not platforms or "cpu" in platforms else None
     with jax.ensure_compile_time_eval(), jax.enable_x64(True), jax.default_device(device):
         yield

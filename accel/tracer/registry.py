@@ -9,12 +9,13 @@
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from accel.package.graph import Node
+from accel.errors import PackageError
+from accel.package.graph import Dim, Node
 from accel.tracer.values import Static
 
 MICROSOFT = "com.microsoft"
@@ -28,6 +29,7 @@ class Operator:
     function: Callable[..., Any]
     since: int  # the first opset whose meaning `function` has
     numpy: bool  # whether `function` computes in NumPy when its inputs are known
+    ranks: Mapping[str, tuple[int, ...]]  # for inputs whose miswiring would otherwise give an obscure error
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
@@ -69,19 +71,34 @@ class Operator:
             elif name and self.inputs[position].annotation is None:
                 yield f"input '{self.inputs[position].name}'"
 
+    def check_ranks(self, node: Node, shapes: Mapping[str, tuple[Dim, ...]]) -> None:
+        """Refuses an input whose shape, if `shapes` has it, does not suit its role."""
+        for name, parameter in zip(node.inputs, self.inputs, strict=False):
+            allowed = self.ranks.get(parameter.name)
+            if allowed and name in shapes and len(shapes[name]) not in allowed:
+                raise PackageError(
+                    f"its input {parameter.name} must have rank {' or '.join(map(str, allowed))}, "
+                    f"but is wired to '{name}' of shape {list(shapes[name])}"
+                )
+
 
 # (domain, name) -> versions, newest first. Filled once, as accel.tracer.ops is imported.
 OPERATORS: dict[tuple[str, str], list[Operator]] = {}
 
 
 def operator(
-    name: str = "", *, domain: str = "", since: int = 1, numpy: bool = False
+    name: str = "",
+    *,
+    domain: str = "",
+    since: int = 1,
+    numpy: bool = False,
+    ranks: Mapping[str, tuple[int, ...]] | None = None,
 ) -> Callable[[Function], Function]:
     """Registers a function under its own name, or under `name`."""
 
     def register(function: Function) -> Function:
         versions = OPERATORS.setdefault((domain, name or function.__name__), [])
-        versions.append(Operator(function, since, numpy))
+        versions.append(Operator(function, since, numpy, ranks or {}))
         versions.sort(key=lambda version: -version.since)
         return function
 

@@ -4,6 +4,8 @@ from accel.tracer.ops import (  # noqa: F401
     activation,
     attention,
     casting,
+    control,
+    convolution,
     elementwise,
     fused_attention,
     indexing,
@@ -11,6 +13,9 @@ from accel.tracer.ops import (  # noqa: F401
     linear,
     normalization,
     quantized,
+    recurrent,
     reduction,
+    resize,
     rotary,
+    sequence,
 )

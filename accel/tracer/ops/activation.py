@@ -1,5 +1,6 @@
 """Activations and softmax. All compute in at least float32."""
 
+import math
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, Literal
@@ -66,7 +67,10 @@ def Erf(x: Array) -> Array:
 @operator(domain=MICROSOFT)
 @_in_float32
 def Gelu(x: Array, *, approximate: Literal["none", "tanh"] = "none") -> Array:
-    return jax.nn.gelu(x, approximate=approximate == "tanh")
+    if approximate == "none":
+        return jax.nn.gelu(x, approximate=False)
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.
+    return x * lax.logistic(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
 
 
 @operator()
@@ -156,7 +160,11 @@ def _softmax_over_trailing_axes(x: Array, *, axis: int = 1) -> Array:
 @operator(since=13)
 @_in_float32
 def LogSoftmax(x: Array, *, axis: int = -1) -> Array:
-    return jax.nn.log_softmax(x, axis_of(axis, x.ndim))
+    shifted = x - lax.stop_gradient(jnp.max(x, axis, keepdims=True, initial=-jnp.inf))
+    # The peak's own 1 stays out of the sum, so that a probability near 1 keeps its digits.
+    peaks = shifted == 0
+    ties = convert(peaks, x.dtype).sum(axis, keepdims=True) - 1
+    return shifted - jnp.log1p(ties + (jnp.exp(shifted) - convert(peaks, x.dtype)).sum(axis, keepdims=True))
 
 
 @operator(since=13, numpy=True)

@@ -91,7 +91,7 @@ def fit_keys(mask: Array, keys: int, fill: float) -> Array:
     return jnp.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, keys - mask.shape[-1])], constant_values=fill)
 
 
-@operator(since=23)
+@operator(since=23, ranks={"q": (3, 4), "k": (3, 4), "v": (3, 4), "past_key": (4,), "past_value": (4,)})
 def Attention(
     q: Array,
     k: Array,

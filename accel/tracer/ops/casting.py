@@ -22,6 +22,14 @@ def CastLike(x: Array, target: Array, *, saturate: int = 1, round_mode: _RoundMo
     return cast(x, target.dtype, saturate, round_mode)
 
 
+@operator(numpy=True)
+def BitCast(x: Array, *, to: int) -> Array:
+    dtype = element_type(to)
+    if dtype.itemsize != x.dtype.itemsize:
+        raise ValueError(f"{dtype} has another width than {x.dtype}")
+    return x.view(dtype)
+
+
 def cast(x: Array, dtype: Any, saturate: int = 1, round_mode: str = "up") -> Array:
     if x.dtype == dtype:
         return x
@@ -32,8 +40,9 @@ def cast(x: Array, dtype: Any, saturate: int = 1, round_mode: str = "up") -> Arr
     if dtype.itemsize == 1 and is_float(dtype) and saturate:
         largest = float(ml_dtypes.finfo(dtype).max)
         x = namespace(x).clip(convert(x, np.float32), -largest, largest)
-    elif dtype.kind == "V" and not is_float(dtype):  # integers of 2 or 4 bits wrap, as the wider ones do
-        x = convert(x, np.int32)
+    elif dtype.kind == "V" and not is_float(dtype):  # an integer of 2 or 4 bits
+        wraps, limits, x = not is_float(x.dtype), ml_dtypes.iinfo(dtype), convert(x, np.int32)
+        x = x if wraps else x * ((limits.min <= x) & (x <= limits.max))  # undefined; onnx's own tests expect 0
     elif known(x) and x.dtype.kind == "V":  # NumPy lacks casts between some of the narrow types
         x = widen(x) if is_float(x.dtype) else convert(x, np.int8)
     return convert(x, dtype)

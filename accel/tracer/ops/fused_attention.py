@@ -6,15 +6,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel.package.graph import Node
-from accel.tracer.ops.attention import attend, merge_heads, per_row, positions, split_heads
-from accel.tracer.ops.indexing import Gather, scatter
+from accel.tracer.ops.attention import attend, fit_keys, merge_heads, per_row, positions, split_heads
+from accel.tracer.ops.indexing import Gather, TensorScatter, scatter
 from accel.tracer.ops.normalization import RMSNormalization
 from accel.tracer.ops.rotary import rotate
 from accel.tracer.registry import MICROSOFT, operator, wants
-from accel.tracer.values import Array, convert, known, namespace
+from accel.tracer.values import Array, convert, known, namespace, widen
+
+_PAST = {"past_key": (4,), "past_value": (4,)}
+_TABLES = {"cos_cache": (2,), "sin_cache": (2,)}
 
 
-@operator(domain=MICROSOFT)
+@operator(domain=MICROSOFT, ranks={"query": (3,), "key": (3,), "value": (3,), **_PAST, **_TABLES})
 def GroupQueryAttention(
     query: Array,
     key: Array,
@@ -48,6 +51,9 @@ def GroupQueryAttention(
     q_norm_epsilon: float | None = None,
     k_norm_epsilon: float | None = None,
     qk_output: Literal[0, 1, 2] = 0,
+    k_quant_type: Literal["NONE"] = "NONE",
+    v_quant_type: Literal["NONE"] = "NONE",
+    kv_cache_bit_width: Literal[0, 16, 32] = 0,
     node: Node,
 ) -> tuple[Array, ...]:
     """Rows are padded on the right. The present is as long as the past, or as the total if that is known and larger."""
@@ -57,6 +63,10 @@ def GroupQueryAttention(
         raise ValueError("past_key and past_value come together")
     if past_key is None:
         past_key = past_value = jnp.zeros((batch, kv_num_heads, 0, size), q.dtype)
+    if (*past_key.shape[:2], past_key.shape[3]) != (batch, kv_num_heads, size) or past_value.shape != past_key.shape:
+        raise ValueError(f"past_key and past_value must both be [{batch}, {kv_num_heads}, capacity, {size}]")
+    if do_rotary and (cos_cache is None or sin_cache is None):
+        raise ValueError("do_rotary needs cos_cache and sin_cache")
     lengths = convert(seqlens_k, np.int32).reshape(-1, 1) + 1  # (B, 1), after this step
     xp = namespace(lengths, query_seqlens)
     lengths = xp.broadcast_to(lengths, (batch, 1))
@@ -80,7 +90,8 @@ def GroupQueryAttention(
 
     # Row j of the working cache holds position base + j.
     capacity = past_key.shape[2]
-    if sliding_window_cache:
+    slides = sliding_window_cache and 0 < local_window_size <= capacity  # a smaller past grows like any other
+    if slides:
         base = _evicted(lengths - live if k.shape[2] else lengths, capacity, local_window_size)
         rows = capacity + k.shape[2]
     else:
@@ -111,15 +122,82 @@ def GroupQueryAttention(
         sink=head_sink,
     )
 
-    if sliding_window_cache:
+    output = result.output
+    if slides:
         kept = per_row(_evicted(lengths, capacity, local_window_size) - base) + positions(capacity)[:, None]
         keys, values = (jnp.take_along_axis(x, kept, 2, mode="clip") for x in (keys, values))
+    elif not known(lengths):  # too late to raise, and a row that has lost keys must not look right
+        output = jnp.where(per_row(lengths) > rows, np.nan, output)
     scores = None
     if wants(node, 3):
         scores = result.probabilities if qk_output == 2 else jnp.where(keep, result.masked, 0)
         width = int(total_sequence_length.item()) if known(total_sequence_length) else rows
         scores = convert(scores[..., :width], q.dtype)
-    return merge_heads(result.output), keys, values, scores
+    return merge_heads(output), keys, values, scores
+
+
+@operator(domain=MICROSOFT, ranks={"query": (3, 5), "key": (3, 4, 5), "value": (3, 4), **_PAST})
+def MultiHeadAttention(
+    query: Array,
+    key: Array = None,
+    value: Array = None,
+    bias: Array = None,
+    key_padding_mask: Array = None,
+    attention_bias: Array = None,
+    past_key: Array = None,
+    past_value: Array = None,
+    past_sequence_length: Array = None,
+    cache_indirection: None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+    node: Node,
+) -> tuple[Array, ...]:
+    """With `past_sequence_length` the past is a buffer, filled up to there."""
+    projected = key is not None and key.ndim == 4  # a cross-attention cache, which has its bias already
+    if query.ndim == 5:  # (B, S, N, 3, H)
+        q, k, v = jnp.unstack(query.swapaxes(1, 2), axis=3)
+    elif key.ndim == 5:  # (B, T, N, 2, H)
+        q, k, v = split_heads(query, num_heads), *jnp.unstack(key.swapaxes(1, 2), axis=3)
+    else:
+        q, k, v = (x if x.ndim == 4 else split_heads(x, num_heads) for x in (query, key, value))
+    if bias is not None:
+        width = num_heads * q.shape[3]
+        for_q, for_k, for_v = (part.reshape(num_heads, 1, -1) for part in jnp.split(bias, [width, 2 * width]))
+        q, k, v = (q + for_q, k, v) if projected else (q + for_q, k + for_k, v + for_v)
+
+    offset, keep = 0, None
+    if past_key is not None and past_sequence_length is not None:
+        offset = convert(past_sequence_length, np.int32).reshape(())
+        starts = namespace(offset).broadcast_to(offset, q.shape[:1])
+        keep = positions(past_key.shape[2]) < offset + k.shape[2]
+        k, v = TensorScatter(past_key, k, starts), TensorScatter(past_value, v, starts)
+    elif past_key is not None:
+        offset = past_key.shape[2]
+        k, v = jnp.concatenate([past_key, k], 2), jnp.concatenate([past_value, v], 2)
+    values = v if keep is None else jnp.where(keep[:, None], v, 0)  # unwritten rows may hold NaN
+
+    queries, keys = q.shape[2], k.shape[2]
+    added = None if attention_bias is None else fit_keys(widen(attention_bias), keys, 0)
+    if key_padding_mask is not None:
+        penalty = jnp.where(_unpadded(key_padding_mask, q.shape[0], keys), 0, np.float32(mask_filter_value))
+        added = penalty if added is None else added + penalty
+    if unidirectional and queries > 1:
+        causal = positions(keys) <= positions(queries)[:, None] + offset
+        keep = causal if keep is None else keep & causal
+    result = attend(q, k, values, scale=scale or None, bias=added, keep=keep)
+    return merge_heads(result.output), k, v, convert(result.masked, q.dtype) if wants(node, 3) else None
+
+
+def _unpadded(mask: Array, batch: int, keys: int) -> Array:
+    """A `key_padding_mask` in any of its forms as booleans (B, 1, 1 or S, T)."""
+    if mask.ndim > 1:
+        return fit_keys(mask > 0, keys, False).reshape(batch, 1, -1, keys)
+    if mask.size not in (batch, 3 * batch + 2):  # lengths, which offsets for packed kernels may follow
+        raise ValueError(f"a key_padding_mask of {mask.size} values does not suit a batch of {batch}")
+    return positions(keys) < per_row(mask[:batch])
 
 
 def _unpack(query: Array, key: Array, value: Array, heads: int, kv_heads: int) -> tuple[Array, ...]:
@@ -139,7 +217,5 @@ def _append(past: Array, new: Array, targets: Array, rows: int) -> Array:
 
 def _evicted(lengths: Array, capacity: int, window: int) -> Array:
     """How many positions a sliding cache has dropped at these lengths. It drops all that it can spare at once."""
-    if not 0 < window <= capacity:
-        raise ValueError(f"sliding_window_cache needs a past of at least the window, {window}, but it holds {capacity}")
     stride = capacity - window + 1
     return namespace(lengths).maximum(lengths - capacity + stride - 1, 0) // stride * stride

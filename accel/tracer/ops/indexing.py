@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 
 from accel.tracer.registry import operator
-from accel.tracer.values import Array, Static, along, axis_of, convert, known, namespace
+from accel.tracer.values import Array, Static, along, axis_of, convert, is_float, known, namespace, widen
 
-_Reduction = Literal["none", "add", "mul", "max", "min"]
+_Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _COMBINE = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
@@ -37,8 +37,8 @@ def checked(indices: Array, size: int) -> Array:
 def Gather(data: Array, indices: Array, *, axis: int = 0) -> Array:
     axis = axis_of(axis, data.ndim)
     indices = checked(indices, data.shape[axis])
-    if known(data, indices):
-        return data[(slice(None),) * axis + (indices,)]  # np.take would first copy a broadcast or transposed table
+    if known(data, indices):  # not np.take, which first copies a broadcast or transposed table
+        return data[(slice(None),) * axis + (indices if indices.ndim else int(indices),)]
     if known(indices) and indices.ndim == 0:
         return lax.index_in_dim(data, int(indices), axis, keepdims=False)
     return jnp.take(data, indices, axis, mode="clip")
@@ -103,6 +103,11 @@ def TensorScatter(
 
 def scatter(data: Array, where: tuple, updates: Array, reduction: str = "none") -> Array:
     """A copy of `data` with `updates` written at, or combined into, `data[where]`."""
+    if reduction == "mean":  # of the old value and all its updates
+        total = scatter(widen(data), where, widen(updates), "add")
+        ones = namespace(total).ones
+        count = scatter(ones(data.shape, total.dtype), where, ones(updates.shape, total.dtype), "add")
+        return convert(total / count if is_float(data.dtype) else total // count, data.dtype)
     if not known(data, updates, *(index for index in where if not isinstance(index, slice))):
         write = getattr(jnp.asarray(data).at[where], {"none": "set", "mul": "multiply"}.get(reduction, reduction))
         return write(convert(updates, data.dtype), mode="drop", wrap_negative_indices=False)

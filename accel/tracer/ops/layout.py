@@ -16,7 +16,7 @@ from accel.tracer.values import Array, Static, Value, axes_of, axis_of, element_
 
 @operator(numpy=True)
 def Identity(x: Value) -> Value:
-    return list(x) if isinstance(x, tuple) else x
+    return x
 
 
 @operator(since=7, numpy=True)
@@ -74,6 +74,8 @@ def EyeLike(x: Array, *, dtype: int = 0, k: int = 0) -> np.ndarray:
 @operator(numpy=True)
 def Reshape(data: Array, shape: Static, *, allowzero: int = 0) -> Array:
     sizes = [size if size or allowzero else data.shape[axis] for axis, size in enumerate(ints(shape))]
+    if -1 in sizes and 0 in sizes and not data.size:  # as in onnxruntime, the axes that are not empty decide
+        sizes[sizes.index(-1)] = math.prod(filter(None, data.shape)) // -math.prod(filter(None, sizes))
     return data.reshape(sizes)
 
 
@@ -171,8 +173,10 @@ def Pad(
     widths = [(0, 0)] * data.ndim
     chosen = range(data.ndim) if axes is None else axes_of(axes, data.ndim)
     for axis, before, after in zip(chosen, *np.reshape(pads, (2, -1)).tolist(), strict=True):
-        data = _take_range(data, axis, range(max(-before, 0), data.shape[axis] + min(after, 0)))
-        widths[axis] = (max(before, 0), max(after, 0))
+        size = data.shape[axis]
+        kept = range(max(-before, 0), size + min(after, 0))
+        data = _take_range(data, axis, kept)
+        widths[axis] = (max(before, 0), max(after, 0)) if kept else (size + before + after, 0)
     options: dict[str, Any] = {}
     if mode == "constant" and constant_value is not None and constant_value.size:
         options["constant_values"] = constant_value.reshape(())

@@ -27,9 +27,10 @@ def MatMul(a: Array, b: Array) -> Array:
 def Gemm(
     a: Array, b: Array, c: Array = None, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0
 ) -> Array:
-    if a.ndim != 2 or b.ndim != 2:
-        raise ValueError("A and B must be matrices")
-    y = jnp.tensordot(a, b, (0 if transA else 1, 1 if transB else 0), **accumulation(a, b))
+    if b.ndim != 2:
+        raise ValueError("B must be a matrix")
+    inner = (a.ndim - (2 if transA and a.ndim > 1 else 1), 1 if transB else 0)
+    y = jnp.tensordot(a, b, inner, **accumulation(a, b))
     y = y if alpha == 1 else alpha * y
     if c is not None and beta != 0:
         y = y + (widen(c) if beta == 1 else beta * widen(c))

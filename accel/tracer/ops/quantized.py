@@ -3,10 +3,15 @@
 from typing import Literal
 
 import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+from onnx import TensorProto
 
 import accel_kernels
+from accel.tracer.ops.casting import cast
+from accel.tracer.ops.indexing import Gather, checked
 from accel.tracer.registry import MICROSOFT, operator
-from accel.tracer.values import Array
+from accel.tracer.values import Array, along, axis_of, convert, element_type, is_float, namespace, widen
 
 
 @operator(domain=MICROSOFT)
@@ -27,19 +32,95 @@ def MatMulNBits(
 ) -> Array:
     if a.shape[-1] != K:
         raise ValueError(f"A has {a.shape[-1]} columns, but K is {K}")
-    shape = (*a.shape[:-1], N)
     if not b.size or not a.size:
+        shape = (*a.shape[:-1], N)
         return jnp.zeros(shape, a.dtype) if bias is None else jnp.broadcast_to(bias, shape)
     codes = b.reshape(N, -(-K // block_size), block_size * bits // 8)
-    zero_points = None if zero_points is None else zero_points.reshape(N, -1)
-    y = accel_kernels.matmul_nbits(
-        a.reshape(-1, K),
-        codes,
-        scales.reshape(N, -1),
-        zero_points,
-        bias,
-        bits=bits,
-        block_size=block_size,
-        backend="xla",
-    )
-    return y.reshape(shape)
+    arrays = (None if x is None else jnp.asarray(x) for x in (a, codes, scales, zero_points, bias))
+    return accel_kernels.matmul_nbits(*arrays, bits=bits, block_size=block_size, backend="xla")
+
+
+@operator(domain=MICROSOFT)
+def GatherBlockQuantized(
+    data: Array,
+    indices: Array,
+    scales: Array,
+    zero_points: Array = None,
+    *,
+    bits: Literal[2, 4, 8] = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Array:
+    """Only the gathered rows are dequantised. An index that is out of range at run time gives zeros."""
+    gather, quantize = axis_of(gather_axis, data.ndim), axis_of(quantize_axis, data.ndim)
+    packed, size = data.dtype == np.uint8, data.shape[gather]
+    if packed and bits < 8 and (quantize != data.ndim - 1 or gather == quantize):
+        raise ValueError("packed codes must be quantised along the last axis and gathered along another")
+    block_size = block_size or data.shape[quantize]
+    rows = checked(indices, size)
+    codes = Gather(data, rows, axis=gather)
+    codes = _unpack(codes, bits) if packed else codes
+
+    def per_code(blocks: Array, unpack: bool) -> Array:
+        index = rows // block_size if gather == quantize else rows
+        blocks = Gather(blocks, index if blocks.shape[gather] > 1 else index * 0, axis=gather)
+        blocks = _unpack(blocks, bits) if unpack else blocks
+        axis = quantize if quantize < gather else quantize + indices.ndim - 1
+        return blocks if gather == quantize else _spread(convert(blocks, np.float32), codes.shape, axis, block_size)
+
+    zero = (2 ** (bits - 1) if packed else 0) if zero_points is None else per_code(zero_points, packed)
+    y = (convert(codes, np.float32) - convert(jnp.asarray(zero), np.float32)) * widen(per_code(scales, False))
+    inside = ((rows >= 0) & (rows < size)).reshape(*rows.shape, *[1] * (data.ndim - gather - 1))
+    return convert(jnp.where(inside, y, 0), scales.dtype)
+
+
+@operator(numpy=True)
+def DequantizeLinear(
+    x: Array, scale: Array, zero_point: Array = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+) -> Array:
+    y = convert(x, np.float32)
+    if zero_point is not None:
+        y = y - _spread(convert(zero_point, np.float32), x.shape, axis, block_size)
+    y = y * _spread(widen(scale), x.shape, axis, block_size)
+    return convert(y, element_type(output_dtype) if output_dtype else scale.dtype)
+
+
+@operator(numpy=True)
+def QuantizeLinear(
+    x: Array,
+    scale: Array,
+    zero_point: Array = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Array:
+    xp = namespace(x, scale, zero_point)
+    dtype = element_type(output_dtype or TensorProto.UINT8) if zero_point is None else zero_point.dtype
+    division = element_type(precision) if precision else scale.dtype if scale.dtype.itemsize > 1 else np.float32
+    y = widen(convert(x, division) / _spread(convert(scale, division), x.shape, axis, block_size))
+    y = y if is_float(dtype) else xp.rint(y)
+    if zero_point is not None:
+        y = y + _spread(convert(zero_point, np.float32), x.shape, axis, block_size)
+    if not is_float(dtype):
+        y = xp.clip(y, ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max)
+    return cast(y, dtype, saturate)
+
+
+def _unpack(packed: Array, bits: int) -> Array:
+    """The fields of each byte along the last axis, low bits first."""
+    fields = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & np.uint8(2**bits - 1)
+    return fields.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
+
+
+def _spread(parameter: Array, shape: tuple[int, ...], axis: int, block_size: int) -> Array:
+    """A scale or zero point for the tensor, for each index of `axis` or for each block, to broadcast to `shape`."""
+    if parameter.size == 1:
+        return parameter.reshape(())
+    axis = axis_of(axis, len(shape))
+    if not block_size:
+        return along(parameter, axis, len(shape))
+    return namespace(parameter).repeat(parameter, block_size, axis)[(slice(None),) * axis + (slice(shape[axis]),)]
