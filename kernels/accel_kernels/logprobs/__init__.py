@@ -4,10 +4,11 @@ import functools
 
 import jax
 
+from accel_kernels.arguments import FLOATS, check_array, check_positive
 from accel_kernels.backend import Backend, resolve
 from accel_kernels.logprobs import reference, xla
 from accel_kernels.logprobs.reference import TokenLogprobs
-from accel_kernels.operands import over_rows, require
+from accel_kernels.rows import check_any_rank, over_rows
 
 
 def token_logprobs(
@@ -30,18 +31,17 @@ def token_logprobs(
         bias: [V].
     """
     backend = resolve(backend)
-    require("hidden", hidden, ("T", "H"))
+    check_array("hidden", hidden, ("T", "H"), FLOATS)
     if vocabulary_axis not in (0, 1):
         raise ValueError(f"vocabulary_axis must be 0 or 1, got {vocabulary_axis!r}")
     rows, width = hidden.shape
-    require("weight", weight, (width, "V") if vocabulary_axis else ("V", width), (hidden.dtype.name,))
-    require("tokens", tokens, (rows,), ("int32",))
+    check_array("weight", weight, (width, "V") if vocabulary_axis else ("V", width), (hidden.dtype.name,))
+    check_array("tokens", tokens, (rows,), ("int32",))
     if bias is not None:
-        require("bias", bias, (weight.shape[vocabulary_axis],))
-    if softcap is not None and not softcap > 0:
-        raise ValueError(f"softcap must be positive or None, got {softcap!r}")
+        check_array("bias", bias, (weight.shape[vocabulary_axis],), FLOATS)
+    softcap = None if softcap is None else check_positive("softcap", softcap)
 
-    options = {"vocabulary_axis": vocabulary_axis, "softcap": softcap and float(softcap)}
+    options = {"vocabulary_axis": vocabulary_axis, "softcap": softcap}
     if backend in ("xla", "reference"):
         return (xla if backend == "xla" else reference).token_logprobs(hidden, tokens, weight, bias, **options)
     from accel_kernels.logprobs import kernel

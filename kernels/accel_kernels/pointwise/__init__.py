@@ -1,13 +1,14 @@
-"""The norm and the activation between a layer's matrix products. For both, `auto` is XLA's own fusion."""
+"""The norm and the activation between a layer's matrix products."""
 
 import functools
 from typing import Literal
 
 import jax
 
+from accel_kernels.arguments import FLOATS, check_array, check_positive
 from accel_kernels.backend import Backend, resolve
-from accel_kernels.operands import over_rows, require
 from accel_kernels.pointwise import reference
+from accel_kernels.rows import check_any_rank, over_rows
 
 
 def add_rms_norm(
@@ -15,20 +16,19 @@ def add_rms_norm(
 ) -> tuple[jax.Array, jax.Array]:
     """The RMS norm of `x + residual` [..., H] times `weight` [H], and that sum. Both have the type of `x`.
 
-    The sum is rounded to that type first, and the norm is computed in float32.
+    The sum is rounded to that type first, and the norm is computed in float32. One launch, where XLA makes two.
     """
-    backend = resolve("xla" if backend == "auto" else backend)
-    require("x", x, None)
-    require("residual", residual, x.shape, (x.dtype.name,))
-    require("weight", weight, x.shape[-1:])
-    if not eps >= 0:
-        raise ValueError(f"eps must be 0 or more, got {eps!r}")
+    backend = resolve(backend)
+    check_any_rank("x", x)
+    check_array("residual", residual, x.shape, (x.dtype.name,))
+    check_array("weight", weight, x.shape[-1:], FLOATS)
+    eps = check_positive("eps", eps, or_zero=True)
     if backend in ("xla", "reference"):
-        return reference.add_rms_norm(x, residual, weight, float(eps))
+        return reference.add_rms_norm(x, residual, weight, eps)
     from accel_kernels.pointwise import kernel
 
     rows = [array.reshape(-1, x.shape[-1]) for array in (x, residual)]
-    normed, total = over_rows(functools.partial(kernel.add_rms_norm, eps=float(eps), backend=backend), rows, [weight])
+    normed, total = over_rows(functools.partial(kernel.add_rms_norm, eps=eps, backend=backend), rows, [weight])
     return normed.reshape(x.shape), total.reshape(x.shape)
 
 
@@ -41,14 +41,15 @@ def gated_activation(
 ) -> jax.Array:
     """`activation(gate) * up` for two arrays [..., F], computed in float32 and rounded to their type.
 
-    Without `up`, `gate` is [..., 2F] and holds both, the gate first.
+    Without `up`, `gate` is [..., 2F] and holds both, the gate first. `auto` means `xla` on a GPU too: XLA makes one
+    launch of this as well, and may fuse it with its neighbours.
     """
     backend = resolve("xla" if backend == "auto" else backend)
-    require("gate", gate, None)
+    check_any_rank("gate", gate)
     if up is not None:
-        require("up", up, gate.shape, (gate.dtype.name,))
+        check_array("up", up, gate.shape, (gate.dtype.name,))
     elif gate.shape[-1] % 2:
-        raise ValueError(f"gate must have an even last axis when it holds `up` too, got shape {list(gate.shape)}")
+        raise ValueError(f"gate must have an even last axis when it holds `up` too, got shape {gate.shape}")
     if activation not in reference.ACTIVATIONS:
         raise ValueError(f"activation must be one of {', '.join(reference.ACTIVATIONS)}; got {activation!r}")
     if backend in ("xla", "reference"):

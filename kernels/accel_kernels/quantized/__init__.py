@@ -4,9 +4,10 @@ import functools
 
 import jax
 
+from accel_kernels.arguments import FLOATS, check_array, check_positive
 from accel_kernels.backend import Backend, resolve
-from accel_kernels.operands import over_rows, require
 from accel_kernels.quantized import layout, reference, xla
+from accel_kernels.rows import check_any_rank, over_rows
 
 
 def matmul_nbits(
@@ -35,10 +36,10 @@ def matmul_nbits(
         block_size: a power of two, 16 or more.
     """
     backend = resolve(backend)
-    require("x", x, None)
+    check_any_rank("x", x)
     weight = layout.checked(x.shape[-1], codes, scales, zero_points, bits, block_size)
     if bias is not None:
-        require("bias", bias, codes.shape[:1])
+        check_array("bias", bias, codes.shape[:1], FLOATS)
 
     rows = x.reshape(-1, x.shape[-1])
     if backend in ("xla", "reference"):

@@ -5,7 +5,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from accel_kernels.operands import FLOATS, require
+from accel_kernels.arguments import FLOATS, check_array
+from accel_kernels.rows import check_any_rank
 
 
 @jax.tree_util.register_dataclass
@@ -46,17 +47,17 @@ def checked(
     if not isinstance(block_size, int) or block_size < 16 or block_size.bit_count() != 1:
         raise ValueError(f"block_size must be a power of two, 16 or more; got {block_size!r}")
     blocks = -(-depth // block_size)
-    require("codes", codes, ("N", blocks, block_size * bits // 8), ("uint8",))
+    check_array("codes", codes, ("N", blocks, block_size * bits // 8), ("uint8",))
     columns = codes.shape[0]
 
     def per_row(name: str, array: jax.Array, width: int) -> jax.Array:
         if array.shape not in ((columns, width), (columns * width,), (columns, width, 1)):
-            raise ValueError(f"{name} must have shape [{columns}, {width}] or be flat, got {list(array.shape)}")
+            raise ValueError(f"{name} must have shape ({columns}, {width}) or be flat, got {array.shape}")
         return array.reshape(columns, width)
 
-    require("scales", scales, None)
+    check_any_rank("scales", scales)
     if zero_points is not None:
-        require("zero_points", zero_points, None, ("uint8", *FLOATS))
+        check_any_rank("zero_points", zero_points, ("uint8", *FLOATS))
         packed = zero_points.dtype == jnp.uint8
         zero_points = per_row("zero_points", zero_points, -(-blocks * bits // 8) if packed else blocks)
     return Quantized(codes, per_row("scales", scales, blocks), zero_points, bits)

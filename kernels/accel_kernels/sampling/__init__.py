@@ -4,8 +4,9 @@ import functools
 
 import jax
 
+from accel_kernels.arguments import FLOATS, check_array, check_positive
 from accel_kernels.backend import Backend, on_cpu, resolve
-from accel_kernels.operands import over_rows, require
+from accel_kernels.rows import check_any_rank, over_rows
 from accel_kernels.sampling import reference, xla
 
 MAX_VOCABULARY = 2**20
@@ -37,15 +38,15 @@ def sample(
             of Threefry-2x64 with key (seed, 0) and counter (counter, 0). Advance the counter for each token.
     """
     backend = resolve(backend)
-    require("logits", logits, ("B", "V"))
+    check_array("logits", logits, ("B", "V"), FLOATS)
     rows, vocabulary = logits.shape
     if vocabulary > MAX_VOCABULARY:
         raise ValueError(f"logits may have at most {MAX_VOCABULARY} columns, got {vocabulary}")
     for name, setting in (("temperature", temperature), ("top_p", top_p), ("min_p", min_p)):
-        require(name, setting, (rows,), ("float32",))
-    require("top_k", top_k, (rows,), ("int32",))
-    require("seed", seed, (rows, 2), ("uint32",))
-    require("counter", counter, (rows, 2), ("uint32",))
+        check_array(name, setting, (rows,), ("float32",))
+    check_array("top_k", top_k, (rows,), ("int32",))
+    check_array("seed", seed, (rows, 2), ("uint32",))
+    check_array("counter", counter, (rows, 2), ("uint32",))
 
     arguments = logits, temperature, top_k, top_p, min_p, seed, counter
     if backend == "xla" and on_cpu():

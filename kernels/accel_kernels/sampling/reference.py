@@ -30,16 +30,10 @@ def clamp_settings(
     )
 
 
-@jax.jit
-def sample(
-    logits: jax.Array,
-    temperature: jax.Array,
-    top_k: jax.Array,
-    top_p: jax.Array,
-    min_p: jax.Array,
-    seed: jax.Array,
-    counter: jax.Array,
+def kept_weights(
+    logits: jax.Array, temperature: jax.Array, top_k: jax.Array, top_p: jax.Array, min_p: jax.Array
 ) -> jax.Array:
+    """Each token's probability relative to its row's best, and 0 where a filter removes it."""
     logits = comparable(logits)
     ids = lax.broadcasted_iota(jnp.int32, logits.shape, 1)
     settings = clamp_settings(temperature, top_k, top_p, min_p, logits.shape[1])
@@ -51,8 +45,21 @@ def sample(
     running = jnp.cumsum(weights, 1)
     in_nucleus = running - weights < top_p * running[:, -1:]
     weights = jnp.where(in_nucleus | (top_p >= 1), weights, 0)
+    return lax.sort((order, weights), num_keys=1)[1]
 
-    _, weights = lax.sort((order, weights), num_keys=1)
+
+@jax.jit
+def sample(
+    logits: jax.Array,
+    temperature: jax.Array,
+    top_k: jax.Array,
+    top_p: jax.Array,
+    min_p: jax.Array,
+    seed: jax.Array,
+    counter: jax.Array,
+) -> jax.Array:
+    weights = kept_weights(logits, temperature, top_k, top_p, min_p)
+    ids = lax.iota(jnp.int32, logits.shape[1])
     running = jnp.cumsum(weights, 1)
     reached = (weights > 0) & (running >= uniform(seed, counter)[:, None] * running[:, -1:])
     last_kept = jnp.max(jnp.where(weights > 0, ids, 0), 1, keepdims=True)

@@ -4,31 +4,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-FLOATS = ("float32", "float16", "bfloat16")
+from accel_kernels.arguments import FLOATS, check_array
 
 
-def require(name: str, array: Any, shape: Sequence[int | str] | None, dtypes: Sequence[str] = FLOATS) -> None:
-    """Refuses an array of another shape or type. A string in `shape` names an axis of any size but zero."""
-    if not (hasattr(array, "shape") and hasattr(array, "dtype")):
-        raise TypeError(f"{name} must be an array, got {type(array).__name__}")
-    if np.dtype(array.dtype).name not in dtypes:
-        raise TypeError(f"{name} must be {' or '.join(dtypes)}, got {array.dtype}")
-    if shape is None:
-        if not array.shape or not array.size:
-            raise ValueError(f"{name} must have at least one axis and one element, got shape {list(array.shape)}")
-    elif len(array.shape) != len(shape) or not all(
-        found > 0 if isinstance(wanted, str) else found == wanted
-        for found, wanted in zip(array.shape, shape, strict=True)
-    ):
-        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(array.shape)}")
-
-
-def next_power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+def check_any_rank(name: str, value: Any, dtypes: Sequence[str] = FLOATS) -> None:
+    """Refuses all but an array with one axis or more, none of them empty."""
+    check_array(name, value, ["n"] * max(getattr(value, "ndim", 1), 1), dtypes)
 
 
 def over_rows(function: Callable[..., Any], rows: Sequence[Any], shared: Sequence[Any] = ()) -> Any:

@@ -1,0 +1,316 @@
+"""Sampling without a sort in two launches.
+
+The first spreads each row over the device and leaves a maximum and a sum of weights for every group of 128 tokens.
+The second has one program a row. A greedy or unfiltered row needs only those summaries and one group of logits.
+A filtered row finds the end of its kept prefix by bisection on the logit: a turn whose pivot is over all but the best
+64 groups reads just those, which stay in L1, and any other turn streams the row.
+"""
+
+# ruff: noqa: ANN001, ANN201, ANN202
+import functools
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from accel_kernels.backend import Backend
+from accel_kernels.launch import launch
+from accel_kernels.sampling import reference, threefry
+from accel_kernels.settings import lookup
+
+GROUP = tl.constexpr(128)  # tokens
+TILE = tl.constexpr(64)  # groups in the shortlist, and in one step along a row
+INF = tl.constexpr(float("inf"))
+LARGEST = tl.constexpr(reference.LARGEST)
+MIN_TEMPERATURE = tl.constexpr(reference.MIN_TEMPERATURE)
+MIN_TOP_P = tl.constexpr(reference.MIN_TOP_P)
+KEY_PARITY = tl.constexpr(threefry.KEY_PARITY)
+ROTATIONS = tl.constexpr(int.from_bytes(bytes(threefry.ROTATIONS), "little"))  # one a byte
+
+
+@triton.jit
+def _load_64_bits(halves_ptr):
+    return tl.load(halves_ptr).to(tl.uint64) | (tl.load(halves_ptr + 1).to(tl.uint64) << 32)
+
+
+@triton.jit
+def _uniform(seed_ptr, counter_ptr):
+    """As `threefry.uniform`. The three key words are the seed, zero and their parity."""
+    key = _load_64_bits(seed_ptr)
+    next_key = key * 0
+    last_key = key ^ KEY_PARITY
+    x = _load_64_bits(counter_ptr) + key
+    y = next_key
+    for step in tl.static_range(20):
+        x += y
+        y = ((y << ((ROTATIONS >> step % 8 * 8) & 63)) | (y >> (64 - ((ROTATIONS >> step % 8 * 8) & 63)))) ^ x
+        if step % 4 == 3:
+            key, next_key, last_key = next_key, last_key, key
+            x += key
+            y += next_key + (step // 4 + 1)
+    return (x >> 11).to(tl.float32) * 2.0**-53
+
+
+@triton.jit
+def _load(logits_ptr, ids, VOCABULARY: tl.constexpr):
+    """As `reference.comparable`."""
+    values = tl.load(logits_ptr + ids, mask=ids < VOCABULARY, other=-INF).to(tl.float32)
+    return tl.where(values == values, tl.minimum(values, LARGEST), -INF)
+
+
+@triton.jit
+def _sharpness(temperature):
+    """The factor that turns a difference of logits into a power of two."""
+    return 1.4426950408889634 / tl.where(temperature > MIN_TEMPERATURE, temperature, MIN_TEMPERATURE)
+
+
+@triton.jit
+def _weight(values, peak, sharpness, min_p):
+    weights = tl.exp2((values - peak) * sharpness)
+    return tl.where(weights >= min_p, weights, 0.0)  # which also turns the NaN of -inf - -inf into 0
+
+
+@triton.jit
+def summarise_groups(
+    logits_ptr, temperature_ptr, maxima_ptr, sums_ptr,
+    VOCABULARY: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Grid: rows times blocks of groups. A sum is relative to its own group's maximum."""
+    row = (tl.program_id(0) // tl.cdiv(GROUPS, BLOCK)).to(tl.int64)
+    groups = tl.program_id(0) % tl.cdiv(GROUPS, BLOCK) * BLOCK + tl.arange(0, BLOCK)
+    values = _load(logits_ptr + row * VOCABULARY, groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :], VOCABULARY)
+    maxima = tl.max(values, 1)
+    sums = tl.sum(_weight(values, maxima[:, None], _sharpness(tl.load(temperature_ptr + row)), 0.0), 1)
+    tl.store(maxima_ptr + row * GROUPS + groups, maxima, mask=groups < GROUPS)
+    tl.store(sums_ptr + row * GROUPS + groups, sums, mask=groups < GROUPS)
+
+
+@triton.jit
+def _reach(amounts, ids, target):
+    """The first positive entry whose running sum reaches `target` (else the last one), and the sum before it."""
+    last = tl.max(tl.where(amounts > 0, ids, 0))
+    found = tl.min(tl.where((amounts > 0) & (tl.cumsum(amounts, 0) >= target), ids, last))
+    return found, tl.sum(tl.where(ids < found, amounts, 0.0))
+
+
+@triton.jit
+def _pivot(low, high, stride):
+    """A value in [low, high). Pivots near the top are cheap, so a search starts there and doubles its stride."""
+    pivot = tl.maximum(low * 0.5 + high * 0.5, high - stride)
+    return tl.where((low <= pivot) & (pivot < high), pivot, low)
+
+
+@triton.jit
+def _shortlist(maxima_ptr, maxima, peak, GROUPS: tl.constexpr):
+    """At most TILE groups in rising order, and the largest logit outside them. Spare entries lie past the row."""
+    low, floor, stride = tl.full([], -LARGEST, tl.float32), peak, tl.full([], 2.0, tl.float32)
+    while low < floor:
+        over = maxima > _pivot(low, floor, stride)
+        if tl.sum(over.to(tl.int32)) > TILE:
+            low = tl.min(tl.where(over, maxima, INF))
+        else:
+            floor = tl.max(tl.where(over, -INF, maxima))
+        stride *= 2
+
+    # Entry i is the (i + 1)-th listed group: count the runs of 32 groups that end before it, then look inside one.
+    slots = tl.arange(0, TILE)[:, None]
+    counts = tl.sum(tl.reshape((maxima > floor).to(tl.int32), [maxima.shape[0] // 32, 32]), 1)
+    passed = tl.cumsum(counts, 0)[None, :] <= slots
+    run = tl.sum(passed.to(tl.int32), 1) * 32
+    members = run[:, None] + tl.arange(0, 32)[None, :]
+    listed = tl.load(maxima_ptr + members, mask=members < GROUPS, other=-INF) > floor
+    ranks = tl.sum(tl.where(passed, counts[None, :], 0), 1)[:, None] + tl.cumsum(listed.to(tl.int32), 1)
+    shortlist = run + tl.sum((ranks <= slots).to(tl.int32), 1)
+    # The gather changes no value. It lets the compiler change the list's layout here, rather than that of every tile.
+    return tl.gather(shortlist, tl.arange(0, TILE), 0), floor
+
+
+@triton.jit
+def _tile(shortlist, listed, index):
+    """The groups and token ids of one step through either the shortlist or the whole row."""
+    groups = tl.where(listed, shortlist, index * TILE + tl.arange(0, TILE))
+    return groups, groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+
+
+@triton.jit
+def _prefix_end(
+    logits_ptr, shortlist, floor, by_count, target, low, peak, sharpness, min_p, VOCABULARY: tl.constexpr
+):  # fmt: skip
+    """The logit, `low` or more, at which the ordered tokens amount to `target`, and what those over it amount to."""
+    high, above, stride = peak, tl.zeros([], tl.float32), tl.full([], 1.0, tl.float32)
+    while low < high:
+        pivot = _pivot(low, high, stride)
+        listed = (pivot >= floor) | (high > floor)
+        pivot = tl.where(listed, tl.maximum(pivot, floor), pivot)
+        amounts = tl.zeros([TILE, GROUP], tl.float32)
+        least = tl.full([TILE, GROUP], INF, tl.float32)
+        largest = tl.zeros([TILE, GROUP], tl.float32) + tl.where(listed, floor, -INF)
+        for index in range(tl.where(listed, 1, tl.cdiv(VOCABULARY, TILE * GROUP))):
+            values = _load(logits_ptr, _tile(shortlist, listed, index)[1], VOCABULARY)
+            over = values > pivot
+            amounts += tl.where(over, tl.where(by_count, 1.0, _weight(values, peak, sharpness, min_p)), 0.0)
+            least = tl.minimum(least, tl.where(over, values, INF))
+            largest = tl.maximum(largest, tl.where(over, -INF, values))
+        # A bound moves to the nearest logit on its side of the pivot, so gaps between logits cost no turns.
+        found = tl.sum(amounts)
+        if found >= target:
+            low = tl.min(least)
+        else:
+            high, above = tl.max(largest), found
+        stride *= 2
+    return high, above
+
+
+@triton.jit
+def _kept(values, ids, last, last_id, peak, sharpness, min_p, TIES: tl.constexpr):
+    """The weight of each token up to the prefix's end; or with TIES, 1 for each token whose logit is `last`."""
+    if TIES:
+        amounts = (values == last).to(tl.float32)
+    else:
+        inside = (values > last) | ((values == last) & (ids <= last_id))
+        amounts = tl.where(inside, _weight(values, peak, sharpness, min_p), 0.0)
+    return amounts
+
+
+@triton.jit
+def _walk(
+    logits_ptr, shortlist, listed, target, last, last_id, peak, sharpness, min_p,
+    VOCABULARY: tl.constexpr, TIES: tl.constexpr,
+):  # fmt: skip
+    """The token at which the running sum of `_kept` reaches `target`, and the sum up to the end of its tile."""
+    sums, groups = tl.zeros([TILE], tl.float32), shortlist
+    before, running, index = tl.zeros([], tl.float32), tl.zeros([], tl.float32), tl.zeros([], tl.int32)
+    while (index < tl.where(listed, 1, tl.cdiv(VOCABULARY, TILE * GROUP))) & ((running < target) | (running == 0)):
+        tile_groups, ids = _tile(shortlist, listed, index)
+        tile_sums = tl.sum(
+            _kept(_load(logits_ptr, ids, VOCABULARY), ids, last, last_id, peak, sharpness, min_p, TIES), 1
+        )
+        tile_total = tl.sum(tile_sums)
+        if tile_total > 0:
+            sums, groups, before = tile_sums, tile_groups, running
+        running += tile_total
+        index += 1
+    group, within = _reach(sums, groups, target - before)
+    members = group * GROUP + tl.arange(0, GROUP)
+    amounts = _kept(_load(logits_ptr, members, VOCABULARY), members, last, last_id, peak, sharpness, min_p, TIES)
+    return _reach(amounts, members, target - before - within)[0], running
+
+
+@triton.jit
+def _draw_filtered(
+    logits_ptr, shortlist, floor, total, draw, top_k, top_p, peak, sharpness, min_p, VOCABULARY: tl.constexpr
+):  # fmt: skip
+    """`total` is the weight of the whole row."""
+    last, last_id = tl.full([], -LARGEST, tl.float32), tl.full([], VOCABULARY, tl.int32)
+    listed = _weight(floor, peak, sharpness, min_p) == 0  # whether the shortlist holds every kept token
+    for stage in range(2):  # top-k, and then top-p
+        by_count = stage == 0
+        active = tl.where(by_count, top_k > 0, top_p < 1)
+        if active:
+            target = tl.where(by_count, top_k.to(tl.float32), top_p * total)
+            end, above = _prefix_end(
+                logits_ptr, shortlist, floor, by_count, target, last, peak, sharpness, min_p, VOCABULARY
+            )
+            ties = (target - above) / _weight(end, peak, sharpness, min_p)
+            ties = tl.where(by_count, target - above, ties)  # a count stays clear of the approximate division
+            end_id, _ = _walk(
+                logits_ptr, shortlist, end > floor, ties, end, 0, peak, sharpness, min_p, VOCABULARY, True
+            )
+            last, last_id = end, tl.where(end == last, tl.minimum(end_id, last_id), end_id)
+            listed |= last > floor
+        if active | (by_count & (min_p > 0)):
+            _, total = _walk(
+                logits_ptr, shortlist, listed, INF, last, last_id, peak, sharpness, min_p, VOCABULARY, False
+            )
+    return _walk(logits_ptr, shortlist, listed, draw * total, last, last_id, peak, sharpness, min_p, VOCABULARY, False)[
+        0
+    ]
+
+
+@triton.jit
+def draw_token(
+    logits_ptr, maxima_ptr, sums_ptr, temperature_ptr, top_k_ptr, top_p_ptr, min_p_ptr, seed_ptr, counter_ptr, out_ptr,
+    VOCABULARY: tl.constexpr, GROUPS: tl.constexpr, PADDED_GROUPS: tl.constexpr,
+):  # fmt: skip
+    """Grid: rows."""
+    row = tl.program_id(0).to(tl.int64)
+    logits_ptr += row * VOCABULARY
+    maxima_ptr += row * GROUPS
+    groups = tl.arange(0, PADDED_GROUPS)
+    maxima = tl.load(maxima_ptr + groups, mask=groups < GROUPS, other=-INF)
+    top_k = tl.load(top_k_ptr + row)
+    peak = tl.max(maxima)
+
+    if (top_k == 1) | (peak == -INF):
+        ids = tl.min(tl.where(maxima == peak, groups, GROUPS)) * GROUP + tl.arange(0, GROUP)
+        token = tl.min(tl.where(_load(logits_ptr, ids, VOCABULARY) == peak, ids, VOCABULARY))
+    else:
+        top_p, min_p = tl.load(top_p_ptr + row), tl.load(min_p_ptr + row)
+        top_k = tl.where((top_k > 0) & (top_k < VOCABULARY), top_k, 0)
+        top_p = tl.where(top_p < 1, tl.maximum(top_p, MIN_TOP_P), 1.0)
+        min_p = tl.where(min_p > 0, tl.minimum(min_p, 1.0), 0.0)
+        sharpness = _sharpness(tl.load(temperature_ptr + row))
+        draw = _uniform(seed_ptr + 2 * row, counter_ptr + 2 * row)
+        sums = tl.load(sums_ptr + row * GROUPS + groups, mask=groups < GROUPS, other=0.0)
+        sums *= _weight(maxima, peak, sharpness, 0.0)
+        total = tl.sum(sums)
+        if (top_k > 0) | (top_p < 1) | (min_p > 0):
+            shortlist, floor = _shortlist(maxima_ptr, maxima, peak, GROUPS)
+            token = _draw_filtered(
+                logits_ptr, shortlist, floor, total, draw, top_k, top_p, peak, sharpness, min_p, VOCABULARY
+            )
+        else:
+            group, before = _reach(sums, groups, draw * total)
+            ids = group * GROUP + tl.arange(0, GROUP)
+            weights = _weight(_load(logits_ptr, ids, VOCABULARY), peak, sharpness, 0.0)
+            token, _ = _reach(weights, ids, draw * total - before)
+    tl.store(out_ptr + row, token)
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def sample(
+    logits: jax.Array,
+    temperature: jax.Array,
+    top_k: jax.Array,
+    top_p: jax.Array,
+    min_p: jax.Array,
+    seed: jax.Array,
+    counter: jax.Array,
+    *,
+    backend: Backend,
+) -> jax.Array:
+    rows, vocabulary = logits.shape
+    groups = triton.cdiv(vocabulary, GROUP.value)
+    common = {"logits_ptr": logits, "temperature_ptr": temperature, "VOCABULARY": vocabulary, "GROUPS": groups}
+
+    # Neither lookup depends on the number of rows, so neither does the order of a row's sums.
+    tiles = lookup("sample_summarise", itemsize=logits.dtype.itemsize)
+    summary = jax.ShapeDtypeStruct((rows, groups), jnp.float32)
+    grid = (rows * triton.cdiv(groups, tiles["block_groups"]),)
+    maxima, sums = launch(
+        summarise_groups,
+        grid,
+        backend,
+        tiles,
+        **common,
+        maxima_ptr=summary,
+        sums_ptr=summary,
+        BLOCK=tiles["block_groups"],
+    )
+    return launch(
+        draw_token,
+        (rows,),
+        backend,
+        lookup("sample_draw", itemsize=logits.dtype.itemsize),
+        **common,
+        maxima_ptr=maxima,
+        sums_ptr=sums,
+        top_k_ptr=top_k,
+        top_p_ptr=top_p,
+        min_p_ptr=min_p,
+        seed_ptr=seed,
+        counter_ptr=counter,
+        out_ptr=jax.ShapeDtypeStruct((rows,), jnp.int32),
+        PADDED_GROUPS=max(triton.next_power_of_2(groups), TILE.value),
+    )[0]

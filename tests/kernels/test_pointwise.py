@@ -1,0 +1,78 @@
+"""One suite for every implementation of `add_rms_norm` and `gated_activation`, against NumPy."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from accel_kernels import add_rms_norm, gated_activation
+from tests.kernels.paged_cases import every_backend, rounded, wide
+
+ACTIVATIONS = {
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+    "relu": lambda x: np.maximum(x, 0),
+}
+ONES = np.ones((2, 6), np.float32)
+
+
+def assert_rounded_once(result, expected, dtype):
+    assert result.dtype == dtype
+    np.testing.assert_allclose(wide(result), expected, rtol=float(jnp.finfo(dtype).eps) / 2 + 1e-6, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "size"), [((3, 2, 100), "float32", 1e-3), ((1, 896), "float16", 500), ((5000,), "bfloat16", 1)]
+)
+@every_backend
+def test_add_rms_norm(backend, shape, dtype, size):
+    rng = np.random.default_rng(0)
+    x, residual = rounded(rng.normal(size=(2, *shape)) * size, dtype)  # squares of 500 overflow float16
+    weight = rounded(rng.normal(size=shape[-1]), dtype)
+    normed, total = add_rms_norm(x, residual, weight, eps=1e-6, backend=backend)
+    np.testing.assert_array_equal(wide(total), wide(rounded(wide(x) + wide(residual), dtype)))
+    root = np.sqrt(np.mean(wide(total) ** 2, -1, keepdims=True) + 1e-6)
+    assert_rounded_once(normed, wide(total) / root * wide(weight), dtype)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize(("dtype", "packed"), [("float32", False), ("bfloat16", True)])
+@every_backend
+def test_gated_activation(backend, activation, dtype, packed):
+    gate, up = rounded(np.random.default_rng(1).normal(size=(2, 3, 1100)), dtype)
+    gate[0, :2] = -300, 300
+    arrays = [np.concatenate([gate, up], -1)] if packed else [gate, up]
+    result = gated_activation(*arrays, activation=activation, backend=backend)
+    assert_rounded_once(result, ACTIVATIONS[activation](wide(gate)) * wide(up), dtype)
+
+
+@every_backend
+def test_under_vmap_and_64_bit_mode(backend):
+    x = np.random.default_rng(2).normal(size=(3, 2, 6)).astype(np.float32)
+
+    def layer(x):
+        return gated_activation(add_rms_norm(x, ONES, ONES[0], eps=0, backend=backend)[0], backend=backend)
+
+    with jax.enable_x64(True):
+        result = jax.vmap(layer)(x)
+    normed = (wide(x) + 1) / np.sqrt(np.mean((wide(x) + 1) ** 2, -1, keepdims=True))
+    assert_rounded_once(result, ACTIVATIONS["silu"](normed[..., :3]) * normed[..., 3:], "float32")
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("residual", lambda: add_rms_norm(ONES, ONES.astype(np.float16), ONES[0], eps=0)),
+        ("weight", lambda: add_rms_norm(ONES, ONES, ONES, eps=0)),
+        ("eps", lambda: add_rms_norm(ONES, ONES, ONES[0], eps=-1)),
+        ("gate", lambda: gated_activation(ONES[:, :5])),
+        ("up", lambda: gated_activation(ONES, ONES[0])),
+        ("activation", lambda: gated_activation(ONES, activation="swish")),
+    ],
+)
+def test_a_wrong_argument_is_refused_by_name(name, call):
+    with pytest.raises((TypeError, ValueError), match=f"^{name} "):
+        call()
