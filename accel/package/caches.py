@@ -60,7 +60,9 @@ def pair_caches(flow: Flow, inputs: Collection[Port], taken: Collection[str]) ->
     free = {port.name: port for port in flow.graph.outputs if port.name not in taken}
     pairs = {}
     for port in inputs:
-        if is_float(port) and port.shape is not None and len(port.shape) >= 3:
+        rank = len(port.shape or ())
+        # Embeddings lead to logits of their own rank, so at rank 3 the graph must be seen to write the input.
+        if is_float(port) and (rank > 3 or (rank == 3 and _writer(flow, port))):
             continuing = (name for name in flow.descendants(port.name) if name in free and _continues(port, free[name]))
             if output := next(continuing, None):
                 pairs[port.name] = Declared(port.name, free.pop(output).name)
@@ -83,7 +85,7 @@ def describe(
     shape = port.shape or declared.shape
     if port.dtype is None or not shape:
         raise UnsupportedError(f"{where} has no declared type and shape")
-    writer = next((use for use in flow.uses(port.name, _SAME_AXES) if _writes(*use)), (None, 0))[0]
+    writer = _writer(flow, port)
     axis = _sequence_axis(writer, shape) if declared.sequence_axis is None else declared.sequence_axis
     if axis is None or axis >= len(shape):
         raise UnsupportedError(f"{where} has no sequence axis; recurrent state needs a workflow with its own loop")
@@ -109,9 +111,13 @@ def describe(
     return CachePort(declared.cell, port.name, declared.output, port.dtype, axis, tuple(sizes), *reuse)
 
 
-def _writes(node: Node, index: int) -> bool:
-    appends = index in past_to_present(node) or node.op in ("Concat", "ConcatFromSequence")
-    return appends or (node.op in _SCATTERS and index == 0)
+def _writer(flow: Flow, port: Port) -> Node | None:
+    """The node that adds the new tokens to a cache."""
+    for node, index in flow.uses(port.name, _SAME_AXES):
+        appends = index in past_to_present(node) or node.op in ("Concat", "ConcatFromSequence")
+        if appends or (node.op in _SCATTERS and index == 0):
+            return node
+    return None
 
 
 def _sequence_axis(writer: Node | None, shape: tuple[Dim, ...]) -> int | None:

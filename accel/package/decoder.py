@@ -70,10 +70,10 @@ def find_decoder(package: Package) -> Decoder:
     if not declared or "logits" not in ports:
         lacking = "returns no logits" if declared else "has no KV cache: no input is continued by an output"
         raise UnsupportedError(f"{graph.source} {lacking}; generation needs a decoder exported with its past")
-    if "tokens" not in ports:
+    if "tokens" not in ports and (embedding or not any(map(roles.is_embedding, unexplained()))):
         assign("tokens", roles.find_tokens(flow, unexplained(), outputs[ports["logits"]]))
     if "tokens" not in ports:
-        raise UnsupportedError(f"{graph.source} takes no token ids, and no embedding graph was found beside it")
+        raise UnsupportedError(f"{graph.source} takes embeddings or no token ids, and no embedding graph feeds it")
     for role, find in (("positions", roles.find_positions), ("mask", roles.find_mask)):
         if role not in ports:
             assign(role, find(flow, unexplained(), inputs[ports["tokens"]]))

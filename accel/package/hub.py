@@ -27,7 +27,7 @@ _SHARD_INDEX = "model.safetensors.index.json"
 
 def fetch(repo: str, file: str | None, revision: str | None) -> tuple[Path, layout.Choice, set[PurePosixPath]]:
     """The snapshot's folder, the chosen model in it, and all the repository's files. Offline, the cache stands in."""
-    import huggingface_hub  # slow to import, and a local model never needs it
+    import huggingface_hub.errors  # slow to import, and a local model never needs it
 
     try:
         files = set(map(PurePosixPath, huggingface_hub.list_repo_files(repo, revision=revision)))

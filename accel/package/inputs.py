@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from accel.errors import RequestError
 from accel.package.manifest import Contract, Manifest, Workflow
 
-MAX_DEFAULT_ELEMENTS = 1 << 28
+MAX_DEFAULT_ELEMENTS = 1 << 26
 
 Symbols = dict[str, tuple[int, str]]  # the size of each symbol, and the input that set it
 
@@ -67,9 +67,13 @@ def filled(name: str, value: Any, contract: Contract, symbols: Symbols) -> np.nd
         shape[free[-1]] = array.size // math.prod(shape)
     if array.ndim and array.size != math.prod(shape):
         raise RequestError(f"the default of '{name}' has {array.size} elements, and its shape is {shape}")
+    return array.reshape(shape) if array.ndim else _repeated(name, array, shape)
+
+
+def _repeated(name: str, array: np.ndarray, shape: list[int]) -> np.ndarray:
     if math.prod(size or 1 for size in shape) > MAX_DEFAULT_ELEMENTS:
         raise RequestError(f"the default of '{name}' has the shape {shape}, over {MAX_DEFAULT_ELEMENTS:,} elements")
-    return array.reshape(shape) if array.ndim else np.full(shape, array, array.dtype)
+    return np.full(shape, array, array.dtype)
 
 
 def _by_input(workflow: Workflow, supplied: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,7 +105,11 @@ def _converted(name: str, value: Any, contract: Contract) -> np.ndarray:
         for extreme in (int(array.min()), int(array.max())):
             if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
                 raise RequestError(f"the input '{name}' holds {extreme}, which does not fit {contract.dtype}")
-    return array.astype(dtype)
+    try:
+        with np.errstate(over="raise"):
+            return array.astype(dtype)
+    except FloatingPointError:
+        raise RequestError(f"the input '{name}' holds a value that does not fit {contract.dtype}") from None
 
 
 def _kind(dtype: np.dtype) -> str:
@@ -133,7 +141,7 @@ def _unify(name: str, shape: tuple[int, ...], contract: Contract, symbols: Symbo
 
 def _for_each_row(name: str, ids: Sequence[int], contract: Contract, symbols: Symbols) -> np.ndarray:
     rows = [1 if size is None else size for size in _sizes(contract, symbols)[:-1]]
-    array = np.tile(_converted(name, ids, contract), (*rows, 1))
+    array = _repeated(name, _converted(name, ids, contract), [*rows, len(ids)])
     _unify(name, array.shape, contract, symbols)
     return array
 

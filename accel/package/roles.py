@@ -13,10 +13,11 @@ from accel.errors import UnsupportedError
 from accel.package.flow import LAYOUT, Edges, Flow
 from accel.package.graph import Port
 
+_FEWEST_POSITIONS = 8  # a shorter table is of segments or modalities
 _LOOKUPS = {"Gather": (1,), "GatherBlockQuantized": (1,)}
 _AS_INDEX: Edges = {**LAYOUT, "Add": None, "Clip": (0,), "Max": None, "Min": None, "Where": (1, 2)}
-_AS_ANGLE: Edges = {**LAYOUT, **dict.fromkeys(("Mul", "Div", "MatMul", "Einsum", "Concat"))}
-_AS_ANGLE = {**_AS_ANGLE, "SequenceConstruct": None, "ConcatFromSequence": None}
+_JOINS = ("Concat", "SequenceConstruct", "ConcatFromSequence")
+_AS_ANGLE: Edges = {**LAYOUT, **dict.fromkeys(("Mul", "Div", "MatMul", "Einsum", *_JOINS))}
 _AS_FLAG: Edges = {**LAYOUT, "Mul": None, "Add": None, "Gather": (0,), "GatherND": (0,), "Concat": None}
 _COUNTS = {"ReduceSum": (0,), "CumSum": (0,)}
 _MASKS = {"Sub": (1,), "Equal": (0, 1), "Where": (0,), "Not": (0,), "And": (0, 1), "MultiHeadAttention": (4,)}
@@ -35,6 +36,10 @@ def has_rank(port: Port, *ranks: int) -> bool:
     return port.shape is None or len(port.shape) in ranks
 
 
+def is_embedding(port: Port) -> bool:
+    return is_float(port) and len(port.shape or ()) == 3
+
+
 def find_logits(flow: Flow, outputs: Sequence[Port]) -> Port | None:
     tables = {shape[0] for node in flow.graph.nodes if node.op in _LOOKUPS and (shape := _table(flow, node.inputs))}
     candidates = [port for port in outputs if is_float(port) and has_rank(port, 2, 3)]
@@ -43,12 +48,9 @@ def find_logits(flow: Flow, outputs: Sequence[Port]) -> Port | None:
 
 def find_tokens(flow: Flow, inputs: Sequence[Port], logits: Port) -> Port | None:
     """The integer input that indexes a table with a row for each logit."""
-    candidates = [port for port in inputs if is_integer(port) and has_rank(port, 2)]
+    integers = [port for port in inputs if is_integer(port) and has_rank(port, 2)]
+    indices = [port for port in integers if _table_rows(flow, port)]
     vocabulary = _last_size(flow, logits)
-
-    def rows(port: Port) -> list[int | None]:
-        lookups = (node for node, index in flow.uses(port.name, _AS_INDEX) if index in _LOOKUPS.get(node.op, ()))
-        return [shape[0] if (shape := _table(flow, node.inputs)) else None for node in lookups]
 
     def feeds_rotary(port: Port) -> bool:
         return flow.feeds(port.name, {"RotaryEmbedding": (1, 2, 3)}, {**_AS_INDEX, "Gather": (1,)})
@@ -56,10 +58,9 @@ def find_tokens(flow: Flow, inputs: Sequence[Port], logits: Port) -> Port | None
     return _one(
         flow,
         "token ids",
-        candidates,
-        lambda port: bool(rows(port)),
+        indices or [port for port in integers if _named("input_ids", "tokens")(port)],
         lambda port: not feeds_rotary(port),
-        lambda port: vocabulary is not None and vocabulary in rows(port),
+        lambda port: vocabulary is not None and vocabulary in _table_rows(flow, port),
         lambda port: not _named("pos", "mask", "type")(port),
     )
 
@@ -69,12 +70,13 @@ def find_positions(flow: Flow, inputs: Sequence[Port], tokens: Port) -> Port | N
         if _is_unread(flow, port):
             return _named("pos")(port) or (_as_long(port, tokens) and not _named("mask", "type")(port))
         return not flow.feeds(port.name, _COUNTS) and (
-            flow.feeds(port.name, _LOOKUPS | _ROTATIONS, _AS_INDEX)
+            any(rows is None or rows >= _FEWEST_POSITIONS for rows in _table_rows(flow, port))
+            or flow.feeds(port.name, _ROTATIONS, _AS_INDEX)
             or flow.feeds(port.name, {"Cos": (0,), "Sin": (0,)}, _AS_ANGLE)
         )
 
     candidates = [port for port in inputs if is_integer(port) and has_rank(port, 2) and is_position(port)]
-    # Segment ids index a table just as learned positions do, so here a lone candidate must not be named like them.
+    # Token types may index the token table, just as learned positions index theirs: only the name tells them apart.
     return _one(flow, "positions", [port for port in candidates if not _named("type")(port)], _named("pos"))
 
 
@@ -128,6 +130,12 @@ def _is_unread(flow: Flow, port: Port) -> bool:
 
 def _as_long(port: Port, tokens: Port) -> bool:
     return port.shape is not None and tokens.shape is not None and port.shape[1:] == tokens.shape[1:]
+
+
+def _table_rows(flow: Flow, port: Port) -> list[int | None]:
+    """The height of each table that `port` indexes."""
+    lookups = (node for node, index in flow.uses(port.name, _AS_INDEX) if index in _LOOKUPS.get(node.op, ()))
+    return [shape[0] if (shape := _table(flow, node.inputs)) else None for node in lookups]
 
 
 def _table(flow: Flow, lookup_inputs: Sequence[str]) -> tuple[int, ...] | None:
