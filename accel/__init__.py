@@ -1,1 +1,44 @@
 """Batch inference for ONNX language models on JAX and Triton."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from accel.errors import AccelError, PackageError, RequestError, UnsupportedError
+
+if TYPE_CHECKING:
+    from accel.api.llm import LLM
+    from accel.api.outputs import CompletionOutput, Logprob, RequestOutput
+    from accel.api.params import SamplingParams
+    from accel.api.trace import trace
+    from accel.api.workflow import Workflow
+
+__all__ = [
+    "LLM",
+    "AccelError",
+    "CompletionOutput",
+    "Logprob",
+    "PackageError",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "UnsupportedError",
+    "Workflow",
+    "trace",
+]
+
+# Imported on first use, so that `accel --help` does not wait for JAX.
+_MODULES = {
+    "LLM": "api.llm",
+    "CompletionOutput": "api.outputs",
+    "Logprob": "api.outputs",
+    "RequestOutput": "api.outputs",
+    "SamplingParams": "api.params",
+    "Workflow": "api.workflow",
+    "trace": "api.trace",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'accel' has no attribute {name!r}")
+    return getattr(import_module(f"accel.{_MODULES[name]}"), name)

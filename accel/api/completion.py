@@ -1,0 +1,61 @@
+"""Builds one sample's result from the engine's updates: text, stop strings, log-probabilities, finish reason."""
+
+from __future__ import annotations
+
+from accel.api.outputs import Logprob, RequestOutput
+from accel.api.params import SamplingParams
+from accel.engine import Update
+from accel.text import Detokenizer, Tokenizer
+
+
+class Completion:
+    def __init__(
+        self, result: RequestOutput, index: int, params: SamplingParams, max_tokens: int, tokenizer: Tokenizer | None
+    ) -> None:
+        self.result, self._output = result, result.outputs[index]
+        self._params, self._max_tokens = params, max_tokens
+        self._tokenizer = tokenizer if params.detokenize else None
+        self._text = None
+        if self._tokenizer is not None:
+            self._text = Detokenizer(
+                self._tokenizer,
+                result.prompt_token_ids,
+                stop=params.stop or (),
+                include_stop=params.include_stop_str_in_output,
+                skip_special_tokens=params.skip_special_tokens,
+                min_tokens=params.min_tokens,
+            )
+        if params.logprobs is not None:
+            self._output.logprobs, self._output.cumulative_logprob = [], 0.0
+
+    def add(self, update: Update) -> bool:
+        """Returns whether the sample is complete. Tokens that the device made after a stop string are dropped."""
+        output, params, tokens = self._output, self._params, update.tokens.tolist()
+        ended = update.trips is not None
+        stopped = ended and bool(tokens) and tokens[-1] in update.request.stop_ids
+        spoken = tokens[:-1] if stopped and not params.include_stop_str_in_output else tokens
+        kept = None if self._text is None else self._text.extend(spoken)
+        output.token_ids += tokens[:kept]
+        if output.logprobs is not None:
+            output.logprobs += (self._logprobs(update, row) for row in range(len(tokens[:kept])))
+            output.cumulative_logprob = sum(update.logprobs[:kept, 0].tolist(), output.cumulative_logprob or 0.0)
+
+        if kept is not None and self._text is not None:
+            output.finish_reason, output.stop_reason = "stop", self._text.stop_reason
+        elif stopped:
+            output.finish_reason = "stop"
+            output.stop_reason = tokens[-1] if tokens[-1] in (params.stop_token_ids or ()) else None
+        elif ended:
+            output.finish_reason = "length" if len(output.token_ids) >= self._max_tokens else "stop"
+        if output.finished() and self._text is not None:
+            output.text = self._text.text
+        return output.finished()
+
+    def _logprobs(self, update: Update, row: int) -> dict[int, Logprob]:
+        count = self._params.logprobs or 0
+        ids = [int(update.tokens[row]), *update.top_ids[row, :count].tolist()]
+        ranks = [int(update.rank[row]), *range(1, count + 1)]
+        return {
+            token: Logprob(value, rank, None if self._tokenizer is None else self._tokenizer.decode([token]))
+            for token, value, rank in zip(ids, update.logprobs[row, : count + 1].tolist(), ranks, strict=True)
+        }

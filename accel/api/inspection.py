@@ -1,0 +1,114 @@
+"""What a package is, and what accel would do with it."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+import jax
+
+from accel.api import loading
+from accel.decoder import verify
+from accel.engine import Engine
+from accel.errors import AccelError, UnsupportedError
+from accel.package import Package, find_decoder, missing_features
+from accel.package.manifest import Onnx
+from accel.workflow.served import NotServable, builtin_manifest, compile_rows
+
+VERIFIED_TOKENS, LONGEST_VERIFIED = 40, 1024
+
+
+def inspect_package(package: Package, options: loading.EngineOptions, check: bool = False) -> dict[str, Any]:
+    """`path` is served, dense or literal; None if nothing can run. Nothing is loaded or compiled without `check`."""
+    manifest = package.manifest
+    report: dict[str, Any] = {
+        "package": str(package.root),
+        "path": None,
+        "reason": "",
+        "capabilities": [*manifest.workflow.manifest.capabilities, *manifest.required_capabilities],
+        "missing_features": missing_features(manifest),
+        "components": list(manifest.workflow.components),
+        "cells": _cells(package.manifest, None),
+    }
+    if report["missing_features"]:
+        return report | {"reason": f"accel lacks: {'; '.join(report['missing_features'])}"}
+    components = manifest.workflow.components.values()
+    artifacts = [part.implementation.artifact for part in components if isinstance(part.implementation, Onnx)]
+    if absent := [name for name in artifacts if not (package.root / name).exists()]:
+        return report | {
+            "reason": f"the manifest is valid and uses nothing that accel lacks, but {absent[0]} is missing"
+        }
+
+    try:
+        decoder = find_decoder(package)
+        model = loading.plan(package, decoder, options, dense=not package.has_loop)
+        rows = manifest if package.has_loop else builtin_manifest(manifest, decoder)
+        engine = loading.build_engine(model, compile_rows(rows, decoder, package.graph, model.vocab_size), options)
+    except UnsupportedError as error:
+        for name, part in manifest.workflow.components.items():  # an unsupported operator rules out every path
+            if isinstance(part.implementation, Onnx):
+                package.graph(name)
+        if check:
+            raise AccelError(f"there is no served or dense path to verify: {error}") from None
+        reason = f"its loop cannot be served: {error}" if isinstance(error, NotServable) else str(error)
+        return report | {"path": "literal", "reason": reason}
+
+    report |= {"path": model.path, "reason": model.reason, "cells": _cells(rows, engine), **_engine(package, engine)}
+    if check:
+        windows = [group.window for group in model.groups if group.window]
+        result = verify(decoder, model, min(VERIFIED_TOKENS + max(windows, default=0), LONGEST_VERIFIED))
+        report["verify"] = asdict(result) | {"passed": result.passed}
+    return report
+
+
+def _engine(package: Package, engine: Engine) -> dict[str, Any]:
+    model, sizes = engine.model, engine.sizes
+    weights, state, _ = engine.arguments()
+    groups = [
+        {
+            "layers": len(group.cells),
+            "kv_heads": group.kv_heads,
+            "head_dim": group.head_dim,
+            "window": group.window,
+            "pages": pages,
+            "bytes_per_token": group.token_bytes,
+        }
+        for group, pages in zip(model.groups, sizes.pages, strict=True)
+    ]
+    return {
+        "loop": "built-in" if engine.program.is_builtin else "package",
+        "backend": model.backend,
+        "device": jax.local_devices()[0].device_kind,
+        "dtype": model.dtype.name,
+        "vocab_size": model.vocab_size,
+        "max_model_len": model.max_len,
+        "max_model_len_reason": model.max_len_reason,
+        "eos_token_ids": list(package.eos_token_ids),
+        "tokenizer": package.text_folder and str(package.text_folder),
+        "prefix_reusable": model.prefix_reusable,
+        "slots": sizes.slots,
+        "token_budgets": list(sizes.budgets),
+        "page_size": sizes.page_size,
+        "groups": groups,
+        "memory": {"weights_bytes": _bytes(weights), "cache_bytes": _bytes(state.cache)},
+    }
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def _cells(manifest: Any, engine: Engine | None) -> dict[str, str]:
+    """Each state cell, and what becomes of it."""
+
+    def fate(name: str) -> str:
+        if engine is None or name in engine.program.cells:
+            return "carried"
+        cut = engine.program.cut
+        if name in cut.live_cells:
+            return "used in the step that makes it"
+        if name in cut.next or name not in cut.body.call.inputs.values():
+            return "dropped: no token depends on it"
+        return "paged" if engine.model.groups else "a dense buffer for each slot"
+
+    return {name: fate(name) for name in manifest.workflow.state}

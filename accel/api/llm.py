@@ -1,0 +1,274 @@
+"""`LLM`: generation from text or ids, with vLLM's offline interface."""
+
+from __future__ import annotations
+
+import os
+import random
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from accel.api import loading, machine
+from accel.api.completion import Completion
+from accel.api.outputs import CompletionOutput, RequestOutput
+from accel.api.params import SamplingParams, refuse_options
+from accel.api.progress import progress_bar
+from accel.api.requests import RequestMaker, text_or_ids
+from accel.engine import Request, Stats
+from accel.errors import AccelError, RequestError
+from accel.package import find_decoder
+from accel.text import Tokenizer, load_tokenizer
+from accel_kernels.backend import Backend
+
+REFUSAL_BACKLOG = 1024
+
+
+class _Checked(NamedTuple):
+    index: int  # type: ignore[assignment]
+    text: str | None
+    ids: np.ndarray
+    params: SamplingParams
+    max_tokens: int
+
+
+class LLM:
+    """A model ready to generate. `model` is a package folder, an ONNX file, a checkpoint or a Hugging Face id.
+
+    The options are described in docs/generation.md. One call runs at a time; an instance is not for several threads.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        tokenizer: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
+        file: str | None = None,
+        backend: Backend = "auto",
+        dtype: Any = "auto",
+        max_model_len: int | None = None,
+        max_num_seqs: int | None = None,
+        max_num_batched_tokens: int | None = None,
+        page_size: int | None = None,
+        num_pages: int | None = None,
+        gpu_memory_utilization: float = 0.9,
+        enable_prefix_caching: bool = True,
+        deterministic: bool = False,
+        tensor_parallel_size: int = 1,
+        *,
+        seed: int | None = 0,
+        capture_loop: bool = False,
+        trust_remote_code: bool = False,  # either way: no code that comes with a model is ever run
+        **unknown: Any,
+    ) -> None:
+        refuse_options("LLM", unknown)
+        options = loading.EngineOptions(
+            backend,
+            dtype,
+            max_model_len,
+            max_num_seqs,
+            max_num_batched_tokens,
+            page_size,
+            num_pages,
+            gpu_memory_utilization,
+            enable_prefix_caching,
+            deterministic,
+            tensor_parallel_size,
+            capture_loop,
+        )
+        machine.keep_compiled_programs()
+        machine.warn_of_unused_gpu()
+        self._package = package = loading.open_model(model, file, revision)
+        self._decoder = decoder = find_decoder(package)
+        text_folder = package.text_folder if tokenizer is None else loading.tokenizer_folder(tokenizer)
+        loaded = None if text_folder is None else load_tokenizer(text_folder)
+        planned = loading.plan(package, decoder, options)
+        self._engine = loading.build_engine(planned, loading.generation_loop(package, decoder, planned), options)
+
+        eos = package.eos_token_ids or (() if loaded is None or loaded.eos_token_id is None else (loaded.eos_token_id,))
+        self._maker = RequestMaker(self._engine, loaded, eos, enable_prefix_caching and planned.prefix_reusable)
+        self._seeds = random.Random(seed)  # for requests that bring none
+
+    @property
+    def max_model_len(self) -> int:
+        return self._engine.model.max_len
+
+    @property
+    def stats(self) -> Stats:
+        """What the engine did in the latest call."""
+        return self._engine.stats
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self._maker.need_tokenizer("text")
+
+    def reset_prefix_cache(self) -> None:
+        self._engine.forget_prefixes()
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The model's generation config. As in transformers, it is greedy unless it asks to sample."""
+        config = self._package.generation
+        given = {
+            name: getattr(config, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+        }
+        given["max_tokens"] = config.max_new_tokens
+        if not (config.do_sample or (config.do_sample is None and config.temperature)):
+            given["temperature"] = 0.0
+        return SamplingParams(**{name: value for name, value in given.items() if value is not None})
+
+    def generate(
+        self,
+        prompts: Any,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        **unknown: Any,
+    ) -> list[RequestOutput]:
+        """A result for each prompt, in order. A prompt is text, ids, or `{"prompt_token_ids": ids}`.
+
+        Every prompt is checked before any runs, so a bad one costs no work.
+        """
+        refuse_options("generate", unknown)
+        prompts = _as_batch(prompts)
+        contents = []
+        for index, prompt in enumerate(prompts):
+            with _naming("prompt", index):
+                contents.append(text_or_ids(prompt))
+        return self._generate(contents, sampling_params, use_tqdm, add_special_tokens=True)
+
+    def chat(
+        self,
+        messages: Sequence[Any],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool = True,
+        *,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        tools: Sequence[Any] | None = None,
+        **unknown: Any,
+    ) -> list[RequestOutput]:
+        """Like `generate`, for one conversation or a list of them, through the model's chat template."""
+        refuse_options("chat", unknown)
+        tokenizer = self._maker.need_tokenizer("messages")
+        if isinstance(messages, str) or not isinstance(messages, Sequence):
+            raise RequestError(f"messages must be a list of {{'role', 'content'}} dicts, not {messages!r:.60}")
+        settings = {
+            "add_generation_prompt": not continue_final_message
+            if add_generation_prompt is None
+            else add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "chat_template": chat_template,
+            "tools": tools,
+            **(chat_template_kwargs or {}),
+            "tokenize": False,
+        }
+        texts = []
+        for index, conversation in enumerate([messages] if messages and isinstance(messages[0], Mapping) else messages):
+            with _naming("conversation", index):
+                texts.append(tokenizer.apply_chat_template(conversation, **settings))
+        return self._generate(texts, sampling_params, use_tqdm, add_special_tokens=False)  # the template adds them
+
+    def stream(
+        self, prompts: Iterable[Any], sampling_params: SamplingParams | None = None, *, use_tqdm: bool = False
+    ) -> Iterator[RequestOutput]:
+        """Results as they finish, for any number of prompts or (prompt, params) pairs, in bounded memory.
+
+        `request_id` is the prompt's index. One that cannot run gives a result with `error`, and the rest go on.
+        """
+        default = sampling_params or self.get_default_sampling_params()
+        source, refused = enumerate([prompts] if isinstance(prompts, str) else prompts), deque[RequestOutput]()
+
+        def checked() -> Iterator[_Checked]:
+            for index, item in source:
+                is_pair = isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], SamplingParams)
+                prompt, params = item if is_pair else (item, default)
+                try:
+                    self._maker.check_params(params)
+                    content = text_or_ids(prompt)
+                    request = self._check(index, content, content, replace(params))
+                except AccelError as error:
+                    text = prompt if isinstance(prompt, str) else None
+                    refused.append(RequestOutput(str(index), text, [], [], error=str(error)))
+                    if len(refused) == REFUSAL_BACKLOG:
+                        return
+                else:
+                    yield request
+            exhausted.append(True)
+
+        exhausted: list[bool] = []
+        while not exhausted:
+            for result in self._results(checked(), None, use_tqdm):
+                while refused:
+                    yield refused.popleft()
+                yield result
+            while refused:
+                yield refused.popleft()
+
+    def _generate(
+        self, prompts: list[Any], params: Any, use_tqdm: bool, add_special_tokens: bool
+    ) -> list[RequestOutput]:
+        params = self.get_default_sampling_params() if params is None else params
+        if not isinstance(params, Sequence):
+            self._maker.check_params(params)
+        elif len(params) != len(prompts):
+            raise RequestError(f"there are {len(prompts)} prompts but {len(params)} sampling_params")
+        texts = {index: prompt for index, prompt in enumerate(prompts) if isinstance(prompt, str) and prompt}
+        encoded = {}
+        if texts:
+            ids = self.get_tokenizer().encode_batch([texts.get(i, "") for i in range(len(prompts))], add_special_tokens)
+            encoded = {index: ids[index] for index in texts}
+        checked = []
+        for index, prompt in enumerate(prompts):
+            with _naming("prompt", index):
+                own = params[index] if isinstance(params, Sequence) else params
+                if own is not params:
+                    self._maker.check_params(own)
+                checked.append(self._check(index, prompt, encoded.pop(index, prompt), own))
+        return sorted(self._results(checked, len(checked), use_tqdm), key=lambda result: int(result.request_id))
+
+    def _check(self, index: int, prompt: Any, content: Any, params: SamplingParams) -> _Checked:
+        ids = self._maker.prompt_ids(content)
+        text = prompt if isinstance(prompt, str) else None
+        return _Checked(index, text, ids, params, self._maker.max_tokens(len(ids), params))
+
+    def _results(self, checked: Iterable[_Checked], total: int | None, use_tqdm: bool) -> Iterator[RequestOutput]:
+        def requests() -> Iterator[Request]:
+            for index, text, ids, params, max_tokens in checked:
+                outputs = [CompletionOutput(sample) for sample in range(params.n)]
+                result = RequestOutput(str(index), text, ids.tolist(), outputs)
+                seed = self._seeds.getrandbits(63) if params.seed is None else int(params.seed)
+                for sample, request in enumerate(self._maker.requests(ids, params, max_tokens, seed)):
+                    request.owner = Completion(result, sample, params, max_tokens, self._maker.tokenizer)
+                    yield request
+
+        with progress_bar(self._engine, total, use_tqdm and total != 0) as advance:
+            for update in self._engine.run(requests()):
+                completion: Completion = update.request.owner
+                finished = completion.add(update)
+                if finished:
+                    self._engine.cancel(update.request)
+                    finished = all(output.finished() for output in completion.result.outputs)
+                advance(finished)
+                if finished:
+                    yield completion.result
+
+
+def _as_batch(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    prompts = list(prompts)
+    return [prompts] if prompts and isinstance(prompts[0], Integral) else prompts
+
+
+@contextmanager
+def _naming(what: str, index: int) -> Iterator[None]:
+    try:
+        yield
+    except AccelError as error:
+        error.args = (f"{what} {index}: {error}",)
+        raise

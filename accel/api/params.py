@@ -1,0 +1,111 @@
+"""Sampling settings, under vLLM's names and defaults."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any, Self
+
+from accel.errors import RequestError, UnsupportedError
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """How one request is sampled and when it stops. Temperature 0 is greedy; `max_tokens=None` fills the context."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 or -1 keeps every token
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    logprobs: int | None = None  # alternatives to report beside each token
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+
+    def __new__(cls, **options: Any) -> Self:
+        refuse_options("SamplingParams", options.keys() - {field.name for field in fields(cls)})
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        """Also run when a request is made, since the fields may be assigned to."""
+        check_number("n", self.n, 1, integer=True)
+        check_number("temperature", self.temperature, 0)
+        check_number("top_p", self.top_p, 0, 1, above=True)
+        check_number("top_k", self.top_k, -1, integer=True)
+        check_number("min_p", self.min_p, 0, 1)
+        check_number("presence_penalty", self.presence_penalty, -2, 2)
+        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        check_number("repetition_penalty", self.repetition_penalty, 0, above=True)
+        if self.max_tokens is not None:
+            check_number("max_tokens", self.max_tokens, 1, integer=True)
+        check_number("min_tokens", self.min_tokens, 0, self.max_tokens or 2**31 - 1, integer=True)
+        if self.seed is not None:
+            check_number("seed", self.seed, -(2**63), 2**64 - 1, integer=True)
+        if self.logprobs is not None:
+            check_number("logprobs", self.logprobs, 0, integer=True)
+        for name in ("ignore_eos", "include_stop_str_in_output", "detokenize", "skip_special_tokens"):
+            if getattr(self, name) not in (True, False):
+                raise RequestError(f"{name} must be true or false, not {getattr(self, name)!r:.60}")
+
+        self.stop = [self.stop] if isinstance(self.stop, str) else _as_list("stop", self.stop)
+        if not all(isinstance(string, str) and string for string in self.stop):
+            raise RequestError(f"stop must hold non-empty strings, not {self.stop!r:.60}")
+        if self.stop and not self.detokenize:
+            raise RequestError("stop strings need detokenize=True")
+        self.stop_token_ids = _as_list("stop_token_ids", self.stop_token_ids)
+        for token in self.stop_token_ids:
+            check_number("each of stop_token_ids", token, 0, integer=True)
+        if self.logit_bias is not None:
+            self.logit_bias = _checked_bias(self.logit_bias)
+
+    def clone(self) -> SamplingParams:
+        return copy.deepcopy(self)
+
+
+def refuse_options(owner: str, names: Iterable[str]) -> None:
+    if names := sorted(names):
+        raise UnsupportedError(f"{owner} has no option {', '.join(names)}")
+
+
+def check_number(
+    name: str, value: Any, low: float, high: float = math.inf, *, integer: bool = False, above: bool = False
+) -> None:
+    """`above` leaves out `low` itself."""
+    is_number = isinstance(value, Integral if integer else Real) and not isinstance(value, bool)
+    if not (is_number and low <= value <= high and value != math.inf and not (above and value == low)):
+        bounds = f"{'above' if above else 'at least'} {low}" + ("" if high == math.inf else f" and at most {high}")
+        raise RequestError(f"{name} must be {'an integer' if integer else 'a number'} {bounds}, not {value!r:.60}")
+
+
+def _as_list(name: str, values: Any) -> list[Any]:
+    if values is not None and not isinstance(values, Iterable):
+        raise RequestError(f"{name} must be a list, not {values!r:.60}")
+    return [] if values is None else list(values)
+
+
+def _checked_bias(bias: Any) -> dict[int, float]:
+    """Keys may be strings, as JSON has them. Values are clamped to 100 either way, as in vLLM."""
+    if not isinstance(bias, Mapping):
+        raise RequestError(f"logit_bias must map token ids to numbers, not {bias!r:.60}")
+    checked = {}
+    for key, value in bias.items():
+        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+        check_number("each key of logit_bias", token, 0, integer=True)
+        if isinstance(value, bool) or not isinstance(value, Real) or value != value:
+            raise RequestError(f"logit_bias[{key!r}] must be a number, not {value!r:.60}")
+        checked[int(token)] = float(min(max(value, -100), 100))  # type: ignore[type-var]
+    return checked

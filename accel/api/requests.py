@@ -1,0 +1,158 @@
+"""Checks prompts and sampling settings, and turns them into the engine's requests. The device checks nothing."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from accel.api.params import SamplingParams, refuse_options
+from accel.engine import Engine, Request
+from accel.engine.settings import MAX_LOGIT_BIAS, MAX_LOGPROBS
+from accel.errors import RequestError, UnsupportedError
+from accel.text import Tokenizer
+from accel.workflow.served import MAX_STOP_IDS
+
+GREEDY = {"temperature": 0.0, "top_k": 1, "top_p": 1.0, "min_p": 0.0}
+NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+
+
+def text_or_ids(prompt: Any) -> Any:
+    """A prompt is text, token ids, or vLLM's dict of either."""
+    if not isinstance(prompt, Mapping):
+        return prompt
+    refuse_options("a prompt", prompt.keys() - {"prompt", "prompt_token_ids"})
+    return prompt.get("prompt_token_ids", prompt.get("prompt"))
+
+
+def token_array(ids: Any, vocab_size: int, what: str = "the prompt") -> np.ndarray:
+    try:
+        array = np.asarray(ids)
+    except ValueError:
+        array = np.asarray(None)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise RequestError(f"{what} must be text or a list of token ids, not {ids!r:.60}")
+    if (outside := np.flatnonzero((array < 0) | (array >= vocab_size))).size:
+        index = outside[0]
+        raise RequestError(
+            f"token id {array[index]} at index {index} of {what} is outside the vocabulary of {vocab_size}"
+        )
+    return array.astype(np.int32)
+
+
+def check_fit(engine: Engine, prompt_len: int, limit: int) -> None:
+    """Refuses a request that would need more pages than a pool has, even with the pool to itself."""
+    sizes = engine.sizes
+    for window, pages in zip(sizes.windows, sizes.pages, strict=True):
+        if (needed := sizes.pages_needed(window, limit)) > pages:
+            raise RequestError(
+                f"{prompt_len} prompt tokens and the output after them need {needed} pages of {sizes.page_size} "
+                f"tokens, but the pool has {pages}; raise num_pages or lower max_tokens"
+            )
+
+
+@dataclass(frozen=True)
+class RequestMaker:
+    engine: Engine
+    tokenizer: Tokenizer | None
+    eos_ids: tuple[int, ...]
+    shares_prefixes: bool
+
+    def need_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(f"the model has no tokenizer.json, so it cannot take {purpose}; pass tokenizer= or ids")
+        return self.tokenizer
+
+    def prompt_ids(self, prompt: Any) -> np.ndarray:
+        if isinstance(prompt, str) and not prompt:  # even where the tokenizer would add a BOS
+            raise RequestError("the prompt is empty")
+        ids = self.need_tokenizer("text").encode(prompt) if isinstance(prompt, str) else prompt
+        array, model = token_array(ids, self.engine.model.vocab_size), self.engine.model
+        if not len(array):
+            raise RequestError("the prompt is empty")
+        if len(array) >= model.max_len:
+            raise RequestError(
+                f"the prompt has {len(array)} tokens, but max_model_len is {model.max_len} for prompt and output "
+                f"together ({model.max_len_reason})"
+            )
+        return array
+
+    def max_tokens(self, prompt_len: int, params: SamplingParams) -> int:
+        """Output ends at the context limit and, if no length was asked for, also where the pool would."""
+        room = self.engine.model.max_len - prompt_len
+        tokens = min(room, params.max_tokens or max(self.engine.sizes.width + 1 - prompt_len, 1))
+        check_fit(self.engine, prompt_len, prompt_len + tokens - 1)
+        return tokens
+
+    def stop_ids(self, params: SamplingParams) -> list[int]:
+        return list(dict.fromkeys([*(() if params.ignore_eos else self.eos_ids), *(params.stop_token_ids or ())]))
+
+    def check_params(self, params: Any) -> None:
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"sampling_params must be SamplingParams, not {type(params).__name__}")
+        params.__post_init__()
+        vocab, program = self.engine.model.vocab_size, self.engine.program
+        for name in ("stop_token_ids", "logit_bias"):
+            if outside := [token for token in getattr(params, name) or () if token >= vocab]:
+                raise RequestError(f"token id {outside[0]} in {name} is outside the vocabulary of {vocab}")
+        eos = program.defaults.get(program.roles.get("eos_token_ids", ""))
+        for what, count, most in (
+            ("stop tokens", len(self.stop_ids(params)), MAX_STOP_IDS if eos is None else eos.shape[-1]),
+            ("logit_bias entries", len(params.logit_bias or ()), MAX_LOGIT_BIAS),
+            ("logprobs", params.logprobs or 0, min(MAX_LOGPROBS, vocab)),
+        ):
+            if count > most:
+                raise RequestError(f"{count} {what} were asked for, and the most is {most}")
+        if params.stop:
+            self.need_tokenizer("stop strings")
+
+        unmet = [name for name in ("stop_token_ids", "ignore_eos") if getattr(params, name) and eos is None]
+        if params.temperature:
+            settings = self._sampling(params).items()
+            unmet += [
+                k
+                for k, v in settings
+                if f"sampling_{k}" not in program.roles and (v != NEUTRAL[k] or k == "temperature")
+            ]
+        if unmet:
+            raise UnsupportedError(f"{program.manifest.source}: its workflow has no input for {', '.join(unmet)}")
+
+    def _sampling(self, params: SamplingParams) -> dict[str, float]:
+        if params.temperature == 0:
+            return GREEDY
+        top_k = params.top_k if 0 < params.top_k < self.engine.model.vocab_size else 0
+        return {name: getattr(params, name) for name in NEUTRAL} | {"top_k": top_k}
+
+    def requests(self, prompt: np.ndarray, params: SamplingParams, max_tokens: int, seed: int) -> Iterator[Request]:
+        """One for each of the `n` samples. They share the prompt's pages even where prompts at large do not."""
+        program, stop_ids = self.engine.program, self.stop_ids(params)
+        said: dict[str, Any] = {f"sampling_{name}": value for name, value in self._sampling(params).items()}
+        said |= {"prompt_lengths": len(prompt), "max_iterations": max_tokens, "eos_token_lengths": len(stop_ids)}
+        if name := program.roles.get("eos_token_ids"):
+            said["eos_token_ids"] = _padded(stop_ids, program.defaults[name].shape[-1])
+        share_with = b"" if self.shares_prefixes else os.urandom(16) if params.n > 1 else None
+        for sample in range(params.n):
+            if name := program.roles.get("seed"):
+                like = program.defaults[name]
+                said["seed"] = np.array([(seed + sample) % 2**64], np.uint64).view(like.dtype)[: like.size]
+            yield Request(
+                prompt,
+                len(prompt) + max_tokens - 1,
+                {program.roles[role]: value for role, value in said.items() if role in program.roles},
+                share_with,
+                logprobs=params.logprobs,
+                min_tokens=params.min_tokens,
+                stop_ids=stop_ids,
+                repetition_penalty=params.repetition_penalty,
+                presence_penalty=params.presence_penalty,
+                frequency_penalty=params.frequency_penalty,
+                logit_bias=params.logit_bias or {},
+                watched=bool(params.stop),
+            )
+
+
+def _padded(ids: Sequence[int], width: int) -> list[int]:
+    return [*ids, *[-1] * (width - len(ids))]

@@ -1,0 +1,124 @@
+"""`Workflow`: any package, called with its manifest's own inputs."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from accel.api import loading, machine
+from accel.api.requests import check_fit, token_array
+from accel.engine import Engine, Request
+from accel.errors import RequestError, UnsupportedError
+from accel.package import Package, bind_inputs, find_decoder
+from accel.workflow.literal import LiteralWorkflow
+from accel.workflow.result import Outputs
+from accel.workflow.served import cut_loop
+from accel_kernels.backend import on_cpu
+
+log = logging.getLogger(__name__)
+
+CPU_SIZES = {"max_num_seqs": 4, "max_num_batched_tokens": 64}  # a package's sampler may sort every slot's logits
+
+
+class Workflow:
+    """A generation loop around a pageable decoder is served, and each row gets the result of its own unpadded run.
+
+    Anything else runs literally. `options` are `LLM`'s engine options, and apply to the served path.
+    """
+
+    def __init__(
+        self, package: str | os.PathLike[str], *, file: str | None = None, revision: str | None = None, **options: Any
+    ) -> None:
+        sized = options.keys() & CPU_SIZES or not on_cpu()
+        self._options = loading.EngineOptions.of("Workflow", options if sized else CPU_SIZES | options)
+        machine.keep_compiled_programs()
+        machine.warn_of_unused_gpu()
+        self._package = loading.open_model(package, file, revision)
+        self._engine, self.reason = serve(self._package, self._options)
+        self.path = "literal" if self._engine is None else "served"
+        if self._engine is None and self._package.manifest.workflow.groups:
+            log.info("%s runs literally, with no paging: %s", self._package.manifest.source, self.reason)
+
+    @cached_property
+    def _literal(self) -> LiteralWorkflow:
+        return LiteralWorkflow(self._package)
+
+    def __call__(self, inputs: Mapping[str, Any]) -> Outputs:
+        """Output name to array, or to a list with an array for each row. The result's `loop_trips` counts trips."""
+        if self._engine is None:
+            return self._literal(inputs)
+        engine, program = self._engine, self._engine.program
+        bound = bind_inputs(program.manifest, inputs)
+        shares = self._options.enable_prefix_caching and engine.model.prefix_reusable
+        requests = [_request(engine, bound, row, shares) for row in range(len(bound[program.roles["prompt_tokens"]]))]
+        trips = 0
+        for update in engine.run(requests):
+            update.request.owner.extend(update.tokens)
+            trips = max(trips, update.trips or 0)
+
+        (emit,) = program.cut.body.emits
+        dtype = program.manifest.workflow.outputs[emit.output].contract.numpy_dtype
+        rows = [np.array([request.owner], dtype) if request.owner else None for request in requests]
+        if all(row is None for row in rows):
+            return Outputs({}, [trips])
+        is_block = not (emit.when or emit.valid_length) and len({len(request.owner) for request in requests}) == 1
+        return Outputs({emit.output: np.concatenate(rows) if is_block else rows}, [trips])  # type: ignore[arg-type]
+
+
+def serve(package: Package, options: loading.EngineOptions) -> tuple[Engine | None, str]:
+    """The engine for the package's own loop, or None, and the reason either way."""
+    if not package.has_loop:
+        return None, "the manifest has no loop"
+    if not package.manifest.workflow.groups:
+        return None, "the manifest has no KV service group"
+    try:
+        decoder = find_decoder(package)
+        cut_loop(package.manifest.workflow, decoder, package.graph)
+        model = loading.plan(package, decoder, options, dense=False)
+        return loading.build_engine(model, loading.own_loop(package, decoder, model), options), model.reason
+    except UnsupportedError as error:
+        return None, str(error)
+
+
+def _request(engine: Engine, bound: Mapping[str, np.ndarray], row: int, shares: bool) -> Request:
+    """One row as if it were the only one. The bounds that the dead cells would have enforced are checked here."""
+    program, workflow = engine.program, engine.program.manifest.workflow
+    values = {}
+    for name, declared in workflow.inputs.items():
+        axis = declared.contract.batch_layout.axis
+        values[name] = bound[name] if axis is None else np.take(bound[name], [row], axis)
+
+    prompt = values[program.roles["prompt_tokens"]][0]
+    if name := program.roles.get("prompt_lengths"):
+        if (length := values[name].item()) > len(prompt):
+            raise RequestError(f"row {row}: '{name}' is {length}, but the prompts are {len(prompt)} wide")
+        prompt = prompt[:length] if length > 0 else prompt
+        values[name] = np.full_like(values[name], len(prompt))
+    if not len(prompt):
+        raise RequestError(f"row {row}: the prompt is empty")
+    prompt = token_array(prompt, engine.model.vocab_size, f"row {row}")
+
+    total = len(prompt) + max(values[program.roles["max_iterations"]].item(), 0)
+    limits = {engine.model.max_len_reason: engine.model.max_len}
+    for name, cell in workflow.state.items():
+        if cell.service_group and cell.recurrence.max in values:
+            limits = {f"'{cell.recurrence.max}' bounds cell '{name}'": values[cell.recurrence.max].item()} | limits
+    if total > (limit := min(limits.values())):
+        reason = min(limits, key=limits.__getitem__)
+        raise RequestError(f"row {row}: prompt and output need {total} positions, but the limit is {limit}: {reason}")
+    check_fit(engine, len(prompt), total)
+
+    inputs = {}
+    for name, (shape, _) in program.layout.fields.items():
+        value = values[name]
+        if name == program.roles.get("eos_token_ids") and value.shape[-1] <= shape[-1]:
+            value = np.pad(value, [(0, 0)] * (value.ndim - 1) + [(0, shape[-1] - value.shape[-1])], constant_values=-1)
+        if value.shape != shape:
+            raise RequestError(f"input '{name}' has shape {value.shape} for one row; the served path takes {shape}")
+        inputs[name] = value
+    return Request(prompt, total, inputs, b"" if shares else None, owner=[])

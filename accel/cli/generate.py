@@ -1,0 +1,53 @@
+import dataclasses
+import json
+from typing import Annotated, Any
+
+import typer
+
+from accel.cli import options
+from accel.errors import RequestError
+
+
+@options.flag_groups(sampling=options.SAMPLING, engine=options.LLM)
+def generate(
+    model: options.Model,
+    prompts: Annotated[list[str], typer.Argument(help="One or more prompts.")],
+    chat: Annotated[bool, typer.Option("--chat", help="Send each prompt as a user's message.")] = False,
+    system: Annotated[str | None, typer.Option(help="A system message; implies --chat.")] = None,
+    ids: Annotated[bool, typer.Option("--ids", help="Prompts and results are token ids, as in '5,17,3'.")] = False,
+    as_json: options.Json = False,
+    *,
+    sampling: dict[str, Any],
+    engine: dict[str, Any],
+) -> None:
+    """Generate text for each prompt."""
+    from accel import LLM, SamplingParams
+
+    SamplingParams(**{"max_tokens": 256, **sampling})  # refuse a bad flag before loading anything
+    if ids and (chat or system is not None):
+        raise RequestError("--ids cannot be combined with --chat or --system")
+    if "" in prompts:
+        raise RequestError(f"prompt {prompts.index('')}: the prompt is empty")
+    batch = [_token_ids(index, prompt) if ids else prompt for index, prompt in enumerate(prompts)]
+
+    llm = LLM(model, **engine)
+    params = options.sampling_params(llm, sampling)
+    if chat or system is not None:
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        results = llm.chat([[*opening, {"role": "user", "content": prompt}] for prompt in prompts], params)
+    else:
+        results = llm.generate(batch, params)
+
+    if as_json:
+        typer.echo(json.dumps([dataclasses.asdict(result) for result in results], ensure_ascii=False))
+    else:
+        outputs = [output for result in results for output in result.outputs]
+        lines = (",".join(map(str, output.token_ids)) if ids else output.text for output in outputs)
+        typer.echo(("\n" if ids else "\n\n---\n\n").join(lines))
+
+
+def _token_ids(index: int, text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.strip("[]").replace(",", " ").split()]
+    except ValueError:
+        raise RequestError(f"prompt {index}: --ids needs integers such as '5,17,3', not {text!r:.60}") from None

@@ -1,0 +1,54 @@
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from accel.cli import options
+
+
+@options.flag_groups(source=options.SOURCE, engine=options.ENGINE)
+def inspect(
+    model: options.Model,
+    verify: Annotated[bool, typer.Option("--verify", help="Compare with an uncached pass of the graph.")] = False,
+    as_json: options.Json = False,
+    *,
+    source: dict[str, Any],
+    engine: dict[str, Any],
+) -> None:
+    """Show a model's capabilities, state cells and memory, and which path runs it and why."""
+    from accel.api import inspection, loading, machine
+
+    machine.warn_of_unused_gpu()
+    report = inspection.inspect_package(loading.open_model(model, **source), loading.EngineOptions(**engine), verify)
+    typer.echo(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
+    if verify and not report.get("verify", {}).get("passed"):
+        raise typer.Exit(1)
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    fates = defaultdict(list)
+    for cell, fate in report["cells"].items():
+        fates[fate].append(cell)
+    cells = [
+        f"{', '.join(names) if len(names) < 9 else f'{len(names)} cells'} ({fate})" for fate, names in fates.items()
+    ]
+    for key, value in (report | {"cells": cells}).items():
+        several = key in ("cells", "groups", "missing_features")
+        for index, item in enumerate(value if several else [value]):
+            if item not in ([], ""):
+                yield f"{'' if index else key.replace('_', ' '):22}{_text(item)}"
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(
+            f"{key.removesuffix('_bytes')} {item / 2**20:,.1f} MiB"
+            if key.endswith("_bytes")
+            else f"{key} {_text(item)}"
+            for key, item in value.items()
+        ).replace("_", " ")
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return f"{value:.3g}" if isinstance(value, float) else "none" if value is None else str(value)

@@ -1,0 +1,86 @@
+"""Flags that several commands share. A command takes a whole group as one dict of the flags that were given."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+Model = Annotated[str, typer.Argument(help="A package folder, an .onnx file, a checkpoint or a Hugging Face id.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+SOURCE = {
+    "file": (str, "The graph or subfolder to use, where the model has several."),
+    "revision": (str, "Branch, tag or commit of a hub id."),
+}
+ENGINE = {
+    "backend": (str, "auto, triton, interpret or xla."),
+    "dtype": (str, "auto, float32, float16 or bfloat16."),
+    "max_model_len": (int, "The most tokens of prompt and output together."),
+    "max_num_seqs": (int, "Requests that run at once."),
+    "max_num_batched_tokens": (int, "The most tokens in one step."),
+    "page_size": (int, "Tokens in a page of the KV cache."),
+    "num_pages": (int, "Pages in each KV pool."),
+    "gpu_memory_utilization": (float, "The share of JAX's GPU memory to use; 0.9 by default."),
+    "enable_prefix_caching": (bool, "Share the pages of equal prompt prefixes; on by default."),
+    "deterministic": (bool, "Make each result bit-identical whatever else is in the batch."),
+    "tensor_parallel_size": (int, "Devices to spread the model over."),
+    "capture_loop": (bool, "Put the whole loop into one CUDA graph."),
+}
+LLM = SOURCE | {"tokenizer": (str, "A tokenizer to use in place of the model's own.")} | ENGINE
+SAMPLING = {
+    "max_tokens": (int, "New tokens for each prompt; 256 by default."),
+    "temperature": (float, "0 is greedy. Sampling flags default to the model's generation config."),
+    "top_k": (int, "Sample from this many of the likeliest tokens."),
+    "top_p": (float, "Sample from the likeliest tokens that make up this share."),
+    "min_p": (float, "Drop tokens less likely than this share of the likeliest."),
+    "seed": (int, "Seed of the sampler."),
+    "n": (int, "Samples for each prompt."),
+    "repetition_penalty": (float, "Above 1, discourages tokens of the prompt and the output."),
+    "presence_penalty": (float, "Discourages tokens that the output has."),
+    "frequency_penalty": (float, "Discourages tokens by how often the output has them."),
+    "min_tokens": (int, "Do not stop before this many tokens."),
+    "stop": (list[str], "A string that ends the output; may be repeated."),
+    "stop_token_ids": (list[int], "A token id that ends the output; may be repeated."),
+    "ignore_eos": (bool, "Go on past the end-of-sequence token."),
+    "logprobs": (int, "Report log-probabilities, with this many alternatives."),
+}
+
+
+def flag_groups(**groups: dict[str, Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Replaces each named parameter of a command by the flags of its group."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def with_flags(**values: Any) -> None:
+            for parameter, group in groups.items():
+                given = {name: values.pop(name) for name in group}
+                values[parameter] = {name: value for name, value in given.items() if value not in (None, [])}
+            command(**values)
+
+        own = [value for name, value in inspect.signature(command).parameters.items() if name not in groups]
+        flags = [
+            inspect.Parameter(
+                name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=None,
+                annotation=Annotated[kind | None, typer.Option(help=text)],
+            )
+            for group in groups.values()
+            for name, (kind, text) in group.items()
+        ]
+        with_flags.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+        with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *flags)}
+        return with_flags
+
+    return decorate
+
+
+def sampling_params(llm: Any, flags: dict[str, Any]) -> Any:
+    """The model's generation config and 256 tokens, under the given flags. A filter alone turns sampling on."""
+    import dataclasses
+
+    config = llm.get_default_sampling_params()
+    samples = config.temperature == 0 and flags.keys() & {"top_k", "top_p", "min_p"}
+    return dataclasses.replace(config, **{"max_tokens": 256, **({"temperature": 1.0} if samples else {}), **flags})

@@ -1,0 +1,193 @@
+"""Runs a one-token program over the packed tokens of many sequences.
+
+Operators are mapped over the rows. Products and attention take all rows at once, so they reach the kernels as a batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, PartitionSpec
+
+import accel_kernels as kernels
+from accel.decoder.attention_call import DOMAIN, AttentionSpec, Operands, is_attention
+from accel.decoder.layers import Repeat, is_repeat
+from accel.decoder.shard import AXIS
+from accel.decoder.values import apply_to_reads
+from accel.package.graph import Node
+from accel_kernels.backend import Backend, on_cpu
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The weight of layer `index`. Its reader runs under a switch, because indexing a stack would copy the weight."""
+
+    index: jax.Array
+    options: tuple[jax.Array, ...]
+
+
+@dataclass
+class Pass:
+    """The values of one forward pass as they are computed. Those named in `mapped` have a leading axis of rows."""
+
+    values: dict[str, Any]
+    mapped: set[str]
+    positions: jax.Array
+    backend: Backend
+    mesh: Mesh | None = None
+    deterministic: bool = False
+    pools: list[kernels.KVPool] = field(default_factory=list)
+    batches: Sequence[kernels.RaggedBatch] = ()
+    exact: frozenset[str] = frozenset()  # products whose float32 sums are not rounded to the graph's type
+
+
+def run_nodes(state: Pass, nodes: Iterable[Node]) -> None:
+    for node in nodes:
+        if is_repeat(node):
+            outputs = _repeat(state, node.attributes["loop"])
+        else:
+            with jax.named_scope(node.name or node.op):
+                outputs = _with_layer_weights(state, node, [state.values[name] for name in node.reads])
+        state.values.update(zip(node.outputs, outputs, strict=True))
+        if node.op == "Position" or not state.mapped.isdisjoint(node.reads):
+            state.mapped.update(filter(None, node.outputs))
+
+
+def _with_layer_weights(state: Pass, node: Node, reads: list[Any]) -> list[Any]:
+    choices = [read for read in reads if isinstance(read, Choice)]
+    if not choices:
+        return _run_node(state, node, reads)
+
+    def branch(layer: int) -> list[Any]:
+        return _run_node(state, node, [x.options[layer] if isinstance(x, Choice) else x for x in reads])
+
+    return lax.switch(choices[0].index, [partial(branch, layer) for layer in range(len(choices[0].options))])
+
+
+def _run_node(state: Pass, node: Node, reads: list[Any]) -> list[Any]:
+    scope = dict(zip(node.reads, reads, strict=True))
+    inputs, attributes = [scope.get(name) for name in node.inputs], node.attributes
+    if is_attention(node):
+        return [_attention(state, node, Operands(*inputs))]
+    if node.domain == DOMAIN and node.op == "Linear":
+        return _linear(*inputs, attributes["widths"], exact=not state.exact.isdisjoint(node.outputs))
+    if node.domain == DOMAIN and node.op == "Embed":
+        ids, table = inputs
+        rows = jnp.take(table, ids, attributes["axis"], mode="wrap")
+        return [(jnp.moveaxis(rows, 0, -1) if attributes["axis"] else rows).astype(attributes["dtype"])]
+    if node.domain == DOMAIN and node.op == "Position":
+        positions = (state.positions + attributes["offset"]).reshape(-1, *attributes["shape"])
+        return [positions.astype(jax.dtypes.canonicalize_dtype(attributes["dtype"]))]
+    if node.op == "MatMulNBits" and _is_plain_quantised(state, node):
+        return [_quantised_linear(state, node, *inputs)]
+
+    mapped = [name for name in node.reads if name in state.mapped]
+    if not mapped:
+        return apply_to_reads(node, reads)
+
+    def one_token(*rows: Any) -> list[Any]:
+        return apply_to_reads(node, list((scope | dict(zip(mapped, rows, strict=True))).values()))
+
+    return jax.vmap(one_token)(*(scope[name] for name in mapped))
+
+
+def _linear(x: jax.Array, matrix: jax.Array, bias: jax.Array | None, widths: tuple[int, ...], exact: bool) -> list[Any]:
+    # A GPU sums 16-bit products in float32 whatever type it returns. XLA:CPU is fast only when asked for float32.
+    result = jnp.float32 if exact or on_cpu() else matrix.dtype
+    precision = lax.Precision.HIGHEST if matrix.dtype == jnp.float32 else None
+    rows = x.reshape(-1, x.shape[-1]).astype(matrix.dtype)
+    y = jnp.dot(rows, matrix, precision=precision, preferred_element_type=result)
+    y = (y if bias is None else y + bias).astype(jnp.float32 if exact else x.dtype)
+    return jnp.split(y.reshape(*x.shape[:-1], -1), np.cumsum(widths)[:-1].tolist(), axis=-1)
+
+
+def _is_plain_quantised(state: Pass, node: Node) -> bool:
+    return not any(node.inputs[4:5]) and state.mapped.isdisjoint(node.inputs[1:]) and node.attributes["K"] > 0
+
+
+def _quantised_linear(state: Pass, node: Node, x: jax.Array, codes: jax.Array, scales: jax.Array, *rest: Any) -> Any:
+    zero_points, _, bias = (*rest, None, None, None)[:3]
+    bits, block_size = node.attributes.get("bits", 4), node.attributes["block_size"]
+    product = partial(kernels.matmul_nbits, bits=bits, block_size=block_size, backend=state.backend)
+    codes = codes.reshape(node.attributes["N"], -1, block_size * bits // 8)
+    y = on_every_device(product, state.mesh)(x.reshape(-1, x.shape[-1]), codes, scales, zero_points, bias)
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def on_every_device(function: Any, mesh: Mesh | None) -> Any:
+    """XLA cannot partition a kernel of ours, so over several devices each runs all of it."""
+    if mesh is None:
+        return function
+    return jax.shard_map(function, mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec(), check_vma=False)
+
+
+def _attention(state: Pass, node: Node, operands: Operands) -> jax.Array:
+    spec: AttentionSpec = node.attributes["spec"]
+    group, rows, dtype = node.attributes["group"], len(state.positions), operands.query.dtype
+    query, key, value = (x if x is None else x.astype(node.attributes["dtype"]) for x in operands[:3])
+    if spec.packed and state.mesh is None:
+        query = query.reshape(rows, -1)
+    elif spec.packed:
+        parts = query.reshape(rows, -1, spec.head_dim)
+        query, key, value = jnp.split(parts, [spec.heads, spec.heads + spec.kv_heads], axis=1)
+    else:
+        query = query.reshape(rows, spec.heads, -1)
+        key, value = (x if x is None else x.reshape(rows, spec.kv_heads, -1) for x in (key, value))
+    positions = None if operands.positions is None else operands.positions.reshape(rows).astype(jnp.int32)
+    sinks = jnp.zeros(spec.heads, jnp.float32) if spec.smooth else operands.sinks
+    operands = operands._replace(query=query, key=key, value=value, positions=positions, sinks=sinks)
+
+    attend = partial(_append_and_attend, spec, state.backend, state.deterministic)
+    if state.mesh is not None:
+        heads, pool, whole = PartitionSpec(None, AXIS), PartitionSpec(None, None, AXIS), PartitionSpec()
+        specs = Operands(heads, heads, heads, *[whole] * 7)._replace(sinks=PartitionSpec(AXIS))
+        attend = jax.shard_map(
+            attend, mesh=state.mesh, in_specs=(pool, whole, specs), out_specs=(heads, pool), check_vma=False
+        )
+    out, state.pools[group] = attend(state.pools[group], state.batches[group], operands)
+    return out.reshape(rows, *node.attributes["shape"]).astype(dtype)
+
+
+def _append_and_attend(
+    spec: AttentionSpec, backend: Backend, deterministic: bool, pool: kernels.KVPool, batch: Any, x: Operands
+) -> tuple[jax.Array, kernels.KVPool]:
+    query = x.query
+    if query.ndim == 2 or any(operand is not None for operand in (x.key, x.cos, x.query_norm)):
+        query, pool = kernels.rope_append(
+            pool,
+            batch,
+            *x[:3],
+            layer=x.layer,
+            num_heads=spec.heads if query.ndim == 2 else None,
+            cos=x.cos,
+            sin=x.sin,
+            positions=x.positions,
+            interleaved=spec.interleaved,
+            q_norm=x.query_norm,
+            k_norm=x.key_norm if query.ndim == 2 or x.key is not None else None,
+            norm_eps=spec.norm_eps,
+            backend=backend,
+        )
+    settings = {"scale": spec.scale, "window": spec.window, "softcap": spec.softcap, "deterministic": deterministic}
+    return kernels.paged_attention(query, pool, batch, layer=x.layer, sinks=x.sinks, backend=backend, **settings), pool
+
+
+def _repeat(state: Pass, loop: Repeat) -> list[Any]:
+    def turn(layer: jax.Array, carry: tuple[dict[str, Any], list[kernels.KVPool]]) -> Any:
+        values = state.values | carry[0]
+        values |= {name: state.values[stack][layer] for name, stack in loop.stacked.items()}
+        values |= {name: Choice(layer, tuple(state.values[x] for x in names)) for name, names in loop.chosen.items()}
+        inner = replace(state, values=values, mapped=set(state.mapped), pools=list(carry[1]))
+        run_nodes(inner, loop.body)
+        return {name: values[produced] for name, produced in loop.carried.items()}, inner.pools
+
+    start = {name: state.values[name] for name in loop.carried}
+    carried, state.pools = lax.fori_loop(0, loop.count, turn, (start, state.pools))
+    return [carried[name] for name in loop.results]

@@ -1,0 +1,185 @@
+"""The paged forward pass of a decoder: from its tape to a program, its pools and its weights on the device."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import accel_kernels as kernels
+from accel.decoder import fuse, shard
+from accel.decoder.attention_call import DOMAIN, Operands, is_attention
+from accel.decoder.forward import Pass, run_nodes
+from accel.decoder.layers import roll_layers
+from accel.decoder.model import CacheGroup, Packed
+from accel.decoder.program import FLOAT, HALVES, Program, Weight, from_tape, narrowed, widened
+from accel.decoder.tape import Tape
+from accel.decoder.values import NotPageable
+from accel.package import Decoder
+from accel.package.graph import Node
+from accel_kernels.backend import Backend, on_cpu
+
+
+@dataclass(frozen=True)
+class PagedModel:
+    program: Program
+    groups: tuple[CacheGroup, ...]
+    partition: dict[str, PartitionSpec]
+    backend: Backend
+    dtype: np.dtype
+    mesh: Mesh | None
+    deterministic: bool
+    vocab_size: int
+    max_len: int
+    max_len_reason: str
+    prefix_reusable: bool
+    reason: str
+    path: str = "served"
+    max_chunk: int | None = None
+
+    def _sharding(self, spec: PartitionSpec | None) -> NamedSharding | None:
+        return None if self.mesh is None else NamedSharding(self.mesh, spec or PartitionSpec())
+
+    def weight_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return {
+            name: jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=self._sharding(self.partition.get(name)))
+            for name, weight in self.program.weights.items()
+        }
+
+    def load_weights(self) -> dict[str, jax.Array]:
+        """One at a time, so that the host never holds more than one converted matrix."""
+        return {
+            name: jax.device_put(weight.load(), self._sharding(self.partition.get(name))).block_until_ready()
+            for name, weight in self.program.weights.items()
+        }
+
+    def make_cache(self, pages: Sequence[int], page_size: int, slots: int) -> tuple[kernels.KVPool, ...]:
+        def pool(group: CacheGroup, pages: int) -> kernels.KVPool:
+            shape = len(group.cells), pages, group.kv_heads, page_size, group.head_dim
+            make = partial(kernels.make_pool, *shape, group.dtype, v_head_dim=group.v_head_dim, backend=self.backend)
+            if self.mesh is None:
+                return make()
+            return jax.jit(make, out_shardings=self._sharding(PartitionSpec(None, None, shard.AXIS)))()
+
+        return tuple(map(pool, self.groups, pages))
+
+    @property
+    def _stages(self) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
+        """The nodes up to the last attention, which every token needs, and those after it."""
+        nodes = self.program.nodes
+        end = 1 + max(index for index, node in enumerate(nodes) if is_attention(node))
+        return nodes[:end], nodes[end:]
+
+    def _start(self, weights: Any, rows: dict[str, Any], positions: jax.Array) -> Pass:
+        values = self.program.constants | weights | rows
+        exact = frozenset([self.program.logits])
+        return Pass(values, set(rows), positions, self.backend, self.mesh, self.deterministic, exact=exact)
+
+    def trunk(self, weights: Any, cache: Any, packed: Packed) -> tuple[Any, Any]:
+        trunk, head = self._stages
+        state = self._start(weights, {self.program.tokens: packed.tokens.reshape(-1, 1, 1)}, packed.positions)
+        state.pools = list(cache)
+        state.batches = [
+            kernels.ragged_batch(
+                table, packed.counts, packed.cached, num_tokens=len(packed.tokens), page_size=pool.k.shape[3]
+            )
+            for table, pool in zip(packed.tables, cache, strict=True)
+        ]
+        run_nodes(state, trunk)
+        needed = {self.program.logits, *(name for node in head for name in node.reads)}
+        hidden = {name: state.values[name] for name in sorted(needed & state.mapped)}
+        return (hidden, packed.positions), tuple(state.pools)
+
+    def head(self, weights: Any, hidden: Any) -> jax.Array:
+        (trunk, head), state = self._stages, self._start(weights, *hidden)
+        unmapped = set(self.program.constants | weights)
+        for node in trunk:  # values that are the same for every token, such as a dequantised table
+            if node.op != "Position" and unmapped.issuperset(node.reads):
+                run_nodes(state, [node])
+                unmapped.update(node.outputs)
+        run_nodes(state, head)
+        logits = state.values[self.program.logits].reshape(len(state.positions), -1)
+        return logits[:, : self.vocab_size].astype(jnp.float32)
+
+
+def build_paged(
+    decoder: Decoder, tape: Tape, backend: Backend, dtype: np.dtype | None, mesh: Mesh | None, deterministic: bool
+) -> PagedModel:
+    """`dtype` None is float32 on a CPU, which has no fast 16-bit path for every shape, and the stored type on a GPU."""
+    program = fuse.find_matrices(from_tape(tape))
+    calls = list(filter(is_attention, program.nodes))
+    native = program.shapes[calls[0].outputs[0]].dtype
+    if dtype is None:
+        dtype = FLOAT if on_cpu() else _stored_type(program, native)
+    if dtype != native:
+        program = widened(program)
+    program = fuse.fuse_attention_inputs(program)
+    if mesh is None:
+        program = fuse.pack_attention_inputs(fuse.merge_linears(program))
+    else:
+        program = shard.separate_linears(program)
+    if dtype in HALVES:
+        program = narrowed(program, dtype)
+
+    program, groups = _assign_pools(program, decoder, dtype)
+    vocab_size = _vocab_size(program)
+    partition = {} if mesh is None else shard.partition(program, mesh.size)
+    if on_cpu() and mesh is None:
+        program = roll_layers(program)
+    reusable = all(port.prefix_reusable for port in decoder.caches)
+    reason = f"all {len(calls)} attention calls are causal or windowed, and tokens meet nowhere else"
+    limits = vocab_size, tape.limit, tape.limit_reason
+    return PagedModel(program, groups, partition, backend, dtype, mesh, deterministic, *limits, reusable, reason)
+
+
+def _stored_type(program: Program, native: np.dtype) -> np.dtype:
+    stored = {program.weights[node.inputs[1]].stored for node in program.nodes if fuse.is_linear(node)}
+    return stored.pop() if native == FLOAT and len(stored) == 1 else native
+
+
+def _vocab_size(program: Program) -> int:
+    """Ids that have both a logit and an embedding."""
+    sizes = [program.shapes[program.logits].shape[-1]]
+    for node in program.nodes:
+        if node.domain == DOMAIN and node.op == "Embed" and node.inputs[0] == program.tokens:
+            sizes.append(program.weights[node.inputs[1]].shape[node.attributes["axis"]])
+    return min(sizes)
+
+
+def _assign_pools(program: Program, decoder: Decoder, dtype: np.dtype) -> tuple[Program, tuple[CacheGroup, ...]]:
+    """Gives each pair of cells a layer in the pool of its geometry. Calls that share the pair share the layer."""
+    readers = defaultdict(list)
+    for node in filter(is_attention, program.nodes):
+        readers[node.attributes["cells"]].append(node.attributes["spec"])
+    if len({cell for cells in readers for cell in cells}) != 2 * len(readers):
+        raise NotPageable("a cache is read as the keys or values of two different layers")
+
+    evictable = {port.cell: port.evictable for port in decoder.caches}
+    members = defaultdict(list)
+    for cells, specs in readers.items():
+        (kv_heads, head_dim, v_head_dim), *others = {(x.kv_heads, x.head_dim, x.v_head_dim) for x in specs}
+        if others:
+            raise NotPageable(f"cache '{cells[0]}' is read with different head sizes")
+        slides = all(spec.window for spec in specs) and all(evictable[cell] for cell in cells)
+        window = max(spec.window for spec in specs) if slides else None
+        members[kv_heads, head_dim, v_head_dim, dtype, window].append(cells)
+    groups = tuple(CacheGroup(tuple(cells), *geometry) for geometry, cells in members.items())
+    places = {cells: (index, layer) for index, group in enumerate(groups) for layer, cells in enumerate(group.cells)}
+
+    layers: dict[str, Weight] = {}
+
+    def place(node: Node) -> Node:
+        group, layer = places[node.attributes["cells"]]
+        layers[name := f"pool{group}/layer{layer}"] = Weight.of(np.array(layer, np.int32))
+        attributes = {key: node.attributes[key] for key in ("spec", "shape")} | {"group": group, "dtype": dtype}
+        return replace(node, inputs=tuple(Operands(*node.inputs)._replace(layer=name)), attributes=attributes)
+
+    nodes = [place(node) if is_attention(node) else node for node in program.nodes]
+    return program.rewritten(nodes, layers), groups

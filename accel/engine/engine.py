@@ -1,0 +1,239 @@
+"""The host's side of the loop: it tops up the queue and reads results while the device works."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from accel.decoder import Model
+from accel.engine.loop import Loop
+from accel.engine.request import Request, encode
+from accel.engine.settings import Sizes
+from accel.engine.state import Counters, Log, Queue, State, empty_pages, empty_slots, longest_record, queue_capacity
+from accel.errors import RequestError
+from accel.workflow.served import RowProgram
+
+WATCHED_STEPS = 16
+# Puts the loops, and not only their bodies, into one CUDA graph.
+WHOLE_LOOP = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
+    "xla_gpu_graph_min_graph_size": 1,
+}
+
+
+class Update(NamedTuple):
+    """What one device call did for one request. The arrays have a row for each new token, as in `Log`."""
+
+    request: Request
+    tokens: np.ndarray
+    rank: np.ndarray
+    top_ids: np.ndarray
+    logprobs: np.ndarray
+    trips: int | None  # of its loop, once that has ended
+
+
+@dataclass
+class Stats:
+    """Totals of one run. `Counters` explains those that the device keeps."""
+
+    calls: int = 0
+    steps: int = 0
+    computed_rows: int = 0
+    live_rows: int = 0
+    sampled_rows: int = 0
+    busy_slots: int = 0
+    admitted: int = 0
+    prefix_hit_tokens: int = 0
+    preemptions: int = 0
+    peak_pages: int = 0
+
+    def add(self, counters: Counters) -> None:
+        for total in fields(self):
+            old, new = getattr(self, total.name), int(getattr(counters, total.name, 1))
+            setattr(self, total.name, max(old, new) if total.name == "peak_pages" else old + new)
+
+
+@dataclass
+class _Run:
+    source: Iterator[Request]
+    exhausted: bool = False
+    pending: deque[tuple[Request, np.ndarray]] = field(default_factory=deque)
+    pending_words: int = 0
+    next_ticket: int = 0  # that of pending[0]
+    tickets: dict[Request, int] = field(default_factory=dict)  # requests on the device...
+    requests: dict[int, Request] = field(default_factory=dict)  # ...and the reverse
+    cancelled: list[int] = field(default_factory=list)
+
+
+class Engine:
+    """Owns the weights, the pools and the compiled loop. Nothing is loaded or compiled before it is needed."""
+
+    def __init__(self, model: Model, program: RowProgram, sizes: Sizes, capture_loop: bool = False) -> None:
+        self.model, self.program, self.sizes = model, program, sizes
+        self.loop = Loop(model, program, sizes)
+        self.stats, self.compile_seconds = Stats(), 0.0
+        self._options = WHOLE_LOOP if capture_loop else None
+        self._weights: Any = None
+        self._compiled: Any = None
+        self._state: State | None = None
+        self._run = _Run(iter(()))
+        # A GPU's loop is driven by the thread that launched it. On a thread of its own it leaves the caller free to
+        # prepare requests, and to take Ctrl-C without losing the donated state.
+        self._worker = ThreadPoolExecutor(1, "accel-device")
+        self._call: Future[tuple[Counters, Log]] | None = None
+
+    def empty_state(self) -> State:
+        sizes = self.sizes
+        cache = self.model.make_cache(sizes.pages, sizes.page_size, sizes.slots)
+        pages = tuple(empty_pages(sizes, count) for count in sizes.pages)
+        return State(cache, pages, empty_slots(sizes, self.program), np.int32(0))
+
+    def arguments(self) -> tuple[Any, State, Queue]:
+        """The shapes of the loop's arguments, to compile it for any device without allocating."""
+        queue = jax.eval_shape(lambda: self._queue(_Run(iter(())), 0))
+        return self.model.weight_shapes(), jax.eval_shape(self.empty_state), queue
+
+    @property
+    def weights(self) -> Any:
+        if self._weights is None:
+            self._weights = self.model.load_weights()
+        return self._weights
+
+    @property
+    def state(self) -> State:
+        """The carry between device calls."""
+        if self._call is not None:
+            wait([self._call])
+        if self._state is None:  # at first, or after a call that failed and took the donated arrays with it
+            with jax.enable_x64(False):
+                self._state = self._place(self.empty_state())
+        return self._state
+
+    def _place(self, tree: Any) -> Any:
+        mesh = self.model.mesh
+        everywhere = None if mesh is None else jax.NamedSharding(mesh, jax.P())
+        return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(np.array(x), everywhere), tree)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._compiled is not None
+
+    def compile(self) -> None:
+        if self.is_compiled:
+            return
+        weights, state, began = self.weights, self.state, time.perf_counter()
+        shardings = self.model.mesh and (jax.tree.map(lambda x: x.sharding, state), None, None)
+        jitted = jax.jit(self.loop, donate_argnums=1, out_shardings=shardings, compiler_options=self._options)
+        with jax.enable_x64(False):
+            self._compiled = jitted.lower(weights, state, self._queue(_Run(iter(())), 0)).compile()
+        self.compile_seconds = time.perf_counter() - began
+
+    def run(self, requests: Iterable[Request]) -> Iterator[Update]:
+        """Draws on `requests` only as the queue has room. A later run ends an unfinished one, and keeps its cache."""
+        run = self._run = _Run(iter(requests))
+        self.stats = Stats()
+        self._read_ahead(run, 1)
+        if not run.pending:
+            return
+        self.compile()
+        state = self.state
+        pages = tuple(empty_pages(self.sizes, 0)._replace(key=x.key, depth=x.depth, used=x.used) for x in state.pages)
+        self._state = self._place(state._replace(pages=pages, slots=empty_slots(self.sizes, self.program)))
+
+        call: Future[tuple[Counters, Log]] | None = self._launch(run)
+        while call is not None:
+            self._read_ahead(run, 2)
+            counters, log = call.result()
+            self.stats.add(counters)
+            updates = self._collect(run, counters, log)
+            overlap = not any(request.watched for request in run.tickets)
+            call = self._launch(run) if overlap else None
+            for update in updates:
+                yield update
+                if self._run is not run:
+                    raise RequestError("this stream was ended by a later call on the same model")
+            call = call or self._launch(run)
+
+    def forget_prefixes(self) -> None:
+        """Ends an unfinished run, too."""
+        self._run, pages = _Run(iter(())), tuple(empty_pages(self.sizes, count) for count in self.sizes.pages)
+        self._state = self._place(self.state._replace(pages=pages))
+
+    def cancel(self, request: Request) -> None:
+        """Ends a request of the current run. No further update is made for it."""
+        if (ticket := self._run.tickets.pop(request, None)) is not None:
+            del self._run.requests[ticket]
+            self._run.cancelled.append(ticket)
+
+    def _read_ahead(self, run: _Run, queues: int) -> None:
+        most, words = queues * self.sizes.queue_length, queues * queue_capacity(self.sizes, self.program)
+        while not run.exhausted and len(run.pending) < most and run.pending_words < words:
+            if (request := next(run.source, None)) is None:
+                run.exhausted = True
+            else:
+                run.pending.append((request, record := encode(request, self.sizes, self.program)))
+                run.pending_words += len(record)
+
+    def _queue(self, run: _Run, max_steps: int) -> Queue:
+        sizes, capacity = self.sizes, queue_capacity(self.sizes, self.program)
+        words = np.zeros(capacity + longest_record(sizes, self.program), np.int32)  # the device copies full widths
+        starts, count, end = np.zeros(sizes.queue_length, np.int32), 0, 0
+        for _, record in run.pending:
+            if count == len(starts) or end + len(record) > capacity:
+                break
+            starts[count], words[end : end + len(record)] = end, record
+            count, end = count + 1, end + len(record)
+        cancelled = np.full(sizes.slots, -1, np.int32)
+        cancelled[: len(run.cancelled)] = run.cancelled[: sizes.slots]
+        del run.cancelled[: sizes.slots]
+        more = np.bool_(count < len(run.pending) or not run.exhausted)
+        return Queue(words, starts, np.int32(count), np.int32(run.next_ticket), more, cancelled, np.int32(max_steps))
+
+    def _launch(self, run: _Run) -> Future[tuple[Counters, Log]] | None:
+        if not run.pending:
+            self._read_ahead(run, 1)
+        if not run.pending and not run.tickets:
+            return None
+        soon = [*run.tickets, *(request for (request, _), _ in zip(run.pending, range(self.sizes.slots), strict=False))]
+        steps = WATCHED_STEPS if any(request.watched for request in soon) else self.sizes.steps
+        self._call = self._worker.submit(self._execute, self._queue(run, min(steps, self.sizes.steps)))
+        return self._call
+
+    def _execute(self, queue: Queue) -> tuple[Counters, Log]:
+        state, self._state = self._state, None
+        with jax.enable_x64(False):
+            state, *results = self._compiled(self._weights, state, queue)
+        counters, log = jax.device_get(results)
+        self._state = state
+        return counters, log
+
+    def _collect(self, run: _Run, counters: Counters, log: Log) -> list[Update]:
+        for _ in range(counters.admitted):
+            request, record = run.pending.popleft()
+            run.tickets[request], run.requests[run.next_ticket] = run.next_ticket, request
+            run.pending_words -= len(record)
+            run.next_ticket += 1
+        assert counters.steps or not (run.tickets or run.pending), "the scheduler could run none of its requests"
+
+        tickets = log.ticket.reshape(-1)
+        order = np.argsort(tickets, kind="stable")[(tickets < 0).sum() :]  # by request, then by step
+        log = Log(*(column.reshape(-1, *column.shape[2:])[order] for column in log))
+        found, starts = np.unique(log.ticket, return_index=True)
+        updates = []
+        for ticket, start, end in zip(found.tolist(), starts, [*starts[1:], len(order)], strict=False):
+            if ticket not in run.requests:
+                continue
+            request, trips = run.requests[ticket], int(log.trips[end - 1])
+            if trips >= 0:
+                del run.requests[ticket], run.tickets[request]
+            rows = start + np.flatnonzero(log.token[start:end] >= 0)
+            columns = (column[rows] for column in (log.token, log.rank, log.top_ids, log.logprobs))
+            updates.append(Update(request, *columns, trips if trips >= 0 else None))  # type: ignore[call-arg]
+        return updates

@@ -1,0 +1,78 @@
+"""What the engine does with logits around the workflow: penalties and bias before it, log-probabilities after.
+
+Few requests ask for either, so both are loops that make no turn unless one does.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from accel.engine.settings import MAX_LOGIT_BIAS, MAX_LOGPROBS
+from accel.engine.state import Slots
+
+HISTORY_BLOCK = 256
+
+
+def adjust(logits: jax.Array, slots: Slots, picked: jax.Array, live: jax.Array) -> jax.Array:
+    """Applies, in vLLM's order, logit bias, `min_tokens` and the penalties. Row r belongs to slot `picked[r]`."""
+    header, known = {name: value[picked] for name, value in slots.header.items()}, slots.known[picked]
+    repetition, presence, frequency = (
+        header[f"{kind}_penalty"][:, None] for kind in ("repetition", "presence", "frequency")
+    )
+    penalised = live & ((repetition != 1) | (presence != 0) | (frequency != 0))[:, 0]
+    early = known - header["prompt_len"] < header["min_tokens"]
+    row, vocab = jnp.arange(len(logits))[:, None], logits.shape[1]
+
+    def count_block(block: jax.Array, counts: jax.Array) -> jax.Array:
+        position = block * HISTORY_BLOCK + jnp.arange(HISTORY_BLOCK)
+        tokens = jnp.where(position < known[:, None], slots.tokens[picked[:, None], position], vocab)
+        generated = position >= header["prompt_len"][:, None]
+        # Twice the times that a token was generated, and at least 1 if it was in the prompt.
+        return counts.at[row, tokens].add(2 * generated, mode="drop").at[row, tokens].max(1, mode="drop")
+
+    def apply(_: Any, logits: jax.Array) -> jax.Array:
+        ids, bits = jnp.moveaxis(slots.bias[picked], -1, 0)
+        ids = jnp.where(jnp.arange(MAX_LOGIT_BIAS) < header["bias_len"][:, None], ids, vocab)
+        logits = logits.at[row, ids].add(lax.bitcast_convert_type(bits, jnp.float32), mode="drop")
+        held_back = jnp.where(early[:, None] & (header["stop_ids"] >= 0), header["stop_ids"], vocab)
+        logits = logits.at[row, held_back].set(-jnp.inf, mode="drop")
+
+        blocks = (jnp.where(penalised, known, 0).max() + HISTORY_BLOCK - 1) // HISTORY_BLOCK
+        counts = lax.fori_loop(0, blocks, count_block, jnp.zeros(logits.shape, jnp.int32))
+        logits = jnp.where(counts > 0, jnp.where(logits > 0, logits / repetition, logits * repetition), logits)
+        return logits - frequency * (counts >> 1) - presence * (counts > 1)
+
+    needed = jnp.any(penalised | (live & (early | (header["bias_len"] > 0))))
+    return lax.fori_loop(0, needed.astype(jnp.int32), apply, logits)
+
+
+def log_probabilities(logits: jax.Array, tokens: jax.Array, alternatives: jax.Array) -> tuple[jax.Array, ...]:
+    """Each token's rank, the best `alternatives` ids, and the log-probabilities of the token and then of those.
+
+    `alternatives` is -1 if no row wants any. The best are taken one at a time, which needs no sort.
+    """
+    rows, column = len(logits), jnp.arange(logits.shape[1])
+
+    def next_best(index: jax.Array, found: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        ids, values = found
+        last_id, last = ids[:, index, None], values[:, index, None]
+        rest = jnp.where((logits < last) | ((logits == last) & (column > last_id)), logits, -jnp.inf)
+        return ids.at[:, index + 1].set(rest.argmax(-1)), values.at[:, index + 1].set(rest.max(-1))
+
+    def compute(_: Any, result: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        start = jnp.full((rows, 1 + MAX_LOGPROBS), -1), jnp.full((rows, 1 + MAX_LOGPROBS), jnp.inf, jnp.float32)
+        ids, values = lax.fori_loop(0, alternatives, next_best, start)
+        chosen = jnp.take_along_axis(logits, tokens[:, None], 1, mode="clip")
+        values = values.at[:, :1].set(chosen) - jax.nn.logsumexp(logits, -1, keepdims=True)
+        return 1 + (logits > chosen).sum(-1), ids[:, 1:], values
+
+    nothing = (
+        jnp.zeros(rows, jnp.int32),
+        jnp.zeros((rows, MAX_LOGPROBS), jnp.int32),
+        jnp.zeros((rows, 1 + MAX_LOGPROBS)),
+    )
+    return lax.fori_loop(0, (alternatives >= 0).astype(jnp.int32), compute, nothing)

@@ -1,0 +1,139 @@
+"""The engine's static sizes. They come from settings and never from data, so new prompts compile nothing."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+import jax
+
+from accel.decoder import CacheGroup, Model
+from accel.errors import RequestError
+from accel_kernels.backend import on_cpu
+
+MAX_LOGPROBS = 20
+MAX_LOGIT_BIAS = 300
+KEY_WORDS = 4  # a page of a prompt is known by 128 bits of a hash chained over all pages up to it
+CPU_POOL_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Sizes:
+    slots: int
+    budgets: tuple[int, ...]  # token rows of a step, ascending; each is compiled once
+    page_size: int
+    pages: tuple[int, ...]  # for each cache group
+    windows: tuple[int | None, ...]
+    width: int  # the most tokens that one request can ever hold
+    max_chunk: int
+    steps: int = 48  # of one device call, at most; returns keep progress and Ctrl-C live
+
+    @property
+    def columns(self) -> int:
+        return ceil_div(self.width, self.page_size)
+
+    @property
+    def queue_length(self) -> int:
+        return max(16 * self.slots, 1024)
+
+    def pages_needed(self, window: int | None, tokens: int) -> int:
+        """The most pages that a request of `tokens` holds in a group at one time."""
+        whole = ceil_div(tokens, self.page_size)
+        return whole if window is None else min(whole, ceil_div(window + self.max_chunk, self.page_size) + 2)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def choose_sizes(
+    model: Model,
+    *,
+    slots: int | None,
+    max_tokens: int | None,
+    page_size: int | None,
+    pages: int | None,
+    memory_share: float,
+    deterministic: bool,
+) -> Sizes:
+    cpu = on_cpu()
+    default_slots, default_tokens, default_page = (32, 256, 64) if cpu else (256, 4096, 16)
+    if model.max_chunk:
+        default_slots = 8
+    slots = slots or min(default_slots, max_tokens or default_slots)
+    if max_tokens is not None and max_tokens < slots:
+        raise RequestError(f"max_num_batched_tokens ({max_tokens}) must be at least max_num_seqs ({slots})")
+    max_tokens = min(max_tokens or max(default_tokens, slots), slots * (model.max_chunk or model.max_len))
+    page_size = page_size or default_page
+    if page_size & (page_size - 1):
+        raise RequestError(f"page_size must be a power of two, not {page_size}")
+
+    if deterministic or model.max_chunk:
+        budgets = (min(max_tokens, 2 * slots) if cpu else max_tokens,)  # one shape for every product
+    else:
+        budgets = _budgets(slots, max_tokens, cpu, one_row=cpu and model.dtype.itemsize == 4)
+    chunk = min(budgets[-1], model.max_chunk or budgets[-1])
+    windows = tuple(group.window for group in model.groups)
+    sizes = Sizes(slots, budgets, page_size, (), windows, model.max_len, chunk)
+
+    if pages is None:
+        counts = _fit_pages(sizes, model.groups, _pool_bytes(model, sizes, memory_share))
+    else:
+        counts = (pages,) * len(windows)
+    limits = [
+        n * page_size
+        for n, window in zip(counts, windows, strict=True)
+        if n < sizes.pages_needed(window, model.max_len)
+    ]
+    return Sizes(slots, budgets, page_size, counts, windows, min([model.max_len, *limits]), chunk)
+
+
+def _budgets(slots: int, max_tokens: int, cpu: bool, one_row: bool) -> tuple[int, ...]:
+    """A small one for the tail, one for a full batch of decode tokens, one just above that, and one for prompts."""
+    sizes = {slots // 4, slots // 2, slots, 2 * slots} if cpu else {8, slots // 4, slots // 2, slots, 2 * slots}
+    # XLA:CPU multiplies a single row quickly only in float32; a few rows cost the same as eight.
+    sizes = {size for size in sizes if size >= min(8, slots)} | ({1} if one_row else set())
+    return tuple(sorted({size for size in sizes if size < max_tokens} | {max_tokens}))
+
+
+def _pool_bytes(model: Model, sizes: Sizes, memory_share: float) -> int:
+    """Modest on a CPU. On a GPU, what is left of the given share after the weights and a step's temporaries."""
+    stats = None if on_cpu() else jax.local_devices()[0].memory_stats()
+    if not stats:
+        return min(CPU_POOL_BYTES, _host_memory() // 4)
+    devices = model.mesh.size if model.mesh else 1
+    shapes = model.weight_shapes().values()
+    weights = sum(x.size * x.dtype.itemsize for x in shapes)
+    widest = max(max(x.shape) for x in shapes if x.ndim == 2 and model.vocab_size not in x.shape)
+    temporaries = 16 * (sizes.budgets[-1] * widest + 2 * sizes.slots * model.vocab_size) + (1 << 30)
+    free = int(stats["bytes_limit"] * memory_share) - stats["bytes_in_use"] - temporaries
+    if free * devices <= weights:
+        raise RequestError(
+            f"the weights take {weights / 2**30:.1f} GiB, but gpu_memory_utilization={memory_share} leaves "
+            f"{max(free, 0) * devices / 2**30:.1f} GiB; raise it or tensor_parallel_size, or use a 16-bit dtype"
+        )
+    return free * devices - weights
+
+
+def _host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 4 * CPU_POOL_BYTES
+
+
+def _fit_pages(sizes: Sizes, groups: tuple[CacheGroup, ...], memory: int) -> tuple[int, ...]:
+    """Pools for the longest length that every slot can reach within `memory`."""
+
+    def pages_at(length: int) -> tuple[int, ...]:
+        whole, size = ceil_div(sizes.slots * length, sizes.page_size), sizes.page_size
+        return tuple(
+            min(whole, sizes.slots * (ceil_div(group.window, size) + 2) + 2 * ceil_div(sizes.max_chunk, size))
+            if group.window
+            else whole
+            for group in groups
+        )
+
+    low, high = 1, sizes.columns * sizes.page_size
+    while low < high:
+        middle = (low + high + 1) // 2
+        used = sum(n * group.token_bytes for n, group in zip(pages_at(middle), groups, strict=True)) * sizes.page_size
+        low, high = (middle, high) if used <= memory else (low, middle - 1)
+    return pages_at(low)

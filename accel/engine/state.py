@@ -1,0 +1,154 @@
+"""The loop's carry, what the host feeds it, and what it reports."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accel.engine.settings import KEY_WORDS, MAX_LOGIT_BIAS, MAX_LOGPROBS, Sizes
+from accel.workflow.served import MAX_STOP_IDS, Layout, RowProgram, RowState
+
+Array = Any  # NumPy while the host builds it, JAX in the loop
+
+_INT, _FLOAT = ((), np.dtype(np.int32)), ((), np.dtype(np.float32))
+# What the engine itself knows of a request. The workflow's inputs follow it.
+HEADER = Layout(
+    {
+        "prompt_len": _INT,
+        "limit": _INT,  # the most tokens that the request will ever feed the model
+        "shareable": _INT,  # leading pages of the prompt that have keys
+        "bias_len": _INT,
+        "logprobs": _INT,  # how many alternatives to report; -1 for not even the chosen token's
+        "min_tokens": _INT,
+        "stop_ids": ((MAX_STOP_IDS,), np.dtype(np.int32)),  # held back until `min_tokens`; padded with -1
+        "repetition_penalty": _FLOAT,
+        "presence_penalty": _FLOAT,
+        "frequency_penalty": _FLOAT,
+    }
+)
+
+
+class Slots(NamedTuple):
+    """A slot is empty (no ticket), waiting (no pages: new or preempted), running, or done (until its pages are freed)."""
+
+    ticket: Array  # requests are numbered as they arrive, so a lower ticket is older; -1 if empty
+    running: Array
+    done: Array
+    known: Array  # tokens that exist; cached <= known
+    cached: Array  # tokens whose keys and values are in the pools
+    room: Array  # tokens that the slot's pages can hold
+    request: Array  # (slots, words): HEADER, then the workflow's inputs
+    tokens: Array  # (slots, width)
+    keys: Array  # (slots, columns, KEY_WORDS)
+    bias: Array  # (slots, MAX_LOGIT_BIAS, 2): a token and the bits of a float
+    row: RowState
+
+    @property
+    def header(self) -> dict[str, Array]:
+        return HEADER.unpack(self.request)
+
+    @property
+    def waiting(self) -> Array:
+        return (self.ticket >= 0) & ~self.running & ~self.done
+
+
+class Pages(NamedTuple):
+    """The pages of one cache group. The table is the only record of ownership, so no page can leak."""
+
+    table: Array  # (slots, columns); -1 where a slot has no page
+    end: Array  # (slots,) one past the last column that has been given a page
+    key: Array  # (pages, KEY_WORDS) of the prompt whose finished page this is...
+    depth: Array  # (pages,) ...and its column; -1 if it cannot be shared
+    used: Array  # (pages,) the clock when a slot last held it
+
+
+class State(NamedTuple):
+    cache: Any  # the model's pools
+    pages: tuple[Pages, ...]
+    slots: Slots
+    clock: Array  # counts the times that the scheduler has run
+
+
+class Queue(NamedTuple):
+    """Waiting requests, each as its words: request, prompt, page keys, logit bias."""
+
+    words: Array
+    starts: Array  # (queue_length,)
+    count: Array
+    first_ticket: Array
+    more: Array  # whether the host has others behind these
+    cancelled: Array  # (slots,) tickets to drop; padded with -1
+    max_steps: Array
+
+
+class Counters(NamedTuple):
+    steps: Array = 0
+    computed_rows: Array = 0
+    live_rows: Array = 0
+    sampled_rows: Array = 0
+    busy_slots: Array = 0  # summed over the steps
+    admitted: Array = 0  # requests taken from the queue
+    prefix_hit_tokens: Array = 0
+    preemptions: Array = 0
+    peak_pages: Array = 0  # of all groups together
+
+
+class Log(NamedTuple):
+    """What each step's sampled rows did: (steps, slots, ...) arrays."""
+
+    ticket: Array  # -1 where no row was sampled
+    token: Array  # -1 if the row emitted nothing
+    trips: Array  # the trips that its loop made if it has ended, else -1
+    rank: Array  # of the token among the logits, from 1
+    top_ids: Array  # (..., MAX_LOGPROBS)
+    logprobs: Array  # (..., 1 + MAX_LOGPROBS): the token's, then those of `top_ids`
+
+
+def empty_slots(sizes: Sizes, program: RowProgram) -> Slots:
+    def zeros(*shape: int, dtype: Any = np.int32) -> Array:
+        return np.zeros((sizes.slots, *shape), dtype)
+
+    return Slots(
+        ticket=zeros() - 1,
+        running=zeros(dtype=bool),
+        done=zeros(dtype=bool),
+        known=zeros(),
+        cached=zeros(),
+        room=zeros(),
+        request=zeros(HEADER.size + program.layout.size),
+        tokens=zeros(sizes.width),
+        keys=zeros(sizes.columns, KEY_WORDS),
+        bias=zeros(MAX_LOGIT_BIAS, 2),
+        row=program.empty_state(sizes.slots),
+    )
+
+
+def empty_pages(sizes: Sizes, count: int) -> Pages:
+    return Pages(
+        table=np.full((sizes.slots, sizes.columns), -1, np.int32),
+        end=np.zeros(sizes.slots, np.int32),
+        key=np.zeros((count, KEY_WORDS), np.int32),
+        depth=np.full(count, -1, np.int32),
+        used=np.zeros(count, np.int32),
+    )
+
+
+def empty_log(sizes: Sizes) -> Log:
+    def filled(*shape: int, dtype: Any = jnp.int32) -> jax.Array:
+        return jnp.full((sizes.steps, sizes.slots, *shape), -1, dtype)
+
+    return Log(
+        filled(), filled(), filled(), filled(), filled(MAX_LOGPROBS), filled(1 + MAX_LOGPROBS, dtype=jnp.float32)
+    )
+
+
+def longest_record(sizes: Sizes, program: RowProgram) -> int:
+    return HEADER.size + program.layout.size + sizes.width + KEY_WORDS * sizes.columns + 2 * MAX_LOGIT_BIAS
+
+
+def queue_capacity(sizes: Sizes, program: RowProgram) -> int:
+    """Words of requests that one call can be given: more than it can run, unless most of them hit the prefix cache."""
+    return max(longest_record(sizes, program), 4 * sizes.steps * sizes.budgets[-1], 1 << 18)

@@ -1,0 +1,78 @@
+"""Runs a package's loop as written for a few trips, with made-up logits, to show that cutting its ports is sound."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from accel.package import Decoder
+from accel.workflow.served.cut import CutLoop, NotServable, Stage, emitted_values
+
+PROMPT, TRIPS = 3, 3
+
+
+def check_loop(cut: CutLoop, decoder: Decoder, inputs: Mapping[str, np.ndarray], prompt: str, logits: Any) -> None:
+    """`inputs` ask for `TRIPS` tokens after `PROMPT`. `logits` has the shape and type of one position's."""
+    rng = np.random.default_rng(0)
+
+    def made_up(positions: int) -> np.ndarray:
+        return rng.normal(size=(1, positions, logits.shape[-1])).astype(logits.dtype)
+
+    prompt_logits = made_up(PROMPT)
+    live = [*cut.from_setup, *(cut.initial[cell] for cell in cut.live_cells), *emitted_values(cut.setup.emits)]
+    wanted = [*live, *cut.initial.values(), *cut.setup.call.inputs.values()]
+    values = cut.setup.run(wanted, {**inputs, cut.setup.logits: prompt_logits}, {})
+    if not np.array_equal(values[cut.setup.call.inputs[decoder.tokens]], inputs[prompt]):
+        raise NotServable("its setup does not give the model the prompt as it is")
+    _check_ports(cut.setup, decoder, values, 0, PROMPT)
+
+    # The engine keeps one position's logits, and a prompt in a buffer of fixed width.
+    padded = np.pad(inputs[prompt], [(0, 0), (0, 2)])
+    served = cut.setup.run(live, {**inputs, prompt: padded, cut.setup.logits: prompt_logits[:, -1:]}, {})
+    if changed := [name for name in live if not np.array_equal(values[name], served[name])]:
+        raise NotServable(f"'{changed[0]}' depends on the prompt's width or on logits before its last token")
+
+    cells = {cell: values[name] for cell, name in cut.initial.items()}
+    caches = {port.input for port in decoder.caches}
+    ports = [name for port, name in cut.body.call.inputs.items() if port not in caches]
+    outside = cut.setup.run([name for node in cut.body.nodes for name in node.reads] + ports, values, {})
+    for trip in range(TRIPS):
+        scope = outside | cells | {cut.body.logits: made_up(1)}
+        if not np.all(scope[cut.loop.continue_when]):
+            raise NotServable(f"its loop stops after {trip} trip(s) with no stop token, so it cannot be probed")
+        if iteration := cut.loop.iteration:
+            scope[iteration.value] = np.full(
+                (1,) * (iteration.contract.rank or 0), trip, iteration.contract.numpy_dtype
+            )
+        try:
+            scope = cut.body.run([*ports, *cut.next.values()], scope, {})
+        except KeyError as name:
+            raise NotServable(f"it reads {name}, which paging does not keep") from None
+        _check_ports(cut.body, decoder, scope, PROMPT + trip, 1)
+        cells = {cell: scope[name] for cell, name in cut.next.items()}
+
+
+def _check_ports(stage: Stage, decoder: Decoder, values: Mapping[str, Any], past: int, new: int) -> None:
+    """The model must be told just what the engine will tell it: a prefix mask, and positions equal to cache indices."""
+    expected = {
+        decoder.positions: np.arange(past, past + new),
+        decoder.write_indices: [past],
+        decoder.kv_lengths: [past + new],
+        **{port: value.reshape(-1) for port, value in decoder.constants.items()},
+    }
+    caches = {port.input: port for port in decoder.caches}
+    for port, name in stage.call.inputs.items():
+        if port in caches:
+            counted = decoder.mask or decoder.write_indices
+            sound = past or counted or not values[name].shape[caches[port].sequence_axis]
+        elif port == decoder.tokens:
+            sound = values[name].size == new
+        elif port == decoder.mask:
+            mask = values[name].reshape(-1)
+            sound = len(mask) >= past + new and np.array_equal(mask, np.arange(len(mask)) < past + new)
+        else:
+            sound = np.array_equal(values[name].reshape(-1), expected.get(port, ()))
+        if not sound:
+            raise NotServable(f"the model's input '{port}' is not that of {new} new token(s) after {past} cached ones")
