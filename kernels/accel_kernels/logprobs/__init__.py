@@ -8,7 +8,7 @@ from accel_kernels.arguments import FLOATS, check_array, check_positive
 from accel_kernels.backend import Backend, resolve
 from accel_kernels.logprobs import reference, xla
 from accel_kernels.logprobs.reference import TokenLogprobs
-from accel_kernels.rows import check_any_rank, over_rows
+from accel_kernels.rows import over_rows
 
 
 def token_logprobs(

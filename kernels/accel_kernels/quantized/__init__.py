@@ -4,7 +4,7 @@ import functools
 
 import jax
 
-from accel_kernels.arguments import FLOATS, check_array, check_positive
+from accel_kernels.arguments import FLOATS, check_array
 from accel_kernels.backend import Backend, resolve
 from accel_kernels.quantized import layout, reference, xla
 from accel_kernels.rows import check_any_rank, over_rows

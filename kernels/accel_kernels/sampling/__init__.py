@@ -4,9 +4,9 @@ import functools
 
 import jax
 
-from accel_kernels.arguments import FLOATS, check_array, check_positive
+from accel_kernels.arguments import FLOATS, check_array
 from accel_kernels.backend import Backend, on_cpu, resolve
-from accel_kernels.rows import check_any_rank, over_rows
+from accel_kernels.rows import over_rows
 from accel_kernels.sampling import reference, xla
 
 MAX_VOCABULARY = 2**20
