@@ -43,8 +43,11 @@ def read_yaml(path: Path) -> dict[str, Any]:
     try:
         document = _Builder(path, loader(text)).document()
     except yaml.YAMLError as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
-        raise PackageError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem or error}") from None
+        mark = getattr(error, "problem_mark", None)
+        if mark is None:
+            raise PackageError(f"{path} is not valid YAML: {error}") from None
+        line = "".join(text.splitlines()[mark.line : mark.line + 1])[:80]  # quoted, so that a tab shows
+        raise PackageError(f"{path}, line {mark.line + 1}: {getattr(error, 'problem', '')}: {line!r}") from None
     if not isinstance(document, dict):
         raise PackageError(f"{path} is empty" if document is None else f"{path} must hold a YAML mapping")
     return document

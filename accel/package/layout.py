@@ -35,9 +35,9 @@ def choose(files: Collection[PurePosixPath], file: str | None, name: str) -> Cho
     top = PurePosixPath()
     picked = top if file is None else _find(files, file, name)
     if picked in files:
-        if picked.name.endswith(GRAPH_SUFFIXES):
+        if picked.name.lower().endswith(GRAPH_SUFFIXES):
             return Choice("package", picked.parent, picked, _manifest(files, picked.parent))
-        if picked.name.endswith(MANIFEST_SUFFIXES) or picked.name in MANIFESTS:
+        if picked.name.lower().endswith(MANIFEST_SUFFIXES) or picked.name in MANIFESTS:
             return Choice("package", picked.parent, None, picked)
         if picked.name != GENAI_CONFIG:
             raise PackageError(f"{name}: {picked} is neither an ONNX graph nor a manifest; give its folder instead")

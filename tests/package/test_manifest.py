@@ -134,6 +134,7 @@ def chained(opening, closing):
         pytest.param("", "is empty", id="empty"),
         pytest.param("- a", "must hold a YAML mapping", id="list"),
         pytest.param("a: 1\nb: 2\na: 3", "line 3: the key 'a' appears twice", id="duplicate"),
+        pytest.param("a:\n\tb: 1", r"line 2: .*'\\tb: 1'", id="tab"),
         pytest.param("a: [1", "line 2: ", id="unclosed"),
         pytest.param("a: 1\n---\nb: 2", "second document", id="two documents"),
         pytest.param("a: !!python/name:builtins.len", "tag .* is not allowed", id="tag"),
