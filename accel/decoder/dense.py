@@ -69,7 +69,7 @@ class DenseModel:
         mask = column >= self.max_len - 1 - position if self.left_padded else column <= position
         inputs = for_ports(decoder, mask[None], position.reshape(1, 1), position.reshape(1), position.reshape(1) + 1)
         inputs[decoder.tokens] = token.reshape(1, 1)
-        # A slot's last sequence must leave nothing behind: a masked NaN still spoils a sum, and not all state is masked.
+        # The last sequence in this slot must leave nothing behind: a masked NaN still spoils a sum.
         inputs |= {port.input: jnp.where(position == 0, 0, cache[port.cell]) for port in decoder.caches}
         outputs = evaluate(decoder.graph, weights | inputs)
 

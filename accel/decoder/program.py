@@ -142,7 +142,7 @@ def widened(program: Program) -> Program:
     def wide_node(node: Node) -> Node:
         if node.op == "Cast" and node.attributes["to"] in (TensorProto.FLOAT16, TensorProto.BFLOAT16):
             return replace(node, attributes={**node.attributes, "to": TensorProto.FLOAT})
-        if node.op == "Position" and node.attributes["dtype"] in HALVES:
+        if node.domain == DOMAIN and node.attributes.get("dtype", FLOAT) in HALVES:
             return replace(node, attributes={**node.attributes, "dtype": FLOAT})
         return node
 

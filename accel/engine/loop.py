@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,15 +12,17 @@ import jax.numpy as jnp
 from jax import lax
 
 import accel_kernels as kernels
-from accel.decoder import Model, Packed
+from accel.decoder import Model
 from accel.decoder.forward import on_every_device
 from accel.engine.logits import adjust, log_probabilities
+from accel.engine.packing import choose_budget, pack, runs, share_budget
 from accel.engine.scheduler import schedule, wants_admission
 from accel.engine.settings import Sizes
 from accel.engine.state import HEADER, Counters, Log, Queue, Slots, State, empty_log
 from accel.workflow.served import RowProgram
+from accel_kernels.backend import on_cpu
 
-FULL_ENOUGH = 0.85
+CPU_SAMPLED_ROWS = 4
 
 
 class _Carry(NamedTuple):
@@ -27,117 +30,123 @@ class _Carry(NamedTuple):
     counters: Counters
     log: Log
     blocked: jax.Array  # admission waits for pages
-    budget: jax.Array  # the index of the budget for the next step; -1 if the scheduler must run first
+    budget: jax.Array  # the rows of the next step; 0 if the scheduler must run first
+    logits: jax.Array | None  # scratch space, where budgets share a loop
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Loop:
+    """On a GPU each budget has a loop of its own, since every turn of any loop there costs a wait for the host.
+
+    On a CPU turns are free and compiling is dear, so only the forward pass is compiled for each budget, and one copy of
+    the sampler takes a few rows at a time. Neither uses a switch over the budgets, which would copy the pools.
+    """
+
     model: Model
     program: RowProgram
     sizes: Sizes
 
     def __call__(self, weights: Any, state: State, queue: Queue) -> tuple[State, Counters, Log]:
         """Runs until all is done, the queue needs refilling, or `queue.max_steps` steps have been made."""
-        dropped = (state.slots.ticket[:, None] == queue.cancelled).any(-1) & (state.slots.ticket >= 0)
-        state = state._replace(slots=state.slots._replace(done=state.slots.done | dropped))
+        sizes, slots = self.sizes, state.slots
+        dropped = (slots.ticket[:, None] == queue.cancelled).any(-1) & (slots.ticket >= 0)
+        state = state._replace(slots=slots._replace(done=slots.done | dropped))
 
-        def round_(_: jax.Array, carry: _Carry) -> tuple[jax.Array, _Carry]:
+        def round_(pair: tuple[jax.Array, _Carry]) -> tuple[jax.Array, _Carry]:
             with jax.named_scope("schedule"):
-                state, counters, blocked = schedule(self.sizes, carry.state, queue, carry.counters)
-            carry = _Carry(state, counters, carry.log, blocked, self._choose_budget(state.slots))
+                state, counters, blocked = schedule(sizes, pair[1].state, queue, pair[1].counters)
+                budget = choose_budget(sizes, state.slots)
+            carry = pair[1]._replace(state=state, counters=counters, blocked=blocked, budget=budget)
             starved = queue.more & (counters.admitted == queue.count) & jnp.any(state.slots.ticket < 0)
             last_step = jnp.where(starved & (counters.steps > 0), 0, queue.max_steps)
-            # A loop for each budget rather than a switch over them, which would copy the pools on a CPU.
-            for index, rows in enumerate(self.sizes.budgets):
-                carry = lax.while_loop(
-                    lambda carry, index=index: (carry.budget == index) & (carry.counters.steps < last_step),
-                    partial(self._step, rows, weights, queue),
-                    carry,
-                )
-            return carry.counters.steps > counters.steps, carry  # a round with no step ends the call, so it cannot spin
 
-        zero = jnp.int32(0)
-        start = _Carry(state, Counters(*[zero] * len(Counters._fields)), empty_log(self.sizes), jnp.bool_(False), zero)
-        _, end = lax.while_loop(lambda pair: pair[0], lambda pair: round_(*pair), (jnp.bool_(True), start))
+            def goes_on(budgets: tuple[int, ...], carry: _Carry) -> jax.Array:
+                return jnp.any(carry.budget == jnp.array(budgets)) & (carry.counters.steps < last_step)
+
+            for budgets in [sizes.budgets] if on_cpu() else [(rows,) for rows in sizes.budgets]:
+                carry = lax.while_loop(partial(goes_on, budgets), partial(self._step, budgets, weights, queue), carry)
+            return carry.counters.steps > counters.steps, carry  # a round with no step ends the call: it cannot spin
+
+        zero, scratch = jnp.int32(0), jnp.zeros((sizes.slots, self.model.vocab_size)) if on_cpu() else None
+        counters = Counters(*[zero] * len(Counters._fields))
+        start = _Carry(state, counters, empty_log(sizes), jnp.bool_(False), zero, scratch)
+        _, end = lax.while_loop(lambda pair: pair[0], round_, (jnp.bool_(True), start))
         return end.state, end.counters, end.log
 
-    def _wanted(self, slots: Slots) -> jax.Array:
-        """(slots,) tokens that each could run now."""
-        ready = jnp.minimum(jnp.minimum(slots.known, slots.room) - slots.cached, self.sizes.max_chunk)
-        return jnp.where(slots.running & ~slots.done, ready, 0)
-
-    def _choose_budget(self, slots: Slots) -> jax.Array:
-        """The smallest that holds every pending token, or the one below if that would be mostly empty."""
-        budgets, wanted = jnp.array(self.sizes.budgets), self._wanted(slots)
-        total, decoding = wanted.sum(), (wanted == 1).sum()
-        index = jnp.minimum((budgets < total).sum(), len(budgets) - 1)
-        below = budgets[index - 1]
-        down = (index > 0) & (total < FULL_ENOUGH * budgets[index]) & (below >= 2 * decoding) & (4 * below >= total)
-        return jnp.where(total > 0, index - down, -1)
-
-    def _pack(self, rows: int, state: State) -> Packed:
-        """Every decode token, then prompt chunks, oldest request first, up to `rows` tokens."""
-        slots, wanted = state.slots, self._wanted(state.slots)
-        chunk = jnp.where(wanted > 1, wanted, 0)
-        older = jnp.where(slots.ticket < slots.ticket[:, None], chunk, 0).sum(-1)
-        counts = jnp.where(wanted == 1, 1, jnp.clip(rows - (wanted == 1).sum() - older, 0, wanted))
-        ends, row = jnp.cumsum(counts), jnp.arange(rows)
-        slot = jnp.minimum((row[:, None] >= ends).sum(-1), len(ends) - 1)
-        live = row < ends[-1]
-        positions = jnp.where(live, row + (slots.cached + counts - ends)[slot], 0)
-        tokens = jnp.where(live, slots.tokens[slot, positions], 0)
-        return Packed(tokens, positions, counts, slots.cached, tuple(group.table for group in state.pages))
-
-    def _step(self, rows: int, weights: Any, queue: Queue, carry: _Carry) -> _Carry:
-        sizes, state = self.sizes, carry.state
+    def _step(self, budgets: tuple[int, ...], weights: Any, queue: Queue, carry: _Carry) -> _Carry:
+        sizes, state, step = self.sizes, carry.state, carry.counters.steps
         with jax.named_scope("pack"):
-            packed = self._pack(rows, state)
-            slots = state.slots._replace(cached=state.slots.cached + packed.counts)
-            sampled = (packed.counts > 0) & (slots.cached == slots.known)
-            # The sampled slots, moved to the front: logits are computed for these rows only.
-            order, place = jnp.arange(min(rows, sizes.slots)), jnp.cumsum(sampled)
-            picked = jnp.minimum((order[:, None] >= place).sum(-1), sizes.slots - 1)
-            live, last_row = order < place[-1], jnp.maximum(jnp.cumsum(packed.counts)[picked] - 1, 0)
-        with jax.named_scope("model"):
-            hidden, cache = self.model.trunk(weights, state.cache, packed)
-            logits = self.model.head(weights, jax.tree.map(lambda x: x[last_row], hidden))
-        with jax.named_scope("sample"):
-            slots, entry = self._advance(slots, logits, picked, live, sampled, place - 1)
+            counts = share_budget(sizes, state.slots, carry.budget)
+            slots = state.slots._replace(cached=state.slots.cached + counts)
+            sampled = (counts > 0) & (slots.cached == slots.known)
+            place = jnp.cumsum(sampled)
+            picked = runs(place, sizes.slots)  # the sampled slots, moved to the front: only they get logits
+            last_rows = jnp.maximum(jnp.cumsum(counts)[picked] - 1, 0)
 
-        log = jax.tree.map(lambda log, new: log.at[carry.counters.steps, : len(new)].set(new), carry.log, entry)
-        added = Counters(1, rows, packed.counts.sum(), place[-1], slots.running.sum())
+        def forward(rows: int, cache: Any) -> tuple[Any, jax.Array]:
+            with jax.named_scope("model"):
+                hidden, cache = self.model.trunk(weights, cache, pack(state, counts, rows))
+                return cache, self.model.head(weights, jax.tree.map(lambda x: x[last_rows[:rows]], hidden))
+
+        def advance(start: Any, logits: jax.Array, slots: Slots, log: Log) -> tuple[Slots, Log]:
+            with jax.named_scope("sample"):
+                rows, row = start + jnp.arange(len(logits)), place - 1 - start
+                row = jnp.where(sampled & (row >= 0) & (row < len(logits)), row, -1)
+                slots, entry = self._advance(slots, logits, picked[rows], rows < place[-1], row)
+                return slots, Log(*map(partial(_record, step, start), log, entry))
+
+        if carry.logits is None:
+            cache, logits = forward(budgets[0], state.cache)
+            (slots, log), scratch = advance(0, logits, slots, carry.log), None
+        else:
+            cache, scratch = state.cache, carry.logits
+            for rows in budgets:
+
+                def run(_: Any, pair: tuple[Any, jax.Array], rows: int = rows) -> tuple[Any, jax.Array]:
+                    cache, logits = forward(rows, pair[0])
+                    return cache, lax.dynamic_update_slice(pair[1], logits, (0, 0))
+
+                cache, scratch = lax.fori_loop(0, (carry.budget == rows).astype(jnp.int32), run, (cache, scratch))
+            block = math.gcd(sizes.slots, CPU_SAMPLED_ROWS) if self.program.is_builtin else 1
+            slots, log = lax.fori_loop(
+                0,
+                (place[-1] + block - 1) // block,
+                lambda i, pair: advance(i * block, lax.dynamic_slice_in_dim(scratch, i * block, block), *pair),
+                (slots, carry.log),
+            )
+
+        added = Counters(1, carry.budget, counts.sum(), place[-1], slots.running.sum())
         counters = jax.tree.map(jnp.add, carry.counters, added)
         due = jnp.any(slots.done | (slots.running & (slots.cached >= slots.room)))
         due |= ~carry.blocked & wants_admission(sizes, slots, queue, counters)
         if any(sizes.windows):  # give back the pages of a prompt that the window has passed
-            due |= jnp.any(packed.counts > 1)
-        budget = jnp.where(due, -1, self._choose_budget(slots))
-        return _Carry(state._replace(cache=cache, slots=slots), counters, log, carry.blocked, budget)
+            due |= jnp.any(counts > 1)
+        budget = jnp.where(due, 0, choose_budget(sizes, slots))
+        return _Carry(state._replace(cache=cache, slots=slots), counters, log, carry.blocked, budget, scratch)
 
     def _advance(
-        self, slots: Slots, logits: jax.Array, picked: jax.Array, live: jax.Array, sampled: jax.Array, place: jax.Array
+        self, slots: Slots, logits: jax.Array, picked: jax.Array, live: jax.Array, row_of: jax.Array
     ) -> tuple[Slots, Log]:
-        """Hands row r's logits to slot `picked[r]`, if `live[r]`. Slot s is `sampled` as row `place[s]`."""
+        """Hands row r's logits to slot `picked[r]`, if `live[r]`. `row_of` is the inverse, with -1 for other slots."""
         request, known = slots.request[picked], slots.known[picked]
         header = HEADER.unpack(request)
         prompts = jnp.where(jnp.arange(self.sizes.width) < header["prompt_len"][:, None], slots.tokens[picked], 0)
-        sampler = on_every_device(partial(self._sample, live), self.model.mesh)
+        sampler = on_every_device(self._sample, self.model.mesh)
         row = jax.tree.map(lambda x: x[picked], slots.row)
         adjusted = adjust(logits, slots, picked, live)
-        row, outcome = self.program.advance(sampler, request[:, HEADER.size :], prompts, row, adjusted)
+        row, outcome = self.program.advance(sampler, live, request[:, HEADER.size :], prompts, row, adjusted)
         goes_on = outcome.goes_on & (known < header["limit"])
-        scores = log_probabilities(logits, outcome.token, jnp.where(live, header["logprobs"], -1).max())
 
         def update(new: jax.Array, old: jax.Array) -> jax.Array:
-            return jnp.where(sampled.reshape(-1, *[1] * (old.ndim - 1)), new[place], old)
+            return jnp.where((row_of >= 0).reshape(-1, *[1] * (old.ndim - 1)), new[row_of], old)
 
-        fed_slot = jnp.where(live & goes_on, picked, self.sizes.slots)
         entry = Log(
             jnp.where(live, slots.ticket[picked], -1),
             jnp.where(outcome.emits, outcome.token, -1),
             jnp.where(goes_on, -1, row.trips),
-            *scores,
+            *log_probabilities(logits, outcome.token, jnp.where(live, header["logprobs"], -1).max()),
         )
+        fed_slot = jnp.where(live & goes_on, picked, self.sizes.slots)
         return slots._replace(
             tokens=slots.tokens.at[fed_slot, known].set(outcome.fed, mode="drop"),
             known=update(known + goes_on, slots.known),
@@ -145,10 +154,10 @@ class Loop:
             row=jax.tree.map(update, row, slots.row),
         ), entry
 
-    def _sample(self, live: jax.Array, logits: jax.Array, *settings: jax.Array) -> jax.Array:
-        """Idle rows are made greedy, so that they never cost a search."""
+    def _sample(self, logits: jax.Array, *settings: jax.Array) -> jax.Array:
         names = "temperature", "top_k", "top_p", "min_p", "seed", "counter"
-        given = dict(zip(names, settings, strict=True))
-        for name, greedy in zip(names, (0.0, 1, 1.0, 0.0), strict=False):
-            given[name] = jnp.where(live, given[name], greedy)
-        return kernels.sample(logits, **given, backend=self.model.backend)
+        return kernels.sample(logits, **dict(zip(names, settings, strict=True)), backend=self.model.backend)
+
+
+def _record(step: jax.Array, start: Any, column: jax.Array, rows: jax.Array) -> jax.Array:
+    return lax.dynamic_update_slice(column, rows[None], (step, start, *[0] * (rows.ndim - 1)))

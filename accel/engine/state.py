@@ -32,7 +32,7 @@ HEADER = Layout(
 
 
 class Slots(NamedTuple):
-    """A slot is empty (no ticket), waiting (no pages: new or preempted), running, or done (until its pages are freed)."""
+    """A slot is empty (no ticket), waiting (no pages: new or preempted), running, or done (pages not yet freed)."""
 
     ticket: Array  # requests are numbered as they arrive, so a lower ticket is older; -1 if empty
     running: Array

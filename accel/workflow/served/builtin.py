@@ -16,7 +16,7 @@ from accel.package.graph import Graph, Node, Port
 SAMPLE = "accel", "Sample"  # the one operator here that ONNX lacks
 
 
-def sample_op(sampler: Callable[..., jax.Array]) -> Callable[..., list[jax.Array]]:
+def sample_op(sampler: Callable[..., jax.Array], live: jax.Array) -> Callable[..., list[jax.Array]]:
     """The Sample operator over `sampler`. Mapping it over the rows makes one call for all of them."""
 
     @jax.custom_batching.custom_vmap
@@ -31,9 +31,12 @@ def sample_op(sampler: Callable[..., jax.Array]) -> Callable[..., list[jax.Array
         )
         return sampler(*(x.reshape(-1, *x.shape[2:]) for x in full)).reshape(rows, -1), True
 
-    def op(*inputs: jax.Array) -> list[jax.Array]:
-        *settings, iteration = inputs  # a draw depends on the seed and the token's index, and on nothing else
-        return [sample(*settings, jnp.stack([iteration, jnp.zeros_like(iteration)], -1).astype(jnp.uint32))]
+    def op(logits: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
+        *filters, seed, iteration = inputs  # a draw depends on the seed and the token's index, and on nothing else
+        counter = jnp.stack([iteration, jnp.zeros_like(iteration)], -1).astype(jnp.uint32)
+        # An idle row is made greedy, so that it never costs a search.
+        filters = [jnp.where(live, own, greedy) for own, greedy in zip(filters, (0.0, 1, 1.0, 0.0), strict=True)]
+        return [sample(logits, *filters, seed, counter)]
 
     return op
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -113,12 +113,15 @@ class RowProgram:
         return RowState(cells, held, np.zeros(rows, np.int32))  # type: ignore[arg-type]
 
     def advance(
-        self, sampler: Callable[..., jax.Array], requests: jax.Array, prompts: jax.Array, state: RowState, logits: Any
+        self, sampler: Callable[..., jax.Array], live: Any, requests: Any, prompts: Any, state: RowState, logits: Any
     ) -> tuple[RowState, Outcome]:
-        """Takes each row from the logits of one model call to the next call. All arguments have a leading row axis."""
-        one_row = partial(self._advance, {SAMPLE: sample_op(sampler)})
+        """Takes each row from the logits of one model call to the next call. All arrays have a leading row axis."""
+
+        def one_row(live: jax.Array, *row: Any) -> tuple[RowState, Outcome]:
+            return self._advance({SAMPLE: sample_op(sampler, live)}, *row)
+
         with jax.enable_x64(not self.is_builtin):
-            return jax.vmap(one_row)(requests, prompts, state, logits[:, None, None].astype(self.logits.dtype))
+            return jax.vmap(one_row)(live, requests, prompts, state, logits[:, None, None].astype(self.logits.dtype))
 
     def _setup(self, request: jax.Array, prompt: jax.Array, logits: jax.Array, operators: Operators) -> Any:
         """The values from before the loop, and the cells' first values. Cheap enough to recompute on every step."""

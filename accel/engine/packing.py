@@ -1,0 +1,49 @@
+"""What goes into a step: how many rows it has, and whose tokens fill them."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+
+from accel.decoder import Packed
+from accel.engine.settings import Sizes
+from accel.engine.state import Slots, State
+
+FULL_ENOUGH = 0.85
+
+
+def runs(ends: jax.Array, length: int) -> jax.Array:
+    """For each index below `length`, which of the runs that end at `ends` holds it; the last one beyond them."""
+    return jnp.minimum((jnp.arange(length)[:, None] >= ends).sum(-1), len(ends) - 1)
+
+
+def _wanted(sizes: Sizes, slots: Slots) -> jax.Array:
+    """(slots,) tokens that each could run now."""
+    ready = jnp.minimum(jnp.minimum(slots.known, slots.room) - slots.cached, sizes.max_chunk)
+    return jnp.where(slots.running & ~slots.done, ready, 0)
+
+
+def choose_budget(sizes: Sizes, slots: Slots) -> jax.Array:
+    """The smallest that holds every pending token, or the one below if that would be mostly empty; 0 if idle."""
+    budgets, wanted = jnp.array(sizes.budgets), _wanted(sizes, slots)
+    total, decoding = wanted.sum(), (wanted == 1).sum()
+    index = jnp.minimum((budgets < total).sum(), len(budgets) - 1)
+    below = budgets[index - 1]
+    # Stepping down must leave prompts a fair share, and not cut one into many small steps.
+    down = (index > 0) & (total < FULL_ENOUGH * budgets[index]) & (below >= 2 * decoding) & (4 * below >= total)
+    return jnp.where(total > 0, budgets[index - down], 0)
+
+
+def share_budget(sizes: Sizes, slots: Slots, rows: jax.Array) -> jax.Array:
+    """(slots,) tokens to run: every decode token, then prompt chunks, oldest request first."""
+    wanted = _wanted(sizes, slots)
+    older = jnp.where((slots.ticket < slots.ticket[:, None]) & (wanted > 1), wanted, 0).sum(-1)
+    return jnp.where(wanted == 1, 1, jnp.clip(rows - (wanted == 1).sum() - older, 0, wanted))
+
+
+def pack(state: State, counts: jax.Array, rows: int) -> Packed:
+    slots, ends, row = state.slots, jnp.cumsum(counts), jnp.arange(rows)
+    slot, live = runs(ends, rows), row < ends[-1]
+    positions = jnp.where(live, row + (slots.cached + counts - ends)[slot], 0)
+    tokens = jnp.where(live, slots.tokens[slot, positions], 0)
+    return Packed(tokens, positions, counts, slots.cached, tuple(group.table for group in state.pages))
