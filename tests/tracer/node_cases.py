@@ -26,8 +26,10 @@ WITH_CASES = [name for name in STANDARD if name not in _UNTESTED]
 
 # onnxruntime fails these too, and test_node_cases.py checks that we agree with it.
 DISPUTED = {
-    "test_attention_4d_causal_fp16": "expects the rounding errors of a float16 softmax",
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "counts cells beyond the padding",
+    "test_attention_4d_causal_fp16": "Expects the rounding errors of a float16 softmax (we agree with onnxruntime)",
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "Counts cells beyond the padding (we agree with onnxruntime)"
+    ),
 }
 
 
@@ -49,11 +51,11 @@ def reason_to_leave_out(case):
     """Why accel does not run `case`, or None."""
     graph = case.model.graph
     if any(value.type.tensor_type.elem_type == TensorProto.STRING for value in (*graph.input, *graph.output)):
-        return "string tensors"
+        return "String tensors"
     if "training" in case.name and "zero_ratio" not in case.name:
-        return "training mode"
+        return "Training mode"
     if graph.node[0].op_type == "Scan" and case.model.opset_import[0].version < 9:
-        return "the batched Scan of opset 8"
+        return "The batched Scan of opset 8"
     return DISPUTED.get(case.name)
 
 

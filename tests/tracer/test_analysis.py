@@ -1,8 +1,11 @@
+import re
+
 import numpy as np
 import pytest
 from onnx import numpy_helper
 
 from accel.errors import UnsupportedError
+from accel.package.graph import Graph, Node
 from accel.package.onnx_file import graph_from_model
 from accel.tracer import check_supported, needs_64_bits, split_weights
 from tests.tracer.models import normal, parse
@@ -68,3 +71,10 @@ def test_weights_are_the_large_initializers_that_decide_no_shape():
     arrays = {"weight": normal(32), "half": normal(1), "mask": np.ones(32, bool), "sizes": np.ones(32, np.int32)}
     model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in arrays.items())
     assert list(split_weights(graph_from_model(model))) == ["weight"]
+
+
+def test_every_operator_of_the_llama_2_dump_is_supported(shared):
+    dump = (shared / "seeds/llama2-7b-graph-dump.txt").read_text(encoding="utf-8")
+    used = set(re.findall(r" ([\w.]*)::(\w+)\(", dump))
+    assert {("com.microsoft", "GroupQueryAttention"), ("", "ConcatFromSequence")} <= used
+    check_supported(Graph(tuple(Node(op, (), ("y",), domain=domain, opset=18) for domain, op in used), (), ()))

@@ -109,6 +109,18 @@ def test_a_row_that_overflows_its_buffer_at_run_time_gives_nan():
     assert np.isfinite(output[1]).all()
 
 
+@pytest.mark.parametrize("kind", ["PER_TENSOR", "PER_CHANNEL"])
+@pytest.mark.parametrize(("bits", "dtype"), [(8, np.int8), (4, np.uint8)])
+def test_quantised_cache(bits, dtype, kind):
+    shape, noise = (1,) if kind == "PER_TENSOR" else (1, KV_HEADS, 1, SIZE), np.random.default_rng(0)
+    inputs = {f"{side}_scale": noise.uniform(2, 5, shape).astype(np.float32) / 2**bits for side in "kv"}
+    inputs |= {
+        f"past_{side}": noise.integers(0, 256, (1, KV_HEADS, 4, SIZE * bits // 8)).astype(dtype) for side in "kv"
+    }
+    attributes = {"k_quant_type": kind, "v_quant_type": kind, "kv_cache_bit_width": bits}
+    assert_matches_onnxruntime(*group_query(3, [7], 4, rotated=32, inputs=inputs, **attributes), ["total"])
+
+
 def test_query_and_key_norms_equal_the_unfused_graph():
     weights = {"q_norm": normal(SIZE), "k_norm": normal(SIZE, seed=1)}
     fused, feed = group_query(3, [7], 4, rotated=32, inputs=weights, qk_norm_epsilon=0.5, k_norm_epsilon=0.25)

@@ -168,7 +168,7 @@ def test_a_constant_fill_is_not_stored_in_the_program():
         ("Slice", [normal(5), A([-9]), A([-20]), A([0]), A([-1])], 13, {}),
         ("Slice", [normal(5), A([3]), A([INT64.min]), A([0]), A([-INT64.max])], 13, {}),
         ("Slice", [normal(0, 2), A([-1]), A([INT64.min]), A([0]), A([-1])], 13, {}),
-        ("Reshape", [normal(1, 6, 0, 4), A([2, -1, 0, 4])], 13, {}),
+        ("Reshape", [normal(1, 6, 0, 4), A([2, -1, 0, 4])], 14, {"allowzero": 1}),
         ("Concat", [normal(2, 0), normal(2, 3)], 13, {"axis": 1}),
         ("Gather", [normal(0, 3), np.zeros(0, np.int64)], 13, {}),
         ("GatherElements", [normal(3, 4), A([[2], [-1]])], 13, {"axis": 1}),

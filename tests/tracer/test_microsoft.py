@@ -12,6 +12,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 X, SKIP, VECTOR = normal(2, 3, 32), normal(2, 3, 32, seed=1), [normal(32, seed=seed) for seed in range(3)]
 SUM = ("y", "", "", "sum")
+DELTA_RULE = [normal(2, 4, 8, 8), -abs(normal(2, 3, 4)), abs(normal(2, 3, 4, seed=1)) / 3]  # state, decay, beta
 
 
 def random_bytes(*shape, below=256):
@@ -32,6 +33,19 @@ def random_bytes(*shape, below=256):
         ("SkipLayerNormalization", [X, SKIP, VECTOR[0]], ("y", "mean", "factor"), {}),
         ("SkipSimplifiedLayerNormalization", [X, SKIP, *VECTOR[:2]], SUM, {"epsilon": 0.1}),
         ("SkipSimplifiedLayerNormalization", [X, SKIP[:1], VECTOR[0]], ("y", "mean", "factor"), {}),
+        (
+            "CausalConvWithState",
+            [X, normal(3, 1, 4), normal(3), normal(2, 3, 3)],
+            "yz",
+            {"activation": "silu", "ndim": 1},
+        ),
+        ("LinearAttention", [X / 4, SKIP / 4, X, *DELTA_RULE], "yz", {"q_num_heads": 4, "kv_num_heads": 4}),
+        (
+            "LinearAttention",
+            [X[..., :16] / 4, SKIP[..., :16] / 4, X, *DELTA_RULE],
+            "yz",
+            {"q_num_heads": 2, "kv_num_heads": 4},
+        ),
         ("FusedMatMul", [X, SKIP], "y", {"transB": 1, "alpha": 0.5}),
         ("FusedMatMul", [X, normal(2, 3, 5)], "y", {"transA": 1, "transBatchA": 1, "transBatchB": 1}),
     ],

@@ -2,14 +2,16 @@
 
 import jax
 import numpy as np
+import onnx
 import pytest
 
 from accel.package.onnx_file import graph_from_model
 from accel.tracer import DynamicShapeError, check_supported, evaluate, needs_64_bits, shape_deciding
 from accel.tracer.registry import OPERATORS
-from accel.tracer.values import fits_32_bits, is_float, narrow
+from accel.tracer.values import describe, fits_32_bits, is_float, narrow
 from tests.tracer.models import run_onnxruntime
 from tests.tracer.node_cases import DISPUTED, STANDARD, WITH_CASES, as_value, cases_by_operator, reason_to_leave_out
+from tests.tracer.operators_page import PAGE, render
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -70,6 +72,18 @@ def test_run_time_inputs(name):
     assert not any(faults), "\n".join(filter(None, faults))
 
 
+@pytest.mark.parametrize("name", WITH_CASES)
+def test_x64_widens_nothing(name):
+    for case, graph, feed, expected in prepared(name):
+        with jax.enable_x64(True):
+            fixed = shape_deciding(graph) | predicates(graph, feed)
+            actual = jax.eval_shape(
+                lambda given, graph=graph, feed=feed: list(evaluate(graph, feed | given).values()),
+                {key: value for key, value in feed.items() if key not in fixed},
+            )
+        assert list(map(describe, actual)) == list(map(describe, expected)), case.name
+
+
 @pytest.mark.parametrize("name", DISPUTED)
 def test_disputed_cases_agree_with_onnxruntime(name):
     (case,) = (case for cases in cases_by_operator().values() for case in cases if case.name == name)
@@ -113,3 +127,10 @@ def predicates(graph, feed):
             assert error.value in feed.keys() - fixed
             fixed.add(error.value)
     return fixed
+
+
+def test_the_operators_page_is_current():
+    page = PAGE.read_text()
+    if f"(onnx {onnx.__version__}," not in page:
+        pytest.skip("the page counts the node tests of another release of onnx")
+    assert page == render(), "run `python -m tests.tracer.operators_page`"

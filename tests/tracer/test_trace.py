@@ -154,3 +154,19 @@ def test_exports_match_onnxruntime(shared, name):
         assert_close(actual, expected, 0.05 if actual["logits"].dtype == np.float16 else 2e-4)
         assert actual["logits"][0, -1].argmax() == token
         start, caches = start + len(ids), [actual[port.name] for port in graph.outputs if port.name != "logits"]
+
+
+@pytest.mark.parametrize("name", ["llama-builder-fp32", "llama-mobius"])
+def test_the_gradient_of_a_decoder_equals_a_finite_difference(shared, name):
+    folder = shared / "exports" / name
+    fn, weights = trace(folder / "model.onnx")
+    feed = decoder_inputs(load_graph(folder / "model.onnx"), folder, [5, 6, 7], 0, None)
+    direction = {key: normal(*x.shape, seed=i) for i, (key, x) in enumerate(weights.items())}
+
+    @quick_jit
+    @jax.value_and_grad
+    def along_direction(step):
+        return fn(jax.tree.map(lambda w, d: w + step * d, weights, direction), feed)["logits"][0, -1, 9]
+
+    (below, _), (_, slope), (above, _) = (along_direction(step) for step in (-1e-4, 0.0, 1e-4))
+    np.testing.assert_allclose(slope, (above - below) / 2e-4, rtol=0.01)

@@ -15,6 +15,8 @@ from accel.tracer.ops.linear import accumulation
 from accel.tracer.registry import operator, wants
 from accel.tracer.values import Array, convert, widen
 
+PAST_RANKS = {"past_key": (4,), "past_value": (4,)}
+
 
 class Attended(NamedTuple):
     output: Array  # (B, N, S, H), in the queries' type
@@ -91,7 +93,7 @@ def fit_keys(mask: Array, keys: int, fill: float) -> Array:
     return jnp.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, keys - mask.shape[-1])], constant_values=fill)
 
 
-@operator(since=23, ranks={"q": (3, 4), "k": (3, 4), "v": (3, 4), "past_key": (4,), "past_value": (4,)})
+@operator(since=23, ranks={"q": (3, 4), "k": (3, 4), "v": (3, 4), **PAST_RANKS})
 def Attention(
     q: Array,
     k: Array,

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
@@ -36,7 +37,7 @@ def MatMulNBits(
         shape = (*a.shape[:-1], N)
         return jnp.zeros(shape, a.dtype) if bias is None else jnp.broadcast_to(bias, shape)
     codes = b.reshape(N, -(-K // block_size), block_size * bits // 8)
-    arrays = (None if x is None else jnp.asarray(x) for x in (a, codes, scales, zero_points, bias))
+    arrays = jax.tree.map(jnp.asarray, (a, codes, scales, zero_points, bias))
     return accel_kernels.matmul_nbits(*arrays, bits=bits, block_size=block_size, backend="xla")
 
 
@@ -60,12 +61,12 @@ def GatherBlockQuantized(
     block_size = block_size or data.shape[quantize]
     rows = checked(indices, size)
     codes = Gather(data, rows, axis=gather)
-    codes = _unpack(codes, bits) if packed else codes
+    codes = unpack_bytes(codes, bits) if packed else codes
 
     def per_code(blocks: Array, unpack: bool) -> Array:
         index = rows // block_size if gather == quantize else rows
         blocks = Gather(blocks, index if blocks.shape[gather] > 1 else index * 0, axis=gather)
-        blocks = _unpack(blocks, bits) if unpack else blocks
+        blocks = unpack_bytes(blocks, bits) if unpack else blocks
         axis = quantize if quantize < gather else quantize + indices.ndim - 1
         return blocks if gather == quantize else _spread(convert(blocks, np.float32), codes.shape, axis, block_size)
 
@@ -110,7 +111,7 @@ def QuantizeLinear(
     return cast(y, dtype, saturate)
 
 
-def _unpack(packed: Array, bits: int) -> Array:
+def unpack_bytes(packed: Array, bits: int) -> Array:
     """The fields of each byte along the last axis, low bits first."""
     fields = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & np.uint8(2**bits - 1)
     return fields.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)

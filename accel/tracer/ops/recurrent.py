@@ -8,11 +8,12 @@ from jax import lax
 
 from accel.package.graph import Node
 from accel.tracer.ops.activation import Swish
-from accel.tracer.registry import operator, wants
+from accel.tracer.registry import MICROSOFT, operator, wants
 from accel.tracer.values import Array, convert, widen
 
 
 @operator()
+@operator(domain=MICROSOFT)
 def CausalConvWithState(
     x: Array,
     weight: Array,
@@ -21,6 +22,7 @@ def CausalConvWithState(
     *,
     activation: Literal["none", "silu", "swish"] = "none",
     dilation: int = 1,
+    ndim: Literal[1] = 1,  # only in com.microsoft
 ) -> tuple[Array, Array]:
     """Depthwise over `x` (batch, channels, length). The state is the samples that the next call looks back on."""
     length, taps = x.shape[2], weight.shape[2]
@@ -33,6 +35,7 @@ def CausalConvWithState(
 
 
 @operator()
+@operator(domain=MICROSOFT)
 def LinearAttention(
     query: Array,
     key: Array,
@@ -55,13 +58,14 @@ def LinearAttention(
             raise ValueError(f"the update rule '{update_rule}' takes {'a' if needed else 'no'} {name}")
     batch, tokens, _ = query.shape
     heads = v_num_heads or kv_num_heads
+    key_heads = key.shape[2] * q_num_heads // query.shape[2]  # in com.microsoft, fewer than kv_num_heads will do
     readers = max(q_num_heads, heads)
 
     def by_token(x: Array, own: int, repeated: int) -> Array:  # (tokens, batch, repeated, size)
         x = convert(x, np.float32).reshape(batch, tokens, own, x.shape[2] // own)
         return jnp.repeat(x, repeated // own, 2).swapaxes(0, 1)
 
-    q, k, v = by_token(query, q_num_heads, readers), by_token(key, kv_num_heads, heads), by_token(value, heads, heads)
+    q, k, v = by_token(query, q_num_heads, readers), by_token(key, key_heads, heads), by_token(value, heads, heads)
     gates = None if decay is None else jnp.exp(by_token(decay, heads, heads))
     rates = None if beta is None else by_token(beta, beta.shape[2], heads)
 

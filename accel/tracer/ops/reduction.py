@@ -149,6 +149,8 @@ def TopK(x: Array, k: Static, *, axis: int = -1, largest: int = 1, sorted: int =
     def reversed_order(keys: Array) -> Array:
         return -keys if is_float(keys.dtype) else ~keys
 
+    values: Array
+    indices: Array
     if known(x):
         indices = np.argsort(widen(reversed_order(x) if largest else x), axis=-1, kind="stable")[..., :count]
         values = np.take_along_axis(x, indices, -1)

@@ -1,4 +1,4 @@
-"""The attention operators of com.microsoft, over dense caches. Axis letters are those of `attention.py`."""
+"""com.microsoft's GroupQueryAttention, over dense caches. Axis letters are those of `attention.py`."""
 
 from typing import Literal
 
@@ -6,18 +6,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel.package.graph import Node
-from accel.tracer.ops.attention import attend, fit_keys, merge_heads, per_row, positions, split_heads
-from accel.tracer.ops.indexing import Gather, TensorScatter, scatter
+from accel.tracer.ops.attention import PAST_RANKS, attend, merge_heads, per_row, positions, split_heads
+from accel.tracer.ops.casting import cast
+from accel.tracer.ops.indexing import Gather, scatter
 from accel.tracer.ops.normalization import RMSNormalization
+from accel.tracer.ops.quantized import unpack_bytes
 from accel.tracer.ops.rotary import rotate
 from accel.tracer.registry import MICROSOFT, operator, wants
-from accel.tracer.values import Array, convert, known, namespace, widen
+from accel.tracer.values import Array, convert, is_float, known, namespace, widen
 
-_PAST = {"past_key": (4,), "past_value": (4,)}
+_Quantization = Literal["NONE", "PER_TENSOR", "PER_CHANNEL"]
 _TABLES = {"cos_cache": (2,), "sin_cache": (2,)}
 
 
-@operator(domain=MICROSOFT, ranks={"query": (3,), "key": (3,), "value": (3,), **_PAST, **_TABLES})
+@operator(domain=MICROSOFT, ranks={"query": (3,), "key": (3,), "value": (3,), **PAST_RANKS, **_TABLES})
 def GroupQueryAttention(
     query: Array,
     key: Array,
@@ -31,8 +33,8 @@ def GroupQueryAttention(
     position_ids: Array = None,
     attention_bias: Array = None,
     head_sink: Array = None,
-    k_scale: None = None,
-    v_scale: None = None,
+    k_scale: Array = None,
+    v_scale: Array = None,
     q_norm_weight: Array = None,
     k_norm_weight: Array = None,
     query_seqlens: Array = None,
@@ -51,9 +53,9 @@ def GroupQueryAttention(
     q_norm_epsilon: float | None = None,
     k_norm_epsilon: float | None = None,
     qk_output: Literal[0, 1, 2] = 0,
-    k_quant_type: Literal["NONE"] = "NONE",
-    v_quant_type: Literal["NONE"] = "NONE",
-    kv_cache_bit_width: Literal[0, 16, 32] = 0,
+    k_quant_type: _Quantization = "NONE",
+    v_quant_type: _Quantization = "NONE",
+    kv_cache_bit_width: int = 0,
     node: Node,
 ) -> tuple[Array, ...]:
     """Rows are padded on the right. The present is as long as the past, or as the total if that is known and larger."""
@@ -61,10 +63,15 @@ def GroupQueryAttention(
     batch, _, queries, size = q.shape
     if (past_key is None) != (past_value is None):
         raise ValueError("past_key and past_value come together")
+    if (k_quant_type == "NONE") != (k_scale is None) or (v_quant_type == "NONE") != (v_scale is None):
+        raise ValueError("a quantised cache needs both its type and its scale")
+    nibbles = k_scale is not None and kv_cache_bit_width == 4
+    stored = (size + 1) // 2 if nibbles else size
     if past_key is None:
-        past_key = past_value = jnp.zeros((batch, kv_num_heads, 0, size), q.dtype)
-    if (*past_key.shape[:2], past_key.shape[3]) != (batch, kv_num_heads, size) or past_value.shape != past_key.shape:
-        raise ValueError(f"past_key and past_value must both be [{batch}, {kv_num_heads}, capacity, {size}]")
+        dtype = q.dtype if k_scale is None else np.uint8 if nibbles else np.int8
+        past_key = past_value = jnp.zeros((batch, kv_num_heads, 0, stored), dtype)
+    if past_key.shape != (batch, kv_num_heads, past_key.shape[2], stored) or past_value.shape != past_key.shape:
+        raise ValueError(f"past_key and past_value must both be [{batch}, {kv_num_heads}, capacity, {stored}]")
     if do_rotary and (cos_cache is None or sin_cache is None):
         raise ValueError("do_rotary needs cos_cache and sin_cache")
     lengths = convert(seqlens_k, np.int32).reshape(-1, 1) + 1  # (B, 1), after this step
@@ -100,7 +107,8 @@ def GroupQueryAttention(
         if known(lengths) and lengths.size and not 0 <= lengths.min() <= lengths.max() <= rows:
             raise IndexError(f"seqlens_k gives lengths of {lengths.ravel().tolist()}, for a cache of {rows}")
     targets = xp.where(steps < live, at - base, rows)
-    keys, values = _append(past_key, k, targets, rows), _append(past_value, v, targets, rows)
+    keys = _append(past_key, _quantize(k, k_scale, past_key.dtype), targets, rows)
+    values = _append(past_value, _quantize(v, v_scale, past_value.dtype), targets, rows)
 
     key_at, query_at = per_row(base) + positions(rows), at[:, None, :, None]
     written = key_at < per_row(lengths)  # (B, 1, 1, rows); the rest may hold NaN
@@ -113,8 +121,8 @@ def GroupQueryAttention(
         head_sink = np.zeros(num_heads, np.float32)
     result = attend(
         q,
-        keys,
-        jnp.where(written.swapaxes(2, 3), values, 0),
+        _dequantize(keys, k_scale, k),
+        jnp.where(written.swapaxes(2, 3), _dequantize(values, v_scale, v), 0),
         scale=scale or None,
         softcap=softcap,
         bias=attention_bias,
@@ -136,70 +144,6 @@ def GroupQueryAttention(
     return merge_heads(output), keys, values, scores
 
 
-@operator(domain=MICROSOFT, ranks={"query": (3, 5), "key": (3, 4, 5), "value": (3, 4), **_PAST})
-def MultiHeadAttention(
-    query: Array,
-    key: Array = None,
-    value: Array = None,
-    bias: Array = None,
-    key_padding_mask: Array = None,
-    attention_bias: Array = None,
-    past_key: Array = None,
-    past_value: Array = None,
-    past_sequence_length: Array = None,
-    cache_indirection: None = None,
-    *,
-    num_heads: int,
-    mask_filter_value: float = -10000.0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
-    node: Node,
-) -> tuple[Array, ...]:
-    """With `past_sequence_length` the past is a buffer, filled up to there."""
-    projected = key is not None and key.ndim == 4  # a cross-attention cache, which has its bias already
-    if query.ndim == 5:  # (B, S, N, 3, H)
-        q, k, v = jnp.unstack(query.swapaxes(1, 2), axis=3)
-    elif key.ndim == 5:  # (B, T, N, 2, H)
-        q, k, v = split_heads(query, num_heads), *jnp.unstack(key.swapaxes(1, 2), axis=3)
-    else:
-        q, k, v = (x if x.ndim == 4 else split_heads(x, num_heads) for x in (query, key, value))
-    if bias is not None:
-        width = num_heads * q.shape[3]
-        for_q, for_k, for_v = (part.reshape(num_heads, 1, -1) for part in jnp.split(bias, [width, 2 * width]))
-        q, k, v = (q + for_q, k, v) if projected else (q + for_q, k + for_k, v + for_v)
-
-    offset, keep = 0, None
-    if past_key is not None and past_sequence_length is not None:
-        offset = convert(past_sequence_length, np.int32).reshape(())
-        starts = namespace(offset).broadcast_to(offset, q.shape[:1])
-        keep = positions(past_key.shape[2]) < offset + k.shape[2]
-        k, v = TensorScatter(past_key, k, starts), TensorScatter(past_value, v, starts)
-    elif past_key is not None:
-        offset = past_key.shape[2]
-        k, v = jnp.concatenate([past_key, k], 2), jnp.concatenate([past_value, v], 2)
-    values = v if keep is None else jnp.where(keep[:, None], v, 0)  # unwritten rows may hold NaN
-
-    queries, keys = q.shape[2], k.shape[2]
-    added = None if attention_bias is None else fit_keys(widen(attention_bias), keys, 0)
-    if key_padding_mask is not None:
-        penalty = jnp.where(_unpadded(key_padding_mask, q.shape[0], keys), 0, np.float32(mask_filter_value))
-        added = penalty if added is None else added + penalty
-    if unidirectional and queries > 1:
-        causal = positions(keys) <= positions(queries)[:, None] + offset
-        keep = causal if keep is None else keep & causal
-    result = attend(q, k, values, scale=scale or None, bias=added, keep=keep)
-    return merge_heads(result.output), k, v, convert(result.masked, q.dtype) if wants(node, 3) else None
-
-
-def _unpadded(mask: Array, batch: int, keys: int) -> Array:
-    """A `key_padding_mask` in any of its forms as booleans (B, 1, 1 or S, T)."""
-    if mask.ndim > 1:
-        return fit_keys(mask > 0, keys, False).reshape(batch, 1, -1, keys)
-    if mask.size not in (batch, 3 * batch + 2):  # lengths, which offsets for packed kernels may follow
-        raise ValueError(f"a key_padding_mask of {mask.size} values does not suit a batch of {batch}")
-    return positions(keys) < per_row(mask[:batch])
-
-
 def _unpack(query: Array, key: Array, value: Array, heads: int, kv_heads: int) -> tuple[Array, ...]:
     if key is None:
         return tuple(jnp.split(split_heads(query, heads + 2 * kv_heads), [heads, heads + kv_heads], 1))
@@ -213,6 +157,32 @@ def _append(past: Array, new: Array, targets: Array, rows: int) -> Array:
         return cache
     where = (positions(past.shape[0])[:, None], slice(None), targets)
     return scatter(jnp.asarray(cache), where, new.transpose(0, 2, 1, 3))
+
+
+def _quantize(x: Array, scale: Array, dtype: np.dtype) -> Array:
+    """`x` as a cache of `dtype` holds it. A uint8 is two channels of 4 bits, each offset by 8, the first one low."""
+    if scale is None:
+        return x
+    x = jnp.divide(widen(x), _per_channel(scale, x))
+    if is_float(dtype):
+        return cast(x, dtype)
+    x = jnp.rint(x)
+    if dtype != np.uint8:
+        return convert(jnp.clip(x, -128, 127), dtype)
+    codes = convert(jnp.pad(jnp.clip(x, -8, 7), [(0, 0)] * 3 + [(0, x.shape[3] % 2)]) + 8, np.uint8)
+    return codes[..., ::2] | (codes[..., 1::2] << 4)
+
+
+def _dequantize(cache: Array, scale: Array, like: Array) -> Array:
+    if scale is None:
+        return cache
+    if cache.dtype == np.uint8:
+        cache = convert(unpack_bytes(cache, 4)[..., : like.shape[3]], np.int8) - 8
+    return convert(convert(cache, np.float32) * _per_channel(scale, like), like.dtype)
+
+
+def _per_channel(scale: Array, like: Array) -> Array:
+    return scale.reshape(() if scale.size == 1 else (like.shape[1], 1, like.shape[3]))
 
 
 def _evicted(lengths: Array, capacity: int, window: int) -> Array:
