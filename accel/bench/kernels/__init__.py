@@ -1,0 +1,1 @@
+"""The microbenchmarks behind `accel bench kernels`."""

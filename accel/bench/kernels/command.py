@@ -1,0 +1,186 @@
+"""The modes of `accel bench kernels`: list, time, static and tune."""
+
+import dataclasses
+import datetime
+import functools
+import importlib.metadata
+import logging
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import jax
+import msgspec
+
+from accel.bench.generate import hardware
+from accel.bench.kernels import measure, report, roofline, shapes
+from accel.bench.kernels.entrants import function_of
+from accel.bench.kernels.peers import PEERS
+from accel.bench.kernels.problem import Shape
+from accel.bench.kernels.report import Report, Row
+from accel.bench.kernels.timing import Timer
+from accel.errors import RequestError, UnsupportedError
+from accel_kernels import settings
+from accel_kernels.backend import TARGETS, compile_for, on_cpu, resolve, target
+
+logger = logging.getLogger(__name__)
+
+
+def _versions() -> dict[str, str]:
+    installed = {}
+    for name in ("jax", "triton", "torch", "flashinfer-python"):
+        for found in importlib.metadata.distributions(name=name):
+            installed.setdefault(name, found.version)
+    return installed
+
+
+def _context(**more: Any) -> dict[str, Any]:
+    return {"date": datetime.date.today().isoformat(), "versions": _versions(), **more}
+
+
+def _deadline(seconds: float | None) -> Callable[[], bool]:
+    end = monotonic() + (math.inf if seconds is None else seconds)
+    return lambda: monotonic() < end
+
+
+def _trial(label: str, shape: Shape) -> measure.Trial:
+    try:
+        return measure.Trial(shape)
+    except (ValueError, jax.errors.JaxRuntimeError) as error:  # a size that a kernel refuses, or too little memory
+        raise RequestError(f"--shape {label}: {str(error).splitlines()[0]}") from None
+
+
+def listing(specs: Sequence[str]) -> str:
+    """The shapes that `specs` stand for; or with none, every sweep, model and field."""
+    if specs:
+        return "\n".join(shapes.expand(specs, "float32"))
+    sweeps = [f"{name}:" + "".join(f"\n  {spec}" for spec in own) for name, own in shapes.config()["sweeps"].items()]
+    fields = [f"  {kernel}: {', '.join(kind.__struct_fields__)}" for kernel, kind in shapes.KERNELS.items()]
+    return "\n".join([*sweeps, "", f"models: {', '.join(shapes.config()['models'])}", "fields:", *fields])
+
+
+def time(
+    specs: Sequence[str],
+    names: Sequence[str],
+    repeats: int,
+    seconds: float | None,
+    host_clock: bool,
+    output: Path | None,
+    plot: Path | None,
+) -> Report:
+    in_time = _deadline(seconds)
+    chosen = shapes.expand(specs or ["cpu" if on_cpu() else "gpu"], "float32" if on_cpu() else "bfloat16")
+    measure.check_names(names, list(chosen.values()))
+    if plot is not None:
+        roofline.check(plot)
+
+    timer = Timer(repeats, host_clock)
+    bandwidth = timer.bandwidth()
+    rates = {dtype: timer.arithmetic(dtype) for dtype in {shape.dtype for shape in chosen.values() if shape.flops()}}
+    clock = "host" if timer.host_clock else "device"
+    context = _context(device=hardware(), clock=clock, peak_bytes_per_second=bandwidth, peak_flops_per_second=rates)
+    peaks = [
+        f"{bandwidth / 1e9:,.0f} GB/s",
+        *(f"{rate / 1e12:.3g} TFLOP/s in {dtype}" for dtype, rate in rates.items()),
+    ]
+    caption = (
+        f"{context['device']}; jax {jax.__version__}; {clock} clock, cold cache. Measured peaks: {', '.join(peaks)}."
+    )
+    result = Report(context, report.TIMES, caption)
+    result.save(output)
+
+    for number, (label, shape) in enumerate(chosen.items(), 1):
+        trial = None  # frees the last shape's arrays before this one's are made
+        if in_time():
+            logger.info("[%d/%d] %s", number, len(chosen), label)
+            trial = _trial(label, shape)
+        for name in measure.entrants(names, shape):
+            outcome = trial.enter(name, timer) if trial else measure.Outcome("skipped", "--seconds ran out")
+            result.rows.append(_timing_row(label, shape, name, outcome, bandwidth, rates.get(shape.dtype, math.inf)))
+            result.failed |= outcome.status in ("wrong", "failed") and name not in PEERS
+        result.save(output)
+    if plot is not None:
+        roofline.draw(result, plot)
+    return result
+
+
+def _timing_row(label: str, shape: Shape, name: str, outcome: measure.Outcome, bandwidth: float, rate: float) -> Row:
+    row: Row = {"shape": label, "kernel": shape.kernel, "dtype": shape.dtype, "fields": msgspec.to_builtins(shape)}
+    row |= {"impl": name, "status": outcome.status, "note": outcome.note, "error_share": outcome.error}
+    row |= {"bytes": shape.bytes(), "flops": shape.flops()}
+    if timing := outcome.timing:
+        floor, bound = max((row["bytes"] / bandwidth, "memory"), (row["flops"] / rate, "arithmetic"))
+        row |= {"seconds": timing.median, "seconds_p20": timing.low, "seconds_p80": timing.high}
+        row |= {"repeats": timing.repeats, "launches": timing.launches}
+        row |= {"share_of_peak": floor / timing.median, "bound": bound}
+    return row
+
+
+def static(specs: Sequence[str], names: Sequence[str], archs: Sequence[int], output: Path | None) -> Report:
+    chosen, names = shapes.expand(specs or ["static"], "bfloat16"), names or ["triton"]
+    if unknown := [arch for arch in archs if arch not in TARGETS]:
+        raise RequestError(f"--arch {unknown[0]}: expected one of {', '.join(map(str, TARGETS))}")
+    if len(names) > 1 or not (names[0] == "triton" or ":" in names[0]):
+        raise RequestError("--static takes one --impl: triton or MODULE:FUNCTION")
+    with compile_for(archs[0]):
+        measure.check_names(names, list(chosen.values()))
+    from accel_kernels.static import analyse
+
+    context = _context(impl=names[0])
+    caption = f"Compiled by triton {context['versions']['triton']} and read from the machine code; nothing was run."
+    result = Report(context, report.RESOURCES, caption)
+    for number, (label, shape) in enumerate(chosen.items(), 1):
+        logger.info("[%d/%d] %s", number, len(chosen), label)
+        for arch in archs:
+            try:
+                with compile_for(arch):
+                    problem = jax.eval_shape(shape.problem, jax.random.key(0))
+                solve = functools.partial(type(problem).solve, function=function_of(names[0], shape))
+                launches = analyse(solve, problem, arch=arch)
+            except Exception as error:  # a size that the kernel refuses, or a user's kernel that does not compile
+                raise RequestError(f"{names[0]} on {label} for sm_{arch}: {type(error).__name__}: {error}") from None
+            if not launches:
+                raise RequestError(f"--impl {names[0]} makes no call of accel_kernels.launch.launch to report on")
+            for found in launches:
+                tiles = {"settings_of": found.settings and found.settings.kernel}
+                tiles |= {"settings": found.settings and dict(found.settings.values)}  # type: ignore[dict-item]
+                result.rows.append({"shape": label} | dataclasses.asdict(found) | tiles)
+                result.failed |= not found.programs_per_multiprocessor
+        result.save(output)
+    return result
+
+
+def tune(specs: Sequence[str], repeats: int, seconds: float | None, host_clock: bool, output: Path | None) -> Report:
+    in_time, chosen = _deadline(seconds), shapes.expand(specs or ["tune"], "bfloat16")
+    if resolve("auto") != "triton":
+        raise UnsupportedError("--tune times Triton kernels, which needs an NVIDIA GPU; --static works without one")
+    from accel.bench.kernels import tuning
+
+    timer, table = Timer(repeats, host_clock), settings.user_table()
+    context = _context(device=target().name, table=str(table))
+    result = Report(context, report.TUNED, f"{target().name}; settings are saved in {table}.")
+    classes = tuning.shape_classes(chosen)
+    for number, (start, labels) in enumerate(classes.items(), 1):
+        if not in_time():
+            logger.warning("--seconds ran out; %d shape classes keep their settings", len(classes) - number + 1)
+            break
+        logger.info("[%d/%d] %s %s", number, len(classes), start.kernel, dict(start.shape))
+        trials = {chosen[label]: _trial(label, chosen[label]) for label in labels}
+
+        def clock(shape: Shape, trials: dict[Shape, measure.Trial] = trials) -> float | None:
+            outcome = trials[shape].enter("triton", timer)
+            if outcome.timing is None:
+                logger.info("  a candidate %s: %s", "is wrong" if outcome.status == "wrong" else "failed", outcome.note)
+            return outcome.timing and outcome.timing.median
+
+        if (found := tuning.search(start, list(trials), clock, in_time)) is None:
+            logger.error("%s fails with its present settings on one of %s", start.kernel, ", ".join(labels))
+            result.failed = True
+            continue
+        entry, before, after = found
+        settings.save([entry])
+        result.rows.append(entry | {"shapes": labels, "seconds_before": before, "seconds": after})
+        result.save(output)
+    return result
