@@ -12,7 +12,7 @@ from accel.package.flow import Edges, Flow, past_to_present
 from accel.package.graph import Dim, Node, Port
 from accel.package.roles import is_float, is_integer
 
-_SAME_AXES: Edges = {"Identity": (0,), "Cast": (0,), "Slice": (0,), "SequenceConstruct": None}
+_SAME_AXES: Edges = {"Identity": (0,), "Cast": (0,), "Slice": (0,)}
 _SCATTERS = ("TensorScatter", "ScatterND", "ScatterElements")
 
 
@@ -114,7 +114,7 @@ def describe(
 def _writer(flow: Flow, port: Port) -> Node | None:
     """The node that adds the new tokens to a cache."""
     for node, index in flow.uses(port.name, _SAME_AXES):
-        appends = index in past_to_present(node) or node.op in ("Concat", "ConcatFromSequence")
+        appends = index in past_to_present(node) or node.op == "Concat"
         if appends or (node.op in _SCATTERS and index == 0):
             return node
     return None

@@ -15,7 +15,7 @@ from accel.package.graph import Graph, Port
 from accel.package.inputs import filled
 from accel.package.manifest import Builtin, Invoke, Onnx, Workflow, walk
 from accel.package.package import Package
-from accel.package.splice import joined, with_branch_taken
+from accel.package.splice import joined, with_branch_taken, with_plain_concats
 
 _ATTENTION = ("full_attention", "sliding_attention", "multi_latent_attention")
 _ROLES = {"token_ids": "tokens", "attention_mask": "mask", "position_ids": "positions", "logits": "logits"}
@@ -44,6 +44,7 @@ def find_decoder(package: Package) -> Decoder:
     component = _component(package)
     graph, embedding, values = _assembled(package, component)
     graph, constants = _without_first_call(graph)
+    graph = with_plain_concats(graph)
     flow = Flow(graph)
     caches.check_wiring(flow)
     ports, declared = _declared(package, component)

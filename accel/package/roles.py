@@ -16,8 +16,7 @@ from accel.package.graph import Port
 _FEWEST_POSITIONS = 8  # a shorter table is of segments or modalities
 _LOOKUPS = {"Gather": (1,), "GatherBlockQuantized": (1,)}
 _AS_INDEX: Edges = {**LAYOUT, "Add": None, "Clip": (0,), "Max": None, "Min": None, "Where": (1, 2)}
-_JOINS = ("Concat", "SequenceConstruct", "ConcatFromSequence")
-_AS_ANGLE: Edges = {**LAYOUT, **dict.fromkeys(("Mul", "Div", "MatMul", "Einsum", *_JOINS))}
+_AS_ANGLE: Edges = {**LAYOUT, **dict.fromkeys(("Mul", "Div", "MatMul", "Einsum", "Concat"))}
 _AS_FLAG: Edges = {**LAYOUT, "Mul": None, "Add": None, "Gather": (0,), "GatherND": (0,), "Concat": None}
 _COUNTS = {"ReduceSum": (0,), "CumSum": (0,)}
 _MASKS = {"Sub": (1,), "Equal": (0, 1), "Where": (0,), "Not": (0,), "And": (0, 1), "MultiHeadAttention": (4,)}

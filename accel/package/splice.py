@@ -1,4 +1,4 @@
-"""Two rewrites that turn the graphs of an export into one flat decoder. Neither copies a weight."""
+"""Rewrites that turn the graphs of an export into one flat decoder. None copies a weight."""
 
 from __future__ import annotations
 
@@ -54,6 +54,21 @@ def with_branch_taken(graph: Graph, choice: Node, branch: Graph) -> Graph:
         nodes=(*graph.nodes[:index], *flat.nodes, *copies, *graph.nodes[index + 1 :]),
         initializers={**graph.initializers, **flat.initializers},
     )
+
+
+def with_plain_concats(graph: Graph) -> Graph:
+    """`graph` with `Concat` wherever it builds a sequence only to concatenate it, as exported `torch.cat` may."""
+    built = {node.outputs[0]: node for node in graph.nodes if (node.domain, node.op) == ("", "SequenceConstruct")}
+
+    def plain(node: Node) -> Node:
+        source = built.get(node.inputs[0]) if node.op == "ConcatFromSequence" and node.inputs else None
+        if source is None or node.attributes.keys() - {"new_axis"} != {"axis"} or node.attributes.get("new_axis"):
+            return node
+        return replace(node, op="Concat", inputs=source.inputs, attributes={"axis": node.attributes["axis"]})
+
+    nodes = [plain(node) for node in graph.nodes]
+    unread = built.keys() - {name for node in nodes for name in node.reads} - {port.name for port in graph.outputs}
+    return replace(graph, nodes=tuple(node for node in nodes if node.outputs[0] not in unread))
 
 
 def renamed(graph: Graph, rename: Callable[[str], str]) -> Graph:
