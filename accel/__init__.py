@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from accel.api.params import SamplingParams
     from accel.api.trace import trace
     from accel.api.workflow import Workflow
+    from accel.text.constraint import StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -21,6 +22,7 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "UnsupportedError",
     "Workflow",
     "trace",
@@ -33,6 +35,7 @@ _MODULES = {
     "Logprob": "api.outputs",
     "RequestOutput": "api.outputs",
     "SamplingParams": "api.params",
+    "StructuredOutputsParams": "text.constraint",
     "Workflow": "api.workflow",
     "trace": "api.trace",
 }

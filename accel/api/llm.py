@@ -82,6 +82,7 @@ class LLM:
         )
         machine.keep_compiled_programs()
         machine.warn_of_unused_gpu()
+        self._options = options
         self._package = package = loading.open_model(model, file, revision)
         self._decoder = decoder = find_decoder(package)
         text_folder = package.text_folder if tokenizer is None else loading.tokenizer_folder(tokenizer)
@@ -208,6 +209,18 @@ class LLM:
                 yield result
             while refused:
                 yield refused.popleft()
+
+    def score(self, pairs: Any, **options: Any) -> Any:
+        """The log-likelihood of each (context, continuation) pair, either side text or ids. See docs/evaluation.md."""
+        from accel.api.scoring import score
+
+        return score(self, pairs, **options)
+
+    def sequence(self, *arguments: Any, **options: Any) -> Any:
+        """A handle on one sequence in the engine's pool, for stepwise use. See docs/sequences.md."""
+        from accel.api.sequences import open_sequence
+
+        return open_sequence(self, *arguments, **options)
 
     def _generate(
         self, prompts: list[Any], params: Any, use_tqdm: bool, add_special_tokens: bool

@@ -10,6 +10,7 @@ from numbers import Integral, Real
 from typing import Any, Self
 
 from accel.errors import RequestError, UnsupportedError
+from accel.text.constraint import StructuredOutputsParams
 
 
 @dataclass(kw_only=True)
@@ -35,6 +36,7 @@ class SamplingParams:
     logprobs: int | None = None  # alternatives to report beside each token
     detokenize: bool = True
     skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __new__(cls, **options: Any) -> Self:
         refuse_options("SamplingParams", options.keys() - {field.name for field in fields(cls)})
@@ -71,6 +73,12 @@ class SamplingParams:
             check_number("each of stop_token_ids", token, 0, integer=True)
         if self.logit_bias is not None:
             self.logit_bias = _checked_bias(self.logit_bias)
+        if isinstance(self.structured_outputs, Mapping):
+            self.structured_outputs = StructuredOutputsParams(**self.structured_outputs)
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise RequestError(
+                f"structured_outputs must be StructuredOutputsParams, not {self.structured_outputs!r:.60}"
+            )
 
     def clone(self) -> SamplingParams:
         return copy.deepcopy(self)

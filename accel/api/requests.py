@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from accel.engine import Engine, Request
 from accel.engine.settings import MAX_LOGIT_BIAS, MAX_LOGPROBS
 from accel.errors import RequestError, UnsupportedError
 from accel.text import Tokenizer
+from accel.text.constraint import Constraint
 from accel.workflow.served import MAX_STOP_IDS
 
 GREEDY = {"temperature": 0.0, "top_k": 1, "top_p": 1.0, "min_p": 0.0}
@@ -46,11 +48,12 @@ def token_array(ids: Any, vocab_size: int, what: str = "the prompt") -> np.ndarr
 def check_fit(engine: Engine, prompt_len: int, limit: int) -> None:
     """Refuses a request that would need more pages than a pool has, even with the pool to itself."""
     sizes = engine.sizes
-    for window, pages in zip(sizes.windows, sizes.pages, strict=True):
-        if (needed := sizes.pages_needed(window, limit)) > pages:
+    for window, pages, pinned in zip(sizes.windows, sizes.pages, engine.pinned, strict=True):
+        if (needed := sizes.pages_needed(window, limit)) > pages - pinned:
+            held = f", of which open sequences hold {pinned}" if pinned else ""
             raise RequestError(
                 f"{prompt_len} prompt tokens and the output after them need {needed} pages of {sizes.page_size} "
-                f"tokens, but the pool has {pages}; raise num_pages or lower max_tokens"
+                f"tokens, but the pool has {pages}{held}; raise num_pages or lower max_tokens"
             )
 
 
@@ -83,9 +86,33 @@ class RequestMaker:
     def max_tokens(self, prompt_len: int, params: SamplingParams) -> int:
         """Output ends at the context limit and, if no length was asked for, also where the pool would."""
         room = self.engine.model.max_len - prompt_len
-        tokens = min(room, params.max_tokens or max(self.engine.sizes.width + 1 - prompt_len, 1))
+        tokens = min(room, params.max_tokens or max(self._pool_tokens() + 1 - prompt_len, 1))
         check_fit(self.engine, prompt_len, prompt_len + tokens - 1)
         return tokens
+
+    def _pool_tokens(self) -> int:
+        sizes = self.engine.sizes
+        free = [
+            (window, n - pinned)
+            for window, n, pinned in zip(sizes.windows, sizes.pages, self.engine.pinned, strict=True)
+        ]
+        return min(
+            [sizes.width, *(n * sizes.page_size for window, n in free if n < sizes.pages_needed(window, sizes.width))]
+        )
+
+    def constraint(self, params: SamplingParams) -> Constraint | None:
+        if params.structured_outputs is None:
+            return None
+        if params.ignore_eos or not self.eos_ids:
+            raise RequestError("structured_outputs needs an end-of-sequence token, and ignore_eos=False")
+        return self._compiler.compile(params.structured_outputs)
+
+    @cached_property
+    def _compiler(self) -> Any:
+        from accel.text.structured import ConstraintCompiler  # slow to import
+
+        tokenizer = self.need_tokenizer("structured_outputs")
+        return ConstraintCompiler(tokenizer, self.engine.model.vocab_size, self.eos_ids)
 
     def stop_ids(self, params: SamplingParams) -> list[int]:
         return list(dict.fromkeys([*(() if params.ignore_eos else self.eos_ids), *(params.stop_token_ids or ())]))
@@ -108,6 +135,7 @@ class RequestMaker:
                 raise RequestError(f"{count} {what} were asked for, and the most is {most}")
         if params.stop:
             self.need_tokenizer("stop strings")
+        self.constraint(params)
 
         unmet = [name for name in ("stop_token_ids", "ignore_eos") if getattr(params, name) and eos is None]
         if params.temperature:
@@ -150,6 +178,7 @@ class RequestMaker:
                 presence_penalty=params.presence_penalty,
                 frequency_penalty=params.frequency_penalty,
                 logit_bias=params.logit_bias or {},
+                constraint=self.constraint(params),
                 watched=bool(params.stop),
             )
 

@@ -18,6 +18,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 import accel_kernels as kernels
 from accel.decoder.attention_call import DOMAIN, AttentionSpec, Operands, is_attention
+from accel.decoder.fuse import is_linear
 from accel.decoder.layers import Repeat, is_repeat
 from accel.decoder.shard import AXIS
 from accel.decoder.values import apply_to_reads
@@ -45,7 +46,8 @@ class Pass:
     deterministic: bool = False
     pools: list[kernels.KVPool] = field(default_factory=list)
     batches: Sequence[kernels.RaggedBatch] = ()
-    exact: frozenset[str] = frozenset()  # products whose float32 sums are not rounded to the graph's type
+    logits: str = ""  # the one product whose float32 sums are not rounded to the graph's type
+    embeddings: jax.Array | None = None
 
 
 def run_nodes(state: Pass, nodes: Iterable[Node]) -> None:
@@ -55,6 +57,8 @@ def run_nodes(state: Pass, nodes: Iterable[Node]) -> None:
         else:
             with jax.named_scope(node.name or node.op):
                 outputs = _with_layer_weights(state, node, [state.values[name] for name in node.reads])
+        if is_linear(node):  # cut outside any switch over the layers, so that the cut is compiled once
+            outputs = jnp.split(outputs[0], np.cumsum(node.attributes["widths"])[:-1].tolist(), axis=-1)
         state.values.update(zip(node.outputs, outputs, strict=True))
         if node.op == "Position" or not state.mapped.isdisjoint(node.reads):
             state.mapped.update(filter(None, node.outputs))
@@ -76,12 +80,15 @@ def _run_node(state: Pass, node: Node, reads: list[Any]) -> list[Any]:
     inputs, attributes = [scope.get(name) for name in node.inputs], node.attributes
     if is_attention(node):
         return [_attention(state, node, Operands(*inputs))]
-    if node.domain == DOMAIN and node.op == "Linear":
-        return _linear(*inputs, attributes["widths"], exact=not state.exact.isdisjoint(node.outputs))
+    if is_linear(node):
+        return [_linear(*inputs, exact=state.logits in node.outputs)]
     if node.domain == DOMAIN and node.op == "Embed":
         ids, table = inputs
         rows = jnp.take(table, ids, attributes["axis"], mode="wrap")
-        return [(jnp.moveaxis(rows, 0, -1) if attributes["axis"] else rows).astype(attributes["dtype"])]
+        rows = (jnp.moveaxis(rows, 0, -1) if attributes["axis"] else rows).astype(attributes["dtype"])
+        if state.embeddings is not None and attributes["of_tokens"]:
+            rows = jnp.where(ids[..., None] < 0, state.embeddings.reshape(rows.shape).astype(rows.dtype), rows)
+        return [rows]
     if node.domain == DOMAIN and node.op == "Position":
         positions = (state.positions + attributes["offset"]).reshape(-1, *attributes["shape"])
         return [positions.astype(jax.dtypes.canonicalize_dtype(attributes["dtype"]))]
@@ -98,14 +105,14 @@ def _run_node(state: Pass, node: Node, reads: list[Any]) -> list[Any]:
     return jax.vmap(one_token)(*(scope[name] for name in mapped))
 
 
-def _linear(x: jax.Array, matrix: jax.Array, bias: jax.Array | None, widths: tuple[int, ...], exact: bool) -> list[Any]:
+def _linear(x: jax.Array, matrix: jax.Array, bias: jax.Array | None, exact: bool) -> jax.Array:
     # A GPU sums 16-bit products in float32 whatever type it returns. XLA:CPU is fast only when asked for float32.
     result = jnp.float32 if exact or on_cpu() else matrix.dtype
     precision = lax.Precision.HIGHEST if matrix.dtype == jnp.float32 else None
     rows = x.reshape(-1, x.shape[-1]).astype(matrix.dtype)
     y = jnp.dot(rows, matrix, precision=precision, preferred_element_type=result)
     y = (y if bias is None else y + bias).astype(jnp.float32 if exact else x.dtype)
-    return jnp.split(y.reshape(*x.shape[:-1], -1), np.cumsum(widths)[:-1].tolist(), axis=-1)
+    return y.reshape(*x.shape[:-1], -1)
 
 
 def _is_plain_quantised(state: Pass, node: Node) -> bool:
@@ -180,14 +187,25 @@ def _append_and_attend(
 
 
 def _repeat(state: Pass, loop: Repeat) -> list[Any]:
+    attention, *rest = loop.body
+    (attended,) = attention.outputs
+
     def turn(layer: jax.Array, carry: tuple[dict[str, Any], list[kernels.KVPool]]) -> Any:
         values = state.values | carry[0]
         values |= {name: state.values[stack][layer] for name, stack in loop.stacked.items()}
         values |= {name: Choice(layer, tuple(state.values[x] for x in names)) for name, names in loop.chosen.items()}
         inner = replace(state, values=values, mapped=set(state.mapped), pools=list(carry[1]))
-        run_nodes(inner, loop.body)
-        return {name: values[produced] for name, produced in loop.carried.items()}, inner.pools
+        run_nodes(inner, [attention])
 
+        def finish() -> dict[str, Any]:
+            run_nodes(inner, rest)
+            return {name: values[produced] for name, produced in loop.carried.items()}
+
+        unchanged = {name: values[name] for name in loop.carried}
+        return lax.cond(layer < loop.count - 1, finish, lambda: unchanged) | {attended: values[attended]}, inner.pools
+
+    query = state.values[attention.inputs[0]]
     start = {name: state.values[name] for name in loop.carried}
+    start[attended] = jnp.zeros((len(query), *attention.attributes["shape"]), query.dtype)
     carried, state.pools = lax.fori_loop(0, loop.count, turn, (start, state.pools))
     return [carried[name] for name in loop.results]

@@ -47,6 +47,8 @@ def find_matrices(program: Program) -> Program:
     by_transpose = {matrix.transpose_of: name for name, matrix in added.items()}
     names = {matrix: name for name, matrix in added.items()}
 
+    first_lookup = iter([True])  # the token embedding, which a caller's own embeddings may replace
+
     def as_embed(node: Node) -> Node:
         table = program.weights.get(node.inputs[0]) if node.op == "Gather" else None
         ids = program.shapes.get(node.inputs[1]) if table else None
@@ -55,7 +57,7 @@ def find_matrices(program: Program) -> Program:
         if node.attributes.get("axis", 0) != 0 or not ids.from_tokens:
             return node
         tied = by_transpose.get(table) or (table.transpose_of and names.get(table.transpose_of))
-        attributes = {"axis": 1 if tied else 0, "dtype": table.dtype}
+        attributes = {"axis": 1 if tied else 0, "dtype": table.dtype, "of_tokens": next(first_lookup, False)}
         return Node("Embed", (node.inputs[1], tied or node.inputs[0]), node.outputs, attributes, DOMAIN, 1, node.name)
 
     return _absorb_into_linears(program.rewritten(map(as_embed, nodes), added))

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from accel.decoder.program import Program, Weight, joined
 from accel.decoder.values import fingerprint
 from accel.package.graph import Graph, Node
 
-SHORTEST_RUN = 3
+SHORTEST_RUN = 3  # attention calls; with fewer, no second layer shows what is carried
 STACK_LIMIT = 1 << 14  # elements; slicing a larger weight out of a stack would copy it on every step
 
 Layer = tuple[Node, ...]  # from one attention call up to the next
@@ -25,32 +25,42 @@ Layer = tuple[Node, ...]  # from one attention call up to the next
 
 @dataclass(frozen=True)
 class Repeat:
-    """`count` layers, written under the names of the first."""
+    """`count` attention calls and the layers between them, written under the names of the first.
+
+    The last turn stops after its attention: what follows a model's last attention is needed for few of the rows.
+    """
 
     body: Layer
     count: int
     carried: dict[str, str]  # a value that the body reads -> the value of the turn before that takes its place
     stacked: dict[str, str]  # a small weight -> the stack of it over the layers
     chosen: dict[str, tuple[str, ...]]  # a large weight -> its counterpart in each layer
-    results: tuple[str, ...]  # for each output of the node, the key in `carried` that ends as it
+    results: tuple[str, ...]  # the node's outputs: keys of `carried`, and the attention's output
+
+
+def is_repeat(node: Node) -> bool:
+    return node.domain == DOMAIN and node.op == "Repeat"
 
 
 def roll_layers(program: Program) -> Program:
     starts = [index for index, node in enumerate(program.nodes) if is_attention(node)]
-    layers = [program.nodes[start:end] for start, end in pairwise(starts)]
+    layers = [program.nodes[start:end] for start, end in pairwise([*starts, len(program.nodes)])]
     forms = [_form(program, layer) for layer in layers]
-    links = [_links(program, *pair) for pair in pairwise(layers)]
     nodes: list[Node] = list(program.nodes[: starts[0]])
     added: dict[str, Weight] = {}
     first = 0
     while first < len(layers):
-        end = first + 1
-        while end < len(layers) and forms[end] == forms[first] and links[end - 1] == links[first]:
-            end += 1
-        rolled = _roll(program, layers[first:end], program.nodes[starts[end] :], added)
-        nodes += layers[first] if rolled is None else [rolled]
-        first = first + 1 if rolled is None else end
-    return program.rewritten([*nodes, *program.nodes[starts[-1] :]], added)
+        # The run is the whole layers from `first` to `last`, and the attention that begins `last`.
+        rolled, last = None, first
+        while last + 1 < len(layers) and forms[last] == forms[first] and forms[last + 1][0] == forms[first][0]:
+            last += 1
+        while last - first + 1 >= SHORTEST_RUN and not rolled:
+            rest = program.nodes[starts[last] + 1 :]
+            rolled = _roll(program, [*layers[first:last], layers[last][:1]], rest, added)
+            last -= not rolled
+        nodes += [rolled, *layers[last][1:]] if rolled else layers[first]
+        first = last + 1 if rolled else first + 1
+    return program.rewritten(nodes, added)
 
 
 def _made(layer: Layer) -> list[str]:
@@ -63,8 +73,8 @@ def _taken(layer: Layer) -> list[str]:
     return [name for node in layer for name in node.inputs if name and name not in made]
 
 
-def _form(program: Program, layer: Layer) -> Hashable:
-    """Equal for layers that differ only in their weights and in what they are given."""
+def _form(program: Program, layer: Layer) -> list[Hashable]:
+    """Node by node, equal for layers that differ only in their weights and in what they are given."""
     made = {name: index for index, name in enumerate(_made(layer))}
     taken = {name: index for index, name in enumerate(dict.fromkeys(_taken(layer)))}
 
@@ -82,53 +92,39 @@ def _form(program: Program, layer: Layer) -> Hashable:
             return node  # subgraphs capture by name, so such a layer is like no other
         return tuple((key, fingerprint(value)) for key, value in sorted(node.attributes.items()))
 
-    return tuple(
-        (node.op, node.domain, attributes(node), tuple(map(describe, node.inputs + node.outputs))) for node in layer
-    )
-
-
-def _links(program: Program, before: Layer, after: Layer) -> list[int | str | None]:
-    """For each read of `after`: which value of `before` it is, or its name if it comes from further back."""
-    made = {name: index for index, name in enumerate(_made(before))}
-    given = (name for name in _taken(after) if name not in program.constants)
-    return [None if name in program.weights else made.get(name, name) for name in given]
+    return [(n.op, n.domain, attributes(n), tuple(map(describe, n.inputs + n.outputs))) for n in layer]
 
 
 def _roll(program: Program, layers: list[Layer], rest: Layer, added: dict[str, Weight]) -> Node | None:
-    if len(layers) < SHORTEST_RUN:
-        return None
-    made = _made(layers[0])
+    """One node for `layers`, of which the last is an attention call alone. None if they are not wired alike."""
+    body, made = layers[0], [_made(layer) for layer in layers]
     carried, stacked, chosen, stacks = {}, {}, {}, {}
-    for names in zip(*map(_taken, layers), strict=True):
-        name = names[0]
-        if len(set(names)) == 1 or name in program.constants:
+    results = {made[-1][0]: made[0][0]}
+    for uses in zip_longest(*map(_taken, layers)):
+        name, *later = names = tuple(filter(None, uses))
+        if name in program.constants or (name in program.weights and len(set(names)) == 1):
             continue
         if name in program.weights:
             parts = [program.weights[name] for name in names]
-            if math.prod(parts[0].shape) > STACK_LIMIT:
-                if name in layers[0][0].inputs:  # attention under a switch would copy the pool
-                    return None
-                chosen[name] = names
-            else:
-                stacked[name] = f"{name}/stack"
+            if math.prod(parts[0].shape) <= STACK_LIMIT:
+                stacked[name] = f"{name}/stack{len(parts)}"
                 stacks[stacked[name]] = joined(parts, np.stack, 0, (len(parts), *parts[0].shape))
-        elif names[1] in made:
-            carried[name] = names[1]
-        else:
-            return None
+            elif name in body[0].inputs:  # attention under a switch would copy the pool
+                return None
+            else:
+                chosen[name] = names
+        elif set(later) - {name}:
+            index = made[0].index(later[0]) if later[0] in made[0] else None
+            if index is None or later != [outputs[index] for outputs in made[: len(later)]]:
+                return None
+            carried[name], results[made[-2][index]] = later[0], name
 
-    # Later nodes may read only what the last turn carries out.
-    final = dict(zip(made, _made(layers[-1]), strict=True))
-    results = {final[produced]: name for name, produced in carried.items()}
-    hidden = {name for layer in layers for name in _made(layer)} - set(results)
-    if any(name in hidden for node in rest for name in node.reads):
+    # Later nodes may read only what the loop carries out.
+    read_later = {*program.outputs, *(name for node in rest for name in node.reads)}
+    if read_later.intersection(name for outputs in made for name in outputs) - set(results):
         return None
-    invariant = [name for name in _taken(layers[0]) if name not in stacked and name not in chosen]
     added.update(stacks)
+    invariant = [name for name in _taken(body) if name not in stacked and name not in chosen]
     inputs = dict.fromkeys([*invariant, *stacks, *(name for names in chosen.values() for name in names)])
-    repeat = Repeat(layers[0], len(layers), carried, stacked, chosen, tuple(results.values()))
-    return replace(layers[0][0], op="Repeat", inputs=tuple(inputs), outputs=tuple(results), attributes={"loop": repeat})
-
-
-def is_repeat(node: Node) -> bool:
-    return node.domain == DOMAIN and node.op == "Repeat"
+    repeat = Repeat(body, len(layers), carried, stacked, chosen, tuple(results.values()))
+    return replace(body[0], op="Repeat", inputs=tuple(inputs), outputs=tuple(results), attributes={"loop": repeat})

@@ -34,6 +34,7 @@ class Packed(NamedTuple):
     counts: jax.Array  # (slots,) tokens in this step
     cached: jax.Array  # (slots,) tokens before them
     tables: tuple[jax.Array, ...]  # for each group, (slots, columns) page numbers
+    embeddings: jax.Array | None = None  # (rows, hidden); stands in for the embedding of each negative token id
 
 
 class Model(Protocol):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ import accel_kernels as kernels
 from accel.decoder import fuse, shard
 from accel.decoder.attention_call import DOMAIN, Operands, is_attention
 from accel.decoder.forward import Pass, run_nodes
-from accel.decoder.layers import roll_layers
+from accel.decoder.layers import is_repeat, roll_layers
 from accel.decoder.model import CacheGroup, Packed
 from accel.decoder.program import FLOAT, HALVES, Program, Weight, from_tape, narrowed, widened
 from accel.decoder.tape import Tape
@@ -53,12 +53,16 @@ class PagedModel:
             for name, weight in self.program.weights.items()
         }
 
-    def load_weights(self) -> dict[str, jax.Array]:
-        """One at a time, so that the host never holds more than one converted matrix."""
-        return {
-            name: jax.device_put(weight.load(), self._sharding(self.partition.get(name))).block_until_ready()
-            for name, weight in self.program.weights.items()
-        }
+    def load_weights(self, loaded: Mapping[str, jax.Array] | None = None) -> dict[str, jax.Array]:
+        """One at a time, so that the host never holds more than one converted matrix.
+
+        `loaded` are those of another program of the same decoder and type, in which equal names mean equal arrays.
+        """
+
+        def load(name: str, weight: Weight) -> jax.Array:
+            return jax.device_put(weight.load(), self._sharding(self.partition.get(name))).block_until_ready()
+
+        return {k: loaded[k] if loaded and k in loaded else load(k, w) for k, w in self.program.weights.items()}
 
     def make_cache(self, pages: Sequence[int], page_size: int, slots: int) -> tuple[kernels.KVPool, ...]:
         def pool(group: CacheGroup, pages: int) -> kernels.KVPool:
@@ -74,18 +78,19 @@ class PagedModel:
     def _stages(self) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
         """The nodes up to the last attention, which every token needs, and those after it."""
         nodes = self.program.nodes
-        end = 1 + max(index for index, node in enumerate(nodes) if is_attention(node))
+        end = 1 + max(index for index, node in enumerate(nodes) if is_attention(node) or is_repeat(node))
         return nodes[:end], nodes[end:]
 
     def _start(self, weights: Any, rows: dict[str, Any], positions: jax.Array) -> Pass:
         values = self.program.constants | weights | rows
-        exact = frozenset([self.program.logits])
-        return Pass(values, set(rows), positions, self.backend, self.mesh, self.deterministic, exact=exact)
+        return Pass(
+            values, set(rows), positions, self.backend, self.mesh, self.deterministic, logits=self.program.logits
+        )
 
     def trunk(self, weights: Any, cache: Any, packed: Packed) -> tuple[Any, Any]:
         trunk, head = self._stages
         state = self._start(weights, {self.program.tokens: packed.tokens.reshape(-1, 1, 1)}, packed.positions)
-        state.pools = list(cache)
+        state.pools, state.embeddings = list(cache), packed.embeddings
         state.batches = [
             kernels.ragged_batch(
                 table, packed.counts, packed.cached, num_tokens=len(packed.tokens), page_size=pool.k.shape[3]
@@ -93,11 +98,11 @@ class PagedModel:
             for table, pool in zip(packed.tables, cache, strict=True)
         ]
         run_nodes(state, trunk)
-        needed = {self.program.logits, *(name for node in head for name in node.reads)}
+        needed = {*self.program.outputs, *(name for node in head for name in node.reads)}
         hidden = {name: state.values[name] for name in sorted(needed & state.mapped)}
         return (hidden, packed.positions), tuple(state.pools)
 
-    def head(self, weights: Any, hidden: Any) -> jax.Array:
+    def _finish(self, weights: Any, hidden: Any) -> dict[str, Any]:
         (trunk, head), state = self._stages, self._start(weights, *hidden)
         unmapped = set(self.program.constants | weights)
         for node in trunk:  # values that are the same for every token, such as a dequantised table
@@ -105,8 +110,25 @@ class PagedModel:
                 run_nodes(state, [node])
                 unmapped.update(node.outputs)
         run_nodes(state, head)
-        logits = state.values[self.program.logits].reshape(len(state.positions), -1)
-        return logits[:, : self.vocab_size].astype(jnp.float32)
+        return state.values
+
+    def head(self, weights: Any, hidden: Any) -> jax.Array:
+        logits = self._finish(weights, hidden)[self.program.logits]
+        return logits.reshape(len(logits), -1)[:, : self.vocab_size].astype(jnp.float32)
+
+    def head_product(self, weights: Any, hidden: Any) -> tuple[jax.Array, jax.Array, jax.Array | None] | None:
+        """(x, matrix, bias) where the logits are just `x @ matrix + bias`, so that a caller can take them in tiles."""
+        node = self.program.producers()[self.program.logits]
+        if not fuse.is_linear(node) or node.attributes["widths"] != (self.vocab_size,):
+            return None
+        values = self._finish(weights, hidden)
+        x, matrix, bias = (values.get(name) for name in node.inputs)
+        return x.reshape(len(x), -1), matrix, bias
+
+    def activations(self, weights: Any, hidden: Any) -> dict[str, jax.Array]:
+        """The values that the tape was asked to keep: for each row, in the shape that the graph gives one token."""
+        values = self._finish(weights, hidden)
+        return {name: values[name] for name in self.program.activations}
 
 
 def build_paged(

@@ -64,17 +64,23 @@ class Program:
     shapes: dict[str, Any]
     tokens: str
     logits: str
+    activations: tuple[str, ...] = ()  # other values that a caller wants
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.logits, *self.activations
 
     def rewritten(self, nodes: Iterable[Node], weights: dict[str, Weight], **changes: Any) -> Program:
         """The program with other nodes and more weights, less whatever the logits and the caches no longer need."""
         nodes = tuple(nodes)
         stateful = [node.outputs[0] for node in nodes if node.domain == DOMAIN and node.op == "Attention"]
-        nodes, needed = live_nodes(nodes, [self.logits, *stateful])
+        nodes, needed = live_nodes(nodes, [*self.outputs, *stateful])
         weights = {name: weight for name, weight in (self.weights | weights).items() if name in needed}
         return replace(self, nodes=nodes, weights=weights, **changes)
 
     def readers(self) -> dict[str, list[Node]]:
-        found = defaultdict(list)
+        """The nodes that read each value. The caller counts as one, so that no pass fuses an output away."""
+        found = defaultdict(list, {name: [Node("Output", (name,), ())] for name in self.outputs})
         for node in self.nodes:
             for name in node.reads:
                 found[name].append(node)
@@ -100,7 +106,7 @@ def from_tape(tape: Tape) -> Program:
             nodes.append(node)
         else:
             weights.update(folded)
-    return Program((), constants, {}, tape.shapes, tape.tokens, tape.logits).rewritten(nodes, weights)
+    return Program((), constants, {}, tape.shapes, tape.tokens, tape.logits, tape.activations).rewritten(nodes, weights)
 
 
 def _fold(

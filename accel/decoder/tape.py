@@ -15,7 +15,7 @@ from accel.decoder.lookups import table_lookups
 from accel.decoder.mixing import CHUNK, Mixes, follow
 from accel.decoder.probe import Probe, run_probe
 from accel.decoder.values import NotPageable, Traced, apply_to_reads, is_static, signature, trace_node
-from accel.errors import AccelError
+from accel.errors import AccelError, RequestError
 from accel.package import Decoder
 from accel.package.graph import Node, live_nodes
 from accel.tracer import static_inputs
@@ -34,6 +34,7 @@ class Tape:
     shapes: dict[str, Any]  # every other value, as `Traced` leaves
     tokens: str
     logits: str
+    activations: tuple[str, ...]
     limit: int  # the tape is the graph at positions below this
     limit_reason: str
 
@@ -51,7 +52,7 @@ class _Reading:
     staged: set[str] = field(default_factory=set)  # values that the tape computes from those
 
 
-def read_tape(decoder: Decoder, limit: int, limit_reason: str) -> Tape:
+def read_tape(decoder: Decoder, limit: int, limit_reason: str, activations: tuple[str, ...] = ()) -> Tape:
     """Raises `NotPageable` with the reason. The tape's limit is below `limit` if the graph changes before it."""
     memo: dict[Hashable, Any] = {}
     one, other = (run_probe(decoder, past, 1, memo) for past in PASTS)
@@ -61,7 +62,11 @@ def read_tape(decoder: Decoder, limit: int, limit_reason: str) -> Tape:
     reading = _Reading(one, other, run_probe(decoder, PASTS[0], CHUNK, memo))
     for probe in (other, reading.chunk):
         _check_steps(one, probe)
-    wanted = [decoder.logits, *one.key_counts]
+    for name in activations:
+        if not isinstance(value := one.values.get(name), Traced) or not value.from_tokens:
+            what = "is no value of the graph" if value is None else "is not a tensor that is computed for each token"
+            raise RequestError(f"activation '{name}' {what}")
+    wanted = [decoder.logits, *activations, *one.key_counts]
     for node in live_nodes(one.steps, wanted)[0]:
         for name in node.reads:
             if not _resolve(reading, name):
@@ -94,7 +99,7 @@ def read_tape(decoder: Decoder, limit: int, limit_reason: str) -> Tape:
     nodes = tuple(_with_window(node, windows.get(node.outputs[0])) for node in reading.nodes)
     computed = [decoder.tokens, *(name for node in nodes for name in node.outputs if name)]
     shapes = {name: _abstract(one.values[name]) for name in computed if name not in reading.constants}
-    return Tape(nodes, reading.constants, shapes, decoder.tokens, decoder.logits, limit, limit_reason)
+    return Tape(nodes, reading.constants, shapes, decoder.tokens, decoder.logits, activations, limit, limit_reason)
 
 
 def _abstract(value: Any) -> Any:

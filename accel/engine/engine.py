@@ -13,10 +13,21 @@ import jax
 import numpy as np
 
 from accel.decoder import Model
+from accel.engine.automata import Automata
 from accel.engine.loop import Loop
 from accel.engine.request import Request, encode
 from accel.engine.settings import Sizes
-from accel.engine.state import Counters, Log, Queue, State, empty_pages, empty_slots, longest_record, queue_capacity
+from accel.engine.state import (
+    HEADER,
+    Counters,
+    Log,
+    Queue,
+    State,
+    empty_pages,
+    empty_slots,
+    longest_record,
+    queue_capacity,
+)
 from accel.errors import RequestError
 from accel.workflow.served import RowProgram
 
@@ -79,6 +90,9 @@ class Engine:
         self.model, self.program, self.sizes = model, program, sizes
         self.loop = Loop(model, program, sizes)
         self.stats, self.compile_seconds = Stats(), 0.0
+        self.epoch = 0  # counts the times that the pools were made afresh
+        self.pinned = (0,) * len(sizes.pages)  # pages of each group that requests cannot have
+        self._automata = Automata(model.vocab_size)
         self._options = WHOLE_LOOP if capture_loop else None
         self._weights: Any = None
         self._compiled: Any = None
@@ -97,7 +111,7 @@ class Engine:
 
     def arguments(self) -> tuple[Any, State, Queue]:
         """The shapes of the loop's arguments, to compile it for any device without allocating."""
-        queue = jax.eval_shape(lambda: self._queue(_Run(iter(())), 0))
+        queue = jax.eval_shape(lambda queue: queue, self._queue(_Run(iter(())), 0))
         return self.model.weight_shapes(), jax.eval_shape(self.empty_state), queue
 
     @property
@@ -114,6 +128,7 @@ class Engine:
         if self._state is None:  # at first, or after a call that failed and took the donated arrays with it
             with jax.enable_x64(False):
                 self._state = self._place(self.empty_state())
+            self.epoch, self.pinned = self.epoch + 1, (0,) * len(self.sizes.pages)
         return self._state
 
     def _place(self, tree: Any) -> Any:
@@ -143,9 +158,7 @@ class Engine:
         if not run.pending:
             return
         self.compile()
-        state = self.state
-        pages = tuple(empty_pages(self.sizes, 0)._replace(key=x.key, depth=x.depth, used=x.used) for x in state.pages)
-        self._state = self._place(state._replace(pages=pages, slots=empty_slots(self.sizes, self.program)))
+        self._clear_slots()
 
         call: Future[tuple[Counters, Log]] | None = self._launch(run)
         while call is not None:
@@ -163,8 +176,29 @@ class Engine:
 
     def forget_prefixes(self) -> None:
         """Ends an unfinished run, too."""
-        self._run, pages = _Run(iter(())), tuple(empty_pages(self.sizes, count) for count in self.sizes.pages)
-        self._state = self._place(self.state._replace(pages=pages))
+        state = self.borrow()
+        self.give_back(
+            state._replace(pages=tuple(x._replace(depth=np.full(len(x.depth), -1, np.int32)) for x in state.pages))
+        )
+
+    def borrow(self) -> State:
+        """The state with every slot empty, for work outside the loop. Ends an unfinished run.
+
+        A borrower may donate the cache, and may write any page that it has pinned or whose `depth` it has set to -1.
+        """
+        self._run = _Run(iter(()))
+        self._clear_slots()
+        return self.state
+
+    def give_back(self, state: State | None) -> None:
+        """None if a failed call took the borrowed arrays with it; `epoch` then tells holders of pages so."""
+        self._state = None if state is None else self._place(state)
+        self.pinned = tuple(int(np.count_nonzero(group.pinned)) for group in self.state.pages)
+
+    def _clear_slots(self) -> None:
+        state, empty = self.state, empty_pages(self.sizes, 0)
+        pages = tuple(group._replace(table=empty.table, end=empty.end) for group in state.pages)
+        self._state = self._place(state._replace(pages=pages, slots=empty_slots(self.sizes, self.program)))
 
     def cancel(self, request: Request) -> None:
         """Ends a request of the current run. No further update is made for it."""
@@ -185,16 +219,31 @@ class Engine:
         sizes, capacity = self.sizes, queue_capacity(self.sizes, self.program)
         words = np.zeros(capacity + longest_record(sizes, self.program), np.int32)  # the device copies full widths
         starts, count, end = np.zeros(sizes.queue_length, np.int32), 0, 0
-        for _, record in run.pending:
+        in_use = {request.constraint for request in run.tickets}
+        for request, record in run.pending:
             if count == len(starts) or end + len(record) > capacity:
                 break
             starts[count], words[end : end + len(record)] = end, record
+            if request.constraint is not None:
+                if (automaton := self._automata.load(request.constraint, in_use)) is None:
+                    break  # it waits until the requests of some other constraint have finished
+                words[end + HEADER.offset("constraint")] = automaton
+                in_use.add(request.constraint)
             count, end = count + 1, end + len(record)
         cancelled = np.full(sizes.slots, -1, np.int32)
         cancelled[: len(run.cancelled)] = run.cancelled[: sizes.slots]
         del run.cancelled[: sizes.slots]
         more = np.bool_(count < len(run.pending) or not run.exhausted)
-        return Queue(words, starts, np.int32(count), np.int32(run.next_ticket), more, cancelled, np.int32(max_steps))
+        return Queue(
+            words,
+            starts,
+            np.int32(count),
+            np.int32(run.next_ticket),
+            more,
+            cancelled,
+            np.int32(max_steps),
+            self._automata.tables(self._place),
+        )
 
     def _launch(self, run: _Run) -> Future[tuple[Counters, Log]] | None:
         if not run.pending:

@@ -1,4 +1,4 @@
-"""What the engine does with logits around the workflow: penalties and bias before it, log-probabilities after.
+"""What the engine does with logits: constraints, penalties and bias before the workflow, log-probabilities after.
 
 Few requests ask for either, so both are loops that make no turn unless one does.
 """
@@ -12,13 +12,19 @@ import jax.numpy as jnp
 from jax import lax
 
 from accel.engine.settings import MAX_LOGIT_BIAS, MAX_LOGPROBS
-from accel.engine.state import Slots
+from accel.engine.state import Constraints, Slots
 
 HISTORY_BLOCK = 256
 
 
-def adjust(logits: jax.Array, slots: Slots, picked: jax.Array, live: jax.Array) -> jax.Array:
-    """Applies, in vLLM's order, logit bias, `min_tokens` and the penalties. Row r belongs to slot `picked[r]`."""
+def next_state(constraints: Constraints, automaton: jax.Array, state: jax.Array, token: jax.Array) -> jax.Array:
+    """The state after `token`, for arguments that broadcast. Free text, automaton -1, stays in state 0."""
+    entry = constraints.start[automaton] + state * constraints.classes[automaton]
+    return jnp.where(automaton < 0, 0, constraints.next_state[entry + constraints.token_class[automaton, token]])
+
+
+def adjust(logits: jax.Array, slots: Slots, picked: jax.Array, live: jax.Array, constraints: Constraints) -> jax.Array:
+    """Applies constraints, logit bias, `min_tokens` and the penalties. Row r belongs to slot `picked[r]`."""
     header, known = {name: value[picked] for name, value in slots.header.items()}, slots.known[picked]
     repetition, presence, frequency = (
         header[f"{kind}_penalty"][:, None] for kind in ("repetition", "presence", "frequency")
@@ -39,14 +45,19 @@ def adjust(logits: jax.Array, slots: Slots, picked: jax.Array, live: jax.Array) 
         ids = jnp.where(jnp.arange(MAX_LOGIT_BIAS) < header["bias_len"][:, None], ids, vocab)
         logits = logits.at[row, ids].add(lax.bitcast_convert_type(bits, jnp.float32), mode="drop")
         held_back = jnp.where(early[:, None] & (header["stop_ids"] >= 0), header["stop_ids"], vocab)
-        logits = logits.at[row, held_back].set(-jnp.inf, mode="drop")
+        state = slots.constraint_state[picked]
+        legal = next_state(constraints, header["constraint"][:, None], state[:, None], jnp.arange(vocab)) >= 0
+        logits = jnp.where(legal, logits, -jnp.inf)
+        # A constraint that leaves nothing but a stop outranks `min_tokens`.
+        delayed = logits.at[row, held_back].set(-jnp.inf, mode="drop")
+        logits = jnp.where(delayed.max(-1, keepdims=True) > -jnp.inf, delayed, logits)
 
         blocks = (jnp.where(penalised, known, 0).max() + HISTORY_BLOCK - 1) // HISTORY_BLOCK
         counts = lax.fori_loop(0, blocks, count_block, jnp.zeros(logits.shape, jnp.int32))
         logits = jnp.where(counts > 0, jnp.where(logits > 0, logits / repetition, logits * repetition), logits)
         return logits - frequency * (counts >> 1) - presence * (counts > 1)
 
-    needed = jnp.any(penalised | (live & (early | (header["bias_len"] > 0))))
+    needed = jnp.any(penalised | (live & (early | (header["bias_len"] > 0) | (header["constraint"] >= 0))))
     return lax.fori_loop(0, needed.astype(jnp.int32), apply, logits)
 
 

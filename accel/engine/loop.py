@@ -14,11 +14,11 @@ from jax import lax
 import accel_kernels as kernels
 from accel.decoder import Model
 from accel.decoder.forward import on_every_device
-from accel.engine.logits import adjust, log_probabilities
+from accel.engine.logits import adjust, log_probabilities, next_state
 from accel.engine.packing import choose_budget, pack, runs, share_budget
 from accel.engine.scheduler import schedule, wants_admission
 from accel.engine.settings import Sizes
-from accel.engine.state import HEADER, Counters, Log, Queue, Slots, State, empty_log
+from accel.engine.state import HEADER, Constraints, Counters, Log, Queue, Slots, State, empty_log
 from accel.workflow.served import RowProgram
 from accel_kernels.backend import on_cpu
 
@@ -92,7 +92,7 @@ class Loop:
             with jax.named_scope("sample"):
                 rows, row = start + jnp.arange(len(logits)), place - 1 - start
                 row = jnp.where(sampled & (row >= 0) & (row < len(logits)), row, -1)
-                slots, entry = self._advance(slots, logits, picked[rows], rows < place[-1], row)
+                slots, entry = self._advance(queue.constraints, slots, logits, picked[rows], rows < place[-1], row)
                 return slots, Log(*map(partial(_record, step, start), log, entry))
 
         if carry.logits is None:
@@ -125,7 +125,13 @@ class Loop:
         return _Carry(state._replace(cache=cache, slots=slots), counters, log, carry.blocked, budget, scratch)
 
     def _advance(
-        self, slots: Slots, logits: jax.Array, picked: jax.Array, live: jax.Array, row_of: jax.Array
+        self,
+        constraints: Constraints,
+        slots: Slots,
+        logits: jax.Array,
+        picked: jax.Array,
+        live: jax.Array,
+        row_of: jax.Array,
     ) -> tuple[Slots, Log]:
         """Hands row r's logits to slot `picked[r]`, if `live[r]`. `row_of` is the inverse, with -1 for other slots."""
         request, known = slots.request[picked], slots.known[picked]
@@ -133,7 +139,7 @@ class Loop:
         prompts = jnp.where(jnp.arange(self.sizes.width) < header["prompt_len"][:, None], slots.tokens[picked], 0)
         sampler = on_every_device(self._sample, self.model.mesh)
         row = jax.tree.map(lambda x: x[picked], slots.row)
-        adjusted = adjust(logits, slots, picked, live)
+        adjusted = adjust(logits, slots, picked, live, constraints)
         row, outcome = self.program.advance(sampler, live, request[:, HEADER.size :], prompts, row, adjusted)
         goes_on = outcome.goes_on & (known < header["limit"])
 
@@ -146,11 +152,14 @@ class Loop:
             jnp.where(goes_on, -1, row.trips),
             *log_probabilities(logits, outcome.token, jnp.where(live, header["logprobs"], -1).max()),
         )
+        position = slots.constraint_state[picked]
+        stepped = next_state(constraints, header["constraint"], position, outcome.token)
         fed_slot = jnp.where(live & goes_on, picked, self.sizes.slots)
         return slots._replace(
             tokens=slots.tokens.at[fed_slot, known].set(outcome.fed, mode="drop"),
             known=update(known + goes_on, slots.known),
             done=update(~goes_on, slots.done),
+            constraint_state=update(jnp.where(outcome.emits, stepped, position), slots.constraint_state),
             row=jax.tree.map(update, row, slots.row),
         ), entry
 

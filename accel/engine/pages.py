@@ -25,7 +25,7 @@ def _held(pages: Pages, where: jax.Array | bool = True) -> jax.Array:
 
 
 def references(pages: Pages) -> jax.Array:
-    return jnp.zeros_like(pages.depth).at[_held(pages)].add(1, mode="drop")
+    return pages.pinned.at[_held(pages)].add(1, mode="drop")
 
 
 def publish(pages: Pages, keys: jax.Array, finished: jax.Array, clock: jax.Array) -> Pages:

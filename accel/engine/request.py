@@ -11,6 +11,7 @@ import numpy as np
 
 from accel.engine.settings import KEY_WORDS, Sizes
 from accel.engine.state import HEADER
+from accel.text.constraint import Constraint
 from accel.workflow.served import MAX_STOP_IDS, RowProgram
 
 
@@ -29,6 +30,7 @@ class Request:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    constraint: Constraint | None = None
     watched: bool = False  # its owner may cancel it on seeing a token, so the device should not run far ahead
     owner: Any = None
 
@@ -48,6 +50,7 @@ def encode(request: Request, sizes: Sizes, program: RowProgram) -> np.ndarray:
     header = vars(request) | {
         "prompt_len": len(request.prompt),
         "shareable": len(keys) // KEY_WORDS,
+        "constraint": -1,  # set when the request is queued
         "bias_len": len(bias),
         "logprobs": -1 if request.logprobs is None else request.logprobs,
         "stop_ids": [*request.stop_ids, *[-1] * (MAX_STOP_IDS - len(request.stop_ids))],

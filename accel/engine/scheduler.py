@@ -175,5 +175,6 @@ def _take_from_queue(sizes: Sizes, slots: Slots, queue: Queue, index: jax.Array,
         tokens=copy(slots.tokens, prompt_start),
         keys=copy(slots.keys, prompt_start + prompt_len),
         bias=copy(slots.bias, prompt_start + prompt_len + KEY_WORDS * shareable),
+        constraint_state=put(slots.constraint_state, 0),
         row=slots.row._replace(trips=put(slots.row.trips, 0)),
     )

@@ -24,6 +24,7 @@ HEADER = Layout(
         "logprobs": _INT,  # how many alternatives to report; -1 for not even the chosen token's
         "min_tokens": _INT,
         "stop_ids": ((MAX_STOP_IDS,), np.dtype(np.int32)),  # held back until `min_tokens`; padded with -1
+        "constraint": _INT,  # its row of `Constraints`; -1 for free text
         "repetition_penalty": _FLOAT,
         "presence_penalty": _FLOAT,
         "frequency_penalty": _FLOAT,
@@ -44,6 +45,7 @@ class Slots(NamedTuple):
     tokens: Array  # (slots, width)
     keys: Array  # (slots, columns, KEY_WORDS)
     bias: Array  # (slots, MAX_LOGIT_BIAS, 2): a token and the bits of a float
+    constraint_state: Array
     row: RowState
 
     @property
@@ -63,6 +65,7 @@ class Pages(NamedTuple):
     key: Array  # (pages, KEY_WORDS) of the prompt whose finished page this is...
     depth: Array  # (pages,) ...and its column; -1 if it cannot be shared
     used: Array  # (pages,) the clock when a slot last held it
+    pinned: Array  # (pages,) references from outside the loop, such as open sequences
 
 
 class State(NamedTuple):
@@ -70,6 +73,15 @@ class State(NamedTuple):
     pages: tuple[Pages, ...]
     slots: Slots
     clock: Array  # counts the times that the scheduler has run
+
+
+class Constraints(NamedTuple):
+    """The automata of the constrained requests. State 0 is the start, and a next state of -1 forbids a token."""
+
+    token_class: Array  # (automata, vocabulary): tokens that an automaton treats alike share a class
+    classes: Array  # (automata,)
+    start: Array  # (automata,) where its (states, classes) table begins in `next_state`
+    next_state: Array
 
 
 class Queue(NamedTuple):
@@ -82,6 +94,7 @@ class Queue(NamedTuple):
     more: Array  # whether the host has others behind these
     cancelled: Array  # (slots,) tickets to drop; padded with -1
     max_steps: Array
+    constraints: Constraints
 
 
 class Counters(NamedTuple):
@@ -122,6 +135,7 @@ def empty_slots(sizes: Sizes, program: RowProgram) -> Slots:
         tokens=zeros(sizes.width),
         keys=zeros(sizes.columns, KEY_WORDS),
         bias=zeros(MAX_LOGIT_BIAS, 2),
+        constraint_state=zeros(),
         row=program.empty_state(sizes.slots),
     )
 
@@ -133,6 +147,7 @@ def empty_pages(sizes: Sizes, count: int) -> Pages:
         key=np.zeros((count, KEY_WORDS), np.int32),
         depth=np.full(count, -1, np.int32),
         used=np.zeros(count, np.int32),
+        pinned=np.zeros(count, np.int32),
     )
 
 

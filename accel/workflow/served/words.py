@@ -54,6 +54,9 @@ class Layout:
     def size(self) -> int:
         return self._record.itemsize // 4
 
+    def offset(self, name: str) -> int:
+        return self._record.fields[name][1] // 4  # type: ignore[index]
+
     def pack(self, values: Mapping[str, Any]) -> np.ndarray:
         """Scalars fill their whole field."""
         return np.array([tuple(values[name] for name in self.fields)], self._record).view(np.int32)
