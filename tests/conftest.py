@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# One token budget, so the least to compile. Tests that share these settings share the compiled program.
+TINY_OPTIONS = {"max_num_seqs": 4, "max_num_batched_tokens": 8, "page_size": 8, "deterministic": True}
 
 # Tests run on the CPU unless a platform is named: `JAX_PLATFORMS=cuda,cpu pytest -m gpu` runs those for a GPU.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -25,3 +28,25 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ACCEL_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A two-layer package with random weights and a tokenizer."""
+    from accel.convert import convert
+
+    return convert("tiny", tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def tiny_llm(tiny, private_cache):
+    from accel import LLM
+
+    return LLM(tiny, **TINY_OPTIONS)
+
+
+@pytest.fixture(scope="session")
+def smol(private_cache):
+    from accel import LLM
+
+    return LLM(SMOL, max_num_seqs=8, max_num_batched_tokens=32, max_model_len=1024)
