@@ -1,24 +1,26 @@
 """What can be told about a graph before it is traced."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 from onnx import TensorProto
 
 from accel.errors import PackageError, UnsupportedError
 from accel.package.graph import Graph, Node
-from accel.tracer.interpreter import static_inputs
+from accel.tracer.interpreter import ARITHMETIC, static_inputs
 from accel.tracer.registry import OPERATORS, find
 from accel.tracer.values import fits_32_bits
 
 _LARGEST_CONSTANT = 16  # elements; anything larger is a weight
 
+_INT64, _WIDE, _LARGE = "int64", "uint64 or float64", "may hold a constant beyond 32 bits"
+_CODE_TRAITS = {TensorProto.INT64: [_INT64], TensorProto.UINT64: [_WIDE], TensorProto.DOUBLE: [_WIDE]}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
-_COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
-_MAKE_INT64 = {"Shape", "Size", "ArgMax", "ArgMin", "TopK", "NonZero", "SequenceLength", "ConstantOfShape"}
-_BIT_OPERATORS = {"BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot", "BitCast"}
-_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Mod", "Pow", "Sum", "MatMul", "CumSum", "ReduceSum", "ReduceProd", "Cast"}
+_MAKE_BOOL = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsInf", "IsNaN"}
+_MAKE_INT64 = {"ArgMax", "ArgMin", "TopK", "NonZero", "SequenceLength"}
+_READ_SHAPES = {"Shape", "Size"}
 
 
 def check_supported(graph: Graph) -> None:
@@ -50,34 +52,57 @@ def check_supported(graph: Graph) -> None:
 
 
 def needs_64_bits(graph: Graph) -> bool:
-    """Whether 32-bit values on the device could change the results. Plain int64 ids, lengths and positions do not."""
-    wide = (np.dtype(np.uint64), np.dtype(np.float64))
-    int64: set[str] = set()  # values that may be int64
-    large: set[str] = set()  # values that may hold a constant beyond 32 bits
+    """Whether 32-bit values on the device could change the results.
+
+    Plain int64 ids, lengths and positions do not, and nor does anything that folds in NumPy.
+    """
+    traits: dict[str, set[str]] = defaultdict(set)  # of each value, erring on the side of too many
+    run_time = set(split_weights(graph))
     for part in _graphs(graph):
-        types = [(port.name, port.dtype) for port in (*part.inputs, *part.outputs) if port.dtype is not None]
-        types += [(name, array.dtype) for name, array in part.initializers.items()]
-        if any(dtype in wide for _, dtype in types):
-            return True
-        int64.update(name for name, dtype in types if dtype == np.int64)
-        large.update(name for name, array in part.initializers.items() if not fits_32_bits(array))
+        run_time.update(port.name for port in part.inputs)
+        traits.update({port.name: _traits(port.dtype) for port in part.inputs})
+        traits.update({name: _traits(array.dtype, array) for name, array in part.initializers.items()})
     for node in _nodes(graph):
-        named = {node.attributes[name] for name in _TYPE_ATTRIBUTES if name in node.attributes}
-        tensors = [value for value in node.attributes.values() if isinstance(value, np.ndarray)]
-        if named & {TensorProto.UINT64, TensorProto.DOUBLE} or any(array.dtype in wide for array in tensors):
-            return True
         static = static_inputs(node)
-        operands = {name for position, name in enumerate(node.inputs) if position not in static}
-        if (node.op in _BIT_OPERATORS and operands & int64) or (node.op in _ARITHMETIC and operands & large):
-            return True
-        if node.op in _COMPARISONS:
+        operands = _operands(replace(node, inputs=tuple(x for i, x in enumerate(node.inputs) if i not in static)))
+        operands += tuple(port.name for subgraph in _subgraphs(node) for port in subgraph.outputs)
+        taken = set[str]().union(*(traits[name] for name in operands))
+        given = _result_traits(node, taken, traits)
+        traits.update(dict.fromkeys(filter(None, node.outputs), given))
+        if run_time.isdisjoint(operands):
             continue
-        if TensorProto.INT64 in named or node.op in _MAKE_INT64 or (not named and int64.intersection(node.reads)):
-            int64.update(node.outputs)
-        bounds = node.op in ("Min", "Max", "Clip", "Shape", "Size")
-        if (operands & large and not bounds) or not all(map(fits_32_bits, tensors)):
-            large.update(node.outputs)
-    return False
+        run_time.update(node.outputs)
+        if _WIDE in taken | given or (node.op.startswith("Bit") and _INT64 in taken):
+            return True
+        if _LARGE in taken and (node.op in ARITHMETIC or node.op == "Cast"):
+            return True
+    return any(traits[port.name] & {_WIDE, _LARGE} for port in graph.outputs)
+
+
+def _traits(dtype: np.dtype | None, array: np.ndarray | None = None) -> set[str]:
+    if dtype is None or dtype.itemsize != 8:
+        return set()
+    return {_WIDE} if dtype != np.int64 else {_INT64} if array is None or fits_32_bits(array) else {_INT64, _LARGE}
+
+
+def _result_traits(node: Node, taken: set[str], traits: Mapping[str, set[str]]) -> set[str]:
+    if node.op in _MAKE_BOOL:
+        return set()
+    if node.op in _READ_SHAPES:
+        return {_INT64}
+    if node.op == "ConstantOfShape" and isinstance(fill := node.attributes.get("value"), np.ndarray):
+        return _traits(fill.dtype, fill)
+    codes = [node.attributes[name] for name in _TYPE_ATTRIBUTES if name in node.attributes]
+    if codes or node.op == "CastLike":
+        types = set(_CODE_TRAITS.get(codes[0], ())) if codes else traits[node.inputs[-1]] - {_LARGE}
+        return types | (taken & {_LARGE} if _INT64 in types else set())
+    given = taken | {_INT64} if node.op in _MAKE_INT64 else taken
+    return given - {_LARGE} if node.op in ("Min", "Max", "Clip") else given  # a bound that is never reached
+
+
+def _operands(node: Node) -> tuple[str, ...]:
+    """The values whose contents, and not merely whose shapes or types, the node reads."""
+    return () if node.op in _READ_SHAPES else node.inputs[:1] if node.op == "CastLike" else node.reads
 
 
 def shape_deciding(graph: Graph) -> set[str]:
@@ -86,11 +111,11 @@ def shape_deciding(graph: Graph) -> set[str]:
 
 
 def sources(graph: Graph, names: Iterable[str]) -> set[str]:
-    """`names` and the values whose contents, and not merely whose shapes or types, they are computed from."""
+    """`names` and the values from whose contents they are computed."""
     needed = set(names)
     for node in reversed(list(_nodes(graph))):
-        if node.op not in ("Shape", "Size") and not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs[:1] if node.op == "CastLike" else node.reads)
+        if not needed.isdisjoint(node.outputs):
+            needed.update(_operands(node))
     return needed
 
 

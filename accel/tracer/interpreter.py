@@ -10,7 +10,11 @@ import numpy as np
 from accel.errors import AccelError, PackageError, RequestError, UnsupportedError
 from accel.package.graph import Graph, Node
 from accel.tracer.registry import Operator, find
-from accel.tracer.values import Value, describe, known, narrow
+from accel.tracer.values import Value, describe, fits_32_bits, known, narrow
+
+# Operators for which an operand that saturates at 32 bits is a wrong operand rather than a far bound.
+ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Mod", "Pow", "Sum", "MatMul", "CumSum", "ReduceSum", "ReduceProd"}
+ARITHMETIC |= {"BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor"}
 
 
 class DynamicShapeError(UnsupportedError):
@@ -107,6 +111,10 @@ def _call(operator: Operator, node: Node, inputs: list[Value], scope: Mapping[st
     if known(*inputs, *captured.values()):
         with nullcontext() if operator.numpy else _on_host():
             return tuple(map(_to_numpy, call(inputs)))
+    if node.op in ARITHMETIC and jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
+        for name, x in zip(node.inputs, inputs, strict=False):
+            if isinstance(x, np.ndarray) and not fits_32_bits(x):
+                raise UnsupportedError(f"'{name}' does not fit 32 bits; run the graph inside jax.enable_x64(True)")
     if "scope" not in operator.context:
         inputs = [x if position in operator.static else narrow(x) for position, x in enumerate(inputs)]
     with jax.named_scope(node.name or node.op):
@@ -124,5 +132,6 @@ def _on_host() -> Iterator[None]:
     """JAX computes at once, exactly, and on the CPU unless the caller's settings leave that platform out."""
     platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
     device = "cpu" if not platforms or "cpu" in platforms else None
-    with jax.ensure_compile_time_eval(), jax.enable_x64(True), jax.default_device(device):
+    # Not ensure_compile_time_eval: under `vmap`, JAX 0.12 hands some of its results back as tracers.
+    with jax.core.eval_context(), jax.enable_x64(True), jax.default_device(device):
         yield

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+from accel.errors import UnsupportedError
 from accel.package.onnx_file import graph_from_model, load_graph, read_model
 from accel.tracer import evaluate, needs_64_bits
 from tests.tracer.models import call, normal, parse, quick_jit, run_onnxruntime
@@ -28,6 +29,11 @@ A = np.array
 )
 def test_int64_bounds_saturate(op, bounds, expected):
     assert call(op, jnp.array([-3, 5]), *map(A, bounds)).tolist() == expected
+
+
+def test_arithmetic_on_a_constant_that_would_saturate_is_refused():
+    with pytest.raises(UnsupportedError, match=r"Mul.*'in1' does not fit 32 bits"):
+        call("Mul", jnp.array([1]), A(1 << 40))
 
 
 # Every value is beyond 32 bits, and the outputs are brought back below that.
