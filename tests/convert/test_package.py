@@ -175,3 +175,11 @@ def test_cache_folder(monkeypatch):
     assert cache_folder() == Path("/b/accel")
     monkeypatch.delenv("XDG_CACHE_HOME")
     assert cache_folder() == Path.home() / ".cache/accel"
+
+
+@pytest.mark.hub
+def test_a_hub_checkpoint_continues_as_transformers_does(tmp_path, shared):
+    golden = json.loads((shared / "exports/smollm2-135m-instruct.json").read_text())
+    case = golden["generations"][1]
+    logits = onnxruntime_logits(convert(golden["model"], tmp_path / "out"), case["prompt_ids"] + case["new_ids"][:-1])
+    assert logits[len(case["prompt_ids"]) - 1 :].argmax(-1).tolist() == case["new_ids"]

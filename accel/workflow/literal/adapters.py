@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping
+from time import perf_counter_ns
 from typing import Any
 
 import jax
@@ -82,7 +82,7 @@ def telemetry(action: Any, inputs: Mapping[str, Array], scope: dict[str, Value])
 
 
 def _clock(*_: Array) -> np.ndarray:
-    return np.array(divmod(time.perf_counter_ns(), 2**32), np.uint32)
+    return np.array(divmod(perf_counter_ns(), 2**32), np.uint32)
 
 
 def _bound(inputs: Mapping[str, Array], *names: str) -> list[Array]:

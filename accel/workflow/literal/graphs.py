@@ -57,9 +57,8 @@ def _check_indices(node: Node, inputs: Sequence[Value], outputs: Sequence[Value]
         message = f"{node}: index {{found}} is out of range for an axis of size {{limit}}"
         check((indices < -size) | (indices >= size), message, indices, size)
     elif node.op == "TensorScatter" and node.attributes.get("mode") != "circular":
-        cache, update, starts = [*inputs, None][:3]
-        if starts is not None:
-            count, size = (x.shape[node.attributes.get("axis", -2)] for x in (update, cache))
+        if (starts := [*inputs, None][2]) is not None:
+            size, count = (x.shape[node.attributes.get("axis", -2)] for x in inputs[:2])
             message = f"{node}: {count} row(s) at index {{found}} do not fit a cache of {{limit}}"
             check((starts < 0) | (starts + count > size), message, starts, size)
     elif node.op == "GroupQueryAttention":

@@ -126,7 +126,8 @@ def _prefix(node: Node, inputs: list[Value]) -> list[Value] | None:
     """A Slice from the start of one axis to a run-time end, which is how a cache is rolled back."""
     if len(inputs) < 3:
         return None
-    x, starts, ends, axes, steps = [*inputs, None, None][:5]
+    x, starts, ends = inputs[:3]
+    axes, steps = [*inputs, None, None][3:5]
     if (known(ends) and not isinstance(x, Growing)) or isinstance(ends, Growing) or not known(starts, axes, steps):
         return None
     if ints(starts) != [0] or (steps is not None and ints(steps) != [1]):

@@ -78,6 +78,8 @@ class ImageProcessor:
         for index, fields in enumerate(program.transforms):
             self._add({name: x for name, x in fields.items() if x is not None}, f"{self._place}.transforms[{index}]")
         self._only = {transform.op: transform for transform in self._chain}
+        if "patchify" in self._only and not self._only["patchify"].flatten and "flatten" not in self._only:
+            raise UnsupportedError(f"{self._place}: patches that are not flattened are not supported")
 
     def __call__(self, encoded: np.ndarray, name: str) -> dict[str, np.ndarray]:
         """The program's outputs by name, for one image."""
@@ -85,7 +87,7 @@ class ImageProcessor:
         contents = {"original_size": np.array([[image.height, image.width]])}
         if resize := self._only.get("resize"):
             image = _resize(image, resize, name)
-        pixels = np.asarray(image, np.float32)  # (height, width, 3)
+        pixels: np.ndarray = np.asarray(image, np.float32)  # (height, width, 3)
         for step in self._chain:
             if step.op == "rescale":
                 pixels = pixels * np.float32(step.scale)

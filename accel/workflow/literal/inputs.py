@@ -60,13 +60,13 @@ def _first_pass(package: Package, given: Values) -> dict[str, np.ndarray]:
         return {}
     rows, width = tokens.shape
     ports: dict[str | None, Any] = {
-        **decoder.constants,
         decoder.mask: np.ones((rows, width), int),
         decoder.positions: np.tile(np.arange(width), (rows, 1)),
         decoder.write_indices: np.zeros(rows, int),
         decoder.kv_lengths: np.full(rows, width),
         **{cache.input: np.zeros((rows, *(size or 0 for size in cache.shape[1:]))) for cache in decoder.caches},
     }
+    ports.update(decoder.constants.items())
     return {
         name: ports[port].astype(workflow.inputs[name].contract.numpy_dtype)
         for port, name in values.items()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -76,7 +76,7 @@ class _Planner:
         for port, value in step.outputs.items():
             self.sources[value] |= made[port]
 
-    def graph(self, path: str, step: Invoke) -> Mapping[str, set[str]]:
+    def graph(self, path: str, step: Invoke) -> dict[str, set[str]]:
         """The sources of each value of the invoked graph."""
         whole = self.package.graph(step.component)
         graph = self.plan.graphs[path] = whole.pruned(step.outputs)

@@ -109,7 +109,7 @@ class LiteralWorkflow:
         }
 
     def _prepared_images(self, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        prepared = {}
+        prepared: dict[str, np.ndarray] = {}
         for path, step in self._plan.images.items():
             if self._images is not None and (name := step.inputs["encoded"]) in values:
                 tensors = self._images(values[name], f"{ROOT}.inputs.{name}")

@@ -1,0 +1,18 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def run(
+    package: Annotated[str, typer.Argument(help="A package folder or a Hugging Face id.")],
+    inputs: Annotated[
+        Path | None, typer.Option(help="A JSON or .npz file of the workflow's inputs. Others take their defaults.")
+    ] = None,
+) -> None:
+    """Run a package's workflow, and print its outputs and loop trips as JSON."""
+    import accel
+    from accel.workflow.files import outputs_as_json, read_inputs
+
+    values = {} if inputs is None else read_inputs(inputs)
+    typer.echo(outputs_as_json(accel.Workflow(package)(values)))
