@@ -79,15 +79,14 @@ def time(
     timer = Timer(repeats, host_clock)
     bandwidth = timer.bandwidth()
     rates = {dtype: timer.arithmetic(dtype) for dtype in {shape.dtype for shape in chosen.values() if shape.flops()}}
-    clock = "host" if timer.host_clock else "device"
-    context = _context(device=hardware(), clock=clock, peak_bytes_per_second=bandwidth, peak_flops_per_second=rates)
-    peaks = [
-        f"{bandwidth / 1e9:,.0f} GB/s",
-        *(f"{rate / 1e12:.3g} TFLOP/s in {dtype}" for dtype, rate in rates.items()),
-    ]
-    caption = (
-        f"{context['device']}; jax {jax.__version__}; {clock} clock, cold cache. Measured peaks: {', '.join(peaks)}."
+    context = _context(
+        device=hardware(), clock="host" if timer.host_clock else "device", empty_call_seconds=timer.overhead()
     )
+    context |= {"peak_bytes_per_second": bandwidth, "peak_flops_per_second": rates}
+    caption = (
+        f"{context['device']}; jax {jax.__version__}; {context['clock']} clock, cold caches; an empty call takes "
+        f"{context['empty_call_seconds'] * 1e6:,.1f} us.\nMeasured peaks: {bandwidth / 1e9:,.0f} GB/s"
+    ) + "".join(f", {rate / 1e12:.3g} TFLOP/s in {dtype}" for dtype, rate in rates.items())
     result = Report(context, report.TIMES, caption)
     result.save(output)
 

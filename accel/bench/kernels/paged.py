@@ -91,7 +91,7 @@ class Attention(Paged, frozen=True, kw_only=True):
         return 4 * int(visible.sum()) * self.heads * self.head_dim
 
     def judge(self, problem: Problem) -> Judge:
-        """Compares up to CHECKED_ROWS rows, each given to the reference as a sequence of its own. All must be finite."""
+        """All rows must be finite. Up to CHECKED_ROWS go to the reference, each as a sequence of its own."""
         q, pool, _ = problem.arguments
         new = self.lengths()[0]
         order = np.random.default_rng(2).random(self.tokens)

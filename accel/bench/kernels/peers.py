@@ -103,15 +103,18 @@ def torch_attention(shape: Attention, problem: Problem) -> Call:
     attend = _torch().nn.functional.scaled_dot_product_attention
     calls = []
     for q, k, v, lengths in _dense_parts(shape, problem):
-        mask = None
+        options = {"is_causal": q.shape[1] > 1, "enable_gqa": True}
         if lengths is not None:
-            mask = _to_torch((jnp.arange(k.shape[1]) < lengths[:, None, None, None]).astype(jnp.int8)).bool()
-        tensors = [_to_torch(array.swapaxes(1, 2)) for array in (q, k, v)]
-        calls.append((tensors, {"attn_mask": mask, "is_causal": q.shape[1] > 1, "enable_gqa": True}))
-    return _torch_call(
-        lambda: [attend(*tensors, **options) for tensors, options in calls],
-        lambda outputs: _packed([_from_torch(output.transpose(1, 2), shape.dtype) for output in outputs]),
-    )
+            # Torch's fused kernels take a mask or grouped heads, not both. So a group's heads become its queries.
+            visible = _to_torch((jnp.arange(k.shape[1]) < lengths[:, None, None, None]).astype(jnp.int8)).bool()
+            q, options = q.reshape(len(q), shape.kv_heads, -1, shape.head_dim).swapaxes(1, 2), {"attn_mask": visible}
+        calls.append(([_to_torch(array.swapaxes(1, 2)) for array in (q, k, v)], options))
+
+    def convert(outputs: list[Any]) -> jax.Array:
+        heads_first = (output.reshape(len(output), shape.heads, -1, shape.head_dim) for output in outputs)
+        return _packed([_from_torch(output.transpose(1, 2), shape.dtype) for output in heads_first])
+
+    return _torch_call(lambda: [attend(*tensors, **options) for tensors, options in calls], convert)
 
 
 def flashinfer_attention(shape: Attention, problem: Problem) -> Call:

@@ -46,13 +46,15 @@ def _panel(axes: Any, rows: list[dict[str, Any]], names: list[str], context: dic
     if flops.all():
         x, y, peak = flops / moved, flops / seconds / 1e12, context["peak_flops_per_second"][rows[0]["dtype"]]
         ridge = peak / bandwidth
-        roof = np.array([min(x.min(), ridge) / 2, ridge, max(x.max(), ridge) * 2])
+        roof = np.array([min(x.min() / 2, ridge / 10), ridge, max(x.max() * 2, ridge * 10)])
         label = f"{bandwidth / 1e9:,.0f} GB/s, {peak / 1e12:.3g} TFLOP/s"
         axes.plot(roof, np.minimum(roof * bandwidth, peak) / 1e12, color="0.3", label=label)
         axes.set(xlabel="FLOP per byte", ylabel="TFLOP/s")
     else:
         x, y = moved / 1e6, moved / seconds / 1e9
-        axes.plot([x.min() / 4, x.max() * 4], [bandwidth / 1e9] * 2, color="0.3", label=f"{bandwidth / 1e9:,.0f} GB/s")
+        axes.plot(
+            [x.min() / 10, x.max() * 10], [bandwidth / 1e9] * 2, color="0.3", label=f"{bandwidth / 1e9:,.0f} GB/s"
+        )
         axes.set(
             xlabel="MB moved", ylabel="GB/s", ylim=(min(y.min() / 2, bandwidth / 2e10), max(*y, bandwidth / 1e9) * 2)
         )
@@ -61,5 +63,6 @@ def _panel(axes: Any, rows: list[dict[str, Any]], names: list[str], context: dic
             axes.scatter(
                 x[own], y[own], color=f"C{index}", marker=MARKERS[index % len(MARKERS)], alpha=0.75, label=name
             )
+    axes.tick_params(which="minor", labelbottom=False, labelleft=False)
     axes.grid(alpha=0.3)
     axes.legend(fontsize="small")

@@ -104,6 +104,10 @@ class Timer:
         jitted(*arguments).block_until_ready()
         return self.measure(lambda: jitted(*arguments).block_until_ready()).low
 
+    def overhead(self) -> float:
+        """Seconds for a call that does next to nothing. On the host's clock this is the dispatch, with cold caches."""
+        return self._best(jnp.negative, jnp.zeros(1, jnp.float32))
+
     def bandwidth(self) -> float:
         """Bytes a second: the best of a copy and of two ways to only read."""
         size = EVICTION_BYTES * (1 if on_cpu() else 4)
