@@ -17,6 +17,17 @@ from accel.engine.state import Constraints, Slots
 HISTORY_BLOCK = 256
 
 
+def needs_extras(slots: Slots) -> jax.Array:
+    """Whether any running request asks for anything in this module."""
+    header = slots.header
+    asks = _is_penalised(header) | (header["min_tokens"] > 0) | (header["bias_len"] > 0)
+    return jnp.any(slots.running & (asks | (header["constraint"] >= 0) | (header["logprobs"] >= 0)))
+
+
+def _is_penalised(header: dict[str, jax.Array]) -> jax.Array:
+    return (header["repetition_penalty"] != 1) | (header["presence_penalty"] != 0) | (header["frequency_penalty"] != 0)
+
+
 def next_state(constraints: Constraints, automaton: jax.Array, state: jax.Array, token: jax.Array) -> jax.Array:
     """The state after `token`, for arguments that broadcast. Free text, automaton -1, stays in state 0."""
     entry = constraints.start[automaton] + state * constraints.classes[automaton]
@@ -29,7 +40,7 @@ def adjust(logits: jax.Array, slots: Slots, picked: jax.Array, live: jax.Array, 
     repetition, presence, frequency = (
         header[f"{kind}_penalty"][:, None] for kind in ("repetition", "presence", "frequency")
     )
-    penalised = live & ((repetition != 1) | (presence != 0) | (frequency != 0))[:, 0]
+    penalised = live & _is_penalised(header)
     early = known - header["prompt_len"] < header["min_tokens"]
     row, vocab = jnp.arange(len(logits))[:, None], logits.shape[1]
 

@@ -14,7 +14,7 @@ from jax import lax
 import accel_kernels as kernels
 from accel.decoder import Model
 from accel.decoder.forward import on_every_device
-from accel.engine.logits import adjust, log_probabilities, next_state
+from accel.engine.logits import adjust, log_probabilities, needs_extras, next_state
 from accel.engine.packing import choose_budget, pack, runs, share_budget
 from accel.engine.scheduler import schedule, wants_admission
 from accel.engine.settings import Sizes
@@ -27,54 +27,75 @@ CPU_SAMPLED_ROWS = 4
 
 class _Carry(NamedTuple):
     state: State
-    counters: Counters
+    counters: jax.Array  # `Counters` as one array, so that a step updates them with one launch
     log: Log
     blocked: jax.Array  # admission waits for pages
     budget: jax.Array  # the rows of the next step; 0 if the scheduler must run first
     logits: jax.Array | None  # scratch space, where budgets share a loop
 
 
+class _Variant(NamedTuple):
+    """One compiled form of the step."""
+
+    choices: tuple[int, ...]  # the budgets to choose among
+    budgets: tuple[int, ...]  # those that this form runs
+    extras: bool | None  # whether it serves batches that need `engine.logits`; None for all batches
+
+
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """On a GPU each budget has a loop of its own, since every turn of any loop there costs a wait for the host.
+    """On a GPU every turn of every loop waits for the host, so each budget has a loop with no other inside it.
 
-    On a CPU turns are free and compiling is dear, so only the forward pass is compiled for each budget, and one copy of
-    the sampler takes a few rows at a time. Neither uses a switch over the budgets, which would copy the pools.
+    Only batches with penalties, constraints or log-probabilities take a step that has inner loops. On a CPU turns are
+    free and compiling is dear, so there is one step: only its forward pass is compiled for each budget, and one copy
+    of the sampler takes a few rows at a time. Neither uses a switch over the budgets, which would copy the pools.
     """
 
     model: Model
     program: RowProgram
     sizes: Sizes
 
+    def _variants(self) -> list[_Variant]:
+        budgets = self.sizes.budgets
+        if on_cpu():
+            return [_Variant(budgets, budgets, None)]
+        few = tuple(rows for rows in budgets if rows in (self.sizes.slots, budgets[-1]))
+        return [_Variant(some, (rows,), extras) for some, extras in ((budgets, False), (few, True)) for rows in some]
+
     def __call__(self, weights: Any, state: State, queue: Queue) -> tuple[State, Counters, Log]:
         """Runs until all is done, the queue needs refilling, or `queue.max_steps` steps have been made."""
-        sizes, slots = self.sizes, state.slots
+        sizes, slots, variants = self.sizes, state.slots, self._variants()
         dropped = (slots.ticket[:, None] == queue.cancelled).any(-1) & (slots.ticket >= 0)
         state = state._replace(slots=slots._replace(done=slots.done | dropped))
 
         def round_(pair: tuple[jax.Array, _Carry]) -> tuple[jax.Array, _Carry]:
             with jax.named_scope("schedule"):
-                state, counters, blocked = schedule(sizes, pair[1].state, queue, pair[1].counters)
-                budget = choose_budget(sizes, state.slots)
-            carry = pair[1]._replace(state=state, counters=counters, blocked=blocked, budget=budget)
+                state, counters, blocked = schedule(sizes, pair[1].state, queue, Counters(*pair[1].counters))
+                extras = needs_extras(state.slots)
+                plain, few = (choose_budget(sizes, state.slots, variants[index].choices) for index in (0, -1))
+            carry = pair[1]._replace(
+                state=state, counters=jnp.stack(counters), blocked=blocked, budget=jnp.where(extras, few, plain)
+            )
             starved = queue.more & (counters.admitted == queue.count) & jnp.any(state.slots.ticket < 0)
             last_step = jnp.where(starved & (counters.steps > 0), 0, queue.max_steps)
 
-            def goes_on(budgets: tuple[int, ...], carry: _Carry) -> jax.Array:
-                return jnp.any(carry.budget == jnp.array(budgets)) & (carry.counters.steps < last_step)
+            def goes_on(variant: _Variant, carry: _Carry) -> jax.Array:
+                fits = jnp.any(carry.budget == jnp.array(variant.budgets)) & (_steps(carry) < last_step)
+                return fits if variant.extras is None else fits & (extras == variant.extras)
 
-            for budgets in [sizes.budgets] if on_cpu() else [(rows,) for rows in sizes.budgets]:
-                carry = lax.while_loop(partial(goes_on, budgets), partial(self._step, budgets, weights, queue), carry)
-            return carry.counters.steps > counters.steps, carry  # a round with no step ends the call: it cannot spin
+            for variant in variants:
+                carry = lax.while_loop(partial(goes_on, variant), partial(self._step, variant, weights, queue), carry)
+            return _steps(carry) > counters.steps, carry  # a round with no step ends the call, so it cannot spin
 
-        zero, scratch = jnp.int32(0), jnp.zeros((sizes.slots, self.model.vocab_size)) if on_cpu() else None
-        counters = Counters(*[zero] * len(Counters._fields))
-        start = _Carry(state, counters, empty_log(sizes), jnp.bool_(False), zero, scratch)
+        scratch = jnp.zeros((sizes.slots, self.model.vocab_size)) if on_cpu() else None
+        counters = jnp.zeros(len(Counters._fields), jnp.int32)
+        start = _Carry(state, counters, empty_log(sizes), jnp.bool_(False), jnp.int32(0), scratch)
         _, end = lax.while_loop(lambda pair: pair[0], round_, (jnp.bool_(True), start))
-        return end.state, end.counters, end.log
+        return end.state, Counters(*end.counters), end.log
 
-    def _step(self, budgets: tuple[int, ...], weights: Any, queue: Queue, carry: _Carry) -> _Carry:
-        sizes, state, step = self.sizes, carry.state, carry.counters.steps
+    def _step(self, variant: _Variant, weights: Any, queue: Queue, carry: _Carry) -> _Carry:
+        sizes, state, budgets = self.sizes, carry.state, variant.budgets
+        constraints = None if variant.extras is False else queue.constraints
         with jax.named_scope("pack"):
             counts = share_budget(sizes, state.slots, carry.budget)
             slots = state.slots._replace(cached=state.slots.cached + counts)
@@ -92,8 +113,8 @@ class Loop:
             with jax.named_scope("sample"):
                 rows, row = start + jnp.arange(len(logits)), place - 1 - start
                 row = jnp.where(sampled & (row >= 0) & (row < len(logits)), row, -1)
-                slots, entry = self._advance(queue.constraints, slots, logits, picked[rows], rows < place[-1], row)
-                return slots, Log(*map(partial(_record, step, start), log, entry))
+                slots, entry = self._advance(constraints, slots, logits, picked[rows], rows < place[-1], row)
+                return slots, Log(*map(partial(_record, _steps(carry), start), log, entry))
 
         if carry.logits is None:
             cache, logits = forward(budgets[0], state.cache)
@@ -116,50 +137,51 @@ class Loop:
             )
 
         added = Counters(1, carry.budget, counts.sum(), place[-1], slots.running.sum())
-        counters = jax.tree.map(jnp.add, carry.counters, added)
+        counters = carry.counters + jnp.stack(added)
         due = jnp.any(slots.done | (slots.running & (slots.cached >= slots.room)))
-        due |= ~carry.blocked & wants_admission(sizes, slots, queue, counters)
+        due |= ~carry.blocked & wants_admission(sizes, slots, queue, Counters(*counters))
         if any(sizes.windows):  # give back the pages of a prompt that the window has passed
             due |= jnp.any(counts > 1)
-        budget = jnp.where(due, 0, choose_budget(sizes, slots))
+        budget = jnp.where(due, 0, choose_budget(sizes, slots, variant.choices))
         return _Carry(state._replace(cache=cache, slots=slots), counters, log, carry.blocked, budget, scratch)
 
     def _advance(
         self,
-        constraints: Constraints,
+        constraints: Constraints | None,
         slots: Slots,
         logits: jax.Array,
         picked: jax.Array,
         live: jax.Array,
         row_of: jax.Array,
     ) -> tuple[Slots, Log]:
-        """Hands row r's logits to slot `picked[r]`, if `live[r]`. `row_of` is the inverse, with -1 for other slots."""
+        """Hands row r's logits to slot `picked[r]`, if `live[r]`. `row_of` is the inverse, with -1 for other slots.
+
+        With no `constraints`, nothing of `engine.logits` is compiled in.
+        """
         request, known = slots.request[picked], slots.known[picked]
         header = HEADER.unpack(request)
         prompts = jnp.where(jnp.arange(self.sizes.width) < header["prompt_len"][:, None], slots.tokens[picked], 0)
         sampler = on_every_device(self._sample, self.model.mesh)
         row = jax.tree.map(lambda x: x[picked], slots.row)
-        adjusted = adjust(logits, slots, picked, live, constraints)
+        adjusted = logits if constraints is None else adjust(logits, slots, picked, live, constraints)
         row, outcome = self.program.advance(sampler, live, request[:, HEADER.size :], prompts, row, adjusted)
         goes_on = outcome.goes_on & (known < header["limit"])
 
         def update(new: jax.Array, old: jax.Array) -> jax.Array:
             return jnp.where((row_of >= 0).reshape(-1, *[1] * (old.ndim - 1)), new[row_of], old)
 
-        entry = Log(
-            jnp.where(live, slots.ticket[picked], -1),
-            jnp.where(outcome.emits, outcome.token, -1),
-            jnp.where(goes_on, -1, row.trips),
-            *log_probabilities(logits, outcome.token, jnp.where(live, header["logprobs"], -1).max()),
-        )
-        position = slots.constraint_state[picked]
-        stepped = next_state(constraints, header["constraint"], position, outcome.token)
+        token, trips = jnp.where(outcome.emits, outcome.token, -1), jnp.where(goes_on, -1, row.trips)
+        entry = Log(jnp.stack([jnp.where(live, slots.ticket[picked], -1), token, trips], -1), None, None, None)
+        if constraints is not None:
+            scores = log_probabilities(logits, outcome.token, jnp.where(live, header["logprobs"], -1).max())
+            entry, before = Log(entry.events, *scores), slots.constraint_state[picked]
+            after = jnp.where(outcome.emits, next_state(constraints, header["constraint"], before, token), before)
+            slots = slots._replace(constraint_state=update(after, slots.constraint_state))
         fed_slot = jnp.where(live & goes_on, picked, self.sizes.slots)
         return slots._replace(
             tokens=slots.tokens.at[fed_slot, known].set(outcome.fed, mode="drop"),
             known=update(known + goes_on, slots.known),
             done=update(~goes_on, slots.done),
-            constraint_state=update(jnp.where(outcome.emits, stepped, position), slots.constraint_state),
             row=jax.tree.map(update, row, slots.row),
         ), entry
 
@@ -168,5 +190,11 @@ class Loop:
         return kernels.sample(logits, **dict(zip(names, settings, strict=True)), backend=self.model.backend)
 
 
-def _record(step: jax.Array, start: Any, column: jax.Array, rows: jax.Array) -> jax.Array:
+def _steps(carry: _Carry) -> jax.Array:
+    return carry.counters[Counters._fields.index("steps")]
+
+
+def _record(step: jax.Array, start: Any, column: jax.Array, rows: jax.Array | None) -> jax.Array:
+    if rows is None:
+        return column
     return lax.dynamic_update_slice(column, rows[None], (step, start, *[0] * (rows.ndim - 1)))

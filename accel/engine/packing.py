@@ -23,9 +23,9 @@ def _wanted(sizes: Sizes, slots: Slots) -> jax.Array:
     return jnp.where(slots.running & ~slots.done, ready, 0)
 
 
-def choose_budget(sizes: Sizes, slots: Slots) -> jax.Array:
+def choose_budget(sizes: Sizes, slots: Slots, choices: tuple[int, ...]) -> jax.Array:
     """The smallest that holds every pending token, or the one below if that would be mostly empty; 0 if idle."""
-    budgets, wanted = jnp.array(sizes.budgets), _wanted(sizes, slots)
+    budgets, wanted = jnp.array(choices), _wanted(sizes, slots)
     total, decoding = wanted.sum(), (wanted == 1).sum()
     index = jnp.minimum((budgets < total).sum(), len(budgets) - 1)
     below = budgets[index - 1]

@@ -112,12 +112,24 @@ class Counters(NamedTuple):
 class Log(NamedTuple):
     """What each step's sampled rows did: (steps, slots, ...) arrays."""
 
-    ticket: Array  # -1 where no row was sampled
-    token: Array  # -1 if the row emitted nothing
-    trips: Array  # the trips that its loop made if it has ended, else -1
+    # (..., 3): the ticket, or -1 where no row was sampled; the token, or -1 if it emitted none; and the trips that
+    # its loop made if that has ended, else -1
+    events: Array
     rank: Array  # of the token among the logits, from 1
     top_ids: Array  # (..., MAX_LOGPROBS)
     logprobs: Array  # (..., 1 + MAX_LOGPROBS): the token's, then those of `top_ids`
+
+    @property
+    def ticket(self) -> Array:
+        return self.events[..., 0]
+
+    @property
+    def token(self) -> Array:
+        return self.events[..., 1]
+
+    @property
+    def trips(self) -> Array:
+        return self.events[..., 2]
 
 
 def empty_slots(sizes: Sizes, program: RowProgram) -> Slots:
@@ -155,9 +167,7 @@ def empty_log(sizes: Sizes) -> Log:
     def filled(*shape: int, dtype: Any = jnp.int32) -> jax.Array:
         return jnp.full((sizes.steps, sizes.slots, *shape), -1, dtype)
 
-    return Log(
-        filled(), filled(), filled(), filled(), filled(MAX_LOGPROBS), filled(1 + MAX_LOGPROBS, dtype=jnp.float32)
-    )
+    return Log(filled(3), filled(), filled(MAX_LOGPROBS), filled(1 + MAX_LOGPROBS, dtype=jnp.float32))
 
 
 def longest_record(sizes: Sizes, program: RowProgram) -> int:
