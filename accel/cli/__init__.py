@@ -6,6 +6,7 @@ import sys
 
 import typer
 
+from accel.cli.batch import batch
 from accel.cli.bench_generate import generate as bench_generate
 from accel.cli.bench_kernels import kernels
 from accel.cli.convert import convert
@@ -23,7 +24,7 @@ def build_app() -> typer.Typer:
         return typer.Typer(help=summary, no_args_is_help=True, **plain)  # type: ignore[arg-type]
 
     app, bench = group("Batch inference for ONNX language models."), group("Measure kernels or generation.")
-    for command in (generate, run, inspect, convert):
+    for command in (generate, batch, run, inspect, convert):
         app.command()(command)
     bench.command("generate")(bench_generate)
     bench.command("kernels")(kernels)

@@ -1,0 +1,124 @@
+import logging
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from accel.cli import options
+from accel.errors import RequestError
+
+log = logging.getLogger(__name__)
+
+SOME_ROWS_FAILED = 1
+READING = {
+    "format": (str, "jsonl, json, csv, tsv, parquet or text; by default told from the name and content."),
+    "encoding": (str, "Of an input that is not UTF-8 or UTF-16, such as cp1252."),
+    "column": (str, "The field that holds the prompt, if not 'prompt' or 'messages'."),
+    "template": (str, "Make the prompt from a row's fields, as in 'Summarize: {text}'."),
+    "system": (str, "A system message for rows that have none; implies --chat."),
+}
+CONSTRAINT = {
+    "json_schema": (Path, "A file with a JSON schema that outputs must follow."),
+    "regex": (str, "A regular expression that outputs must match."),
+    "choice": (list[str], "One of the outputs allowed; may be repeated."),
+}
+SAMPLING = options.SAMPLING | {"seed": (int, "The job's seed, from which each row draws its own; 0 by default.")}
+
+
+@options.flag_groups(reading=READING, constraint=CONSTRAINT, sampling=SAMPLING, engine=options.LLM)
+def batch(
+    model: options.Model,
+    input: Annotated[str, typer.Argument(help="JSON Lines, JSON, CSV, TSV, Parquet or text; - is standard input.")],
+    output: Annotated[str, typer.Option("--output", "-o", help="A JSON Lines file of results; - is standard output.")],
+    chat: Annotated[bool, typer.Option("--chat", help="Send each prompt as a user's message.")] = False,
+    truncate: Annotated[bool, typer.Option("--truncate", help="Shorten a row's longest fields to fit.")] = False,
+    retry_errors: Annotated[bool, typer.Option("--retry-errors", help="Run the rows that failed again.")] = False,
+    data_parallel: Annotated[int | None, typer.Option(min=1, help="Engines to run, each on its own GPU.")] = None,
+    ray: Annotated[bool, typer.Option("--ray", help="Run the engines on a Ray cluster.")] = False,
+    shard: Annotated[str, typer.Option(metavar="I/N", help="Run only part I of N, counting from 0.")] = "0/1",
+    *,
+    reading: dict[str, Any],
+    constraint: dict[str, Any],
+    sampling: dict[str, Any],
+    engine: dict[str, Any],
+) -> None:
+    """Run a file of requests. If it is stopped, the same command resumes it."""
+    with _stopping_cleanly(output):
+        from accel.jobs.job import Job, run_here, run_job
+        from accel.jobs.parallel import run_in_processes
+        from accel.jobs.ray_data import run_on_ray
+
+        sampling |= _structured_outputs(constraint)
+        switches = {"chat": chat, "truncate": truncate, "retry_errors": retry_errors}
+        job = Job(model, input, output, shard=_shard(shard), sampling=sampling, engine=engine, **reading | switches)
+        local = partial(run_in_processes, data_parallel) if data_parallel and data_parallel > 1 else run_here
+        rows, failed = run_job(job, partial(run_on_ray, data_parallel) if ray else local)
+    advice = f"; {failed:,} failed, and --retry-errors runs those again" if failed else ""
+    log.info("%s has all %s rows%s", "the output" if output == "-" else output, f"{rows:,}", advice)
+    if failed:
+        raise typer.Exit(SOME_ROWS_FAILED)
+
+
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)
+    if match is None or int(match[1]) >= int(match[2]):
+        raise RequestError(f"--shard is I/N with I from 0 to N-1, as in 0/4, not {text!r}")
+    return int(match[1]), int(match[2])
+
+
+def _structured_outputs(flags: dict[str, Any]) -> dict[str, Any]:
+    from accel.jobs.rows import parse_json
+    from accel.text.constraint import StructuredOutputsParams
+
+    if len(flags) > 1:
+        raise RequestError("give only one of --json-schema, --regex and --choice")
+    if path := flags.pop("json_schema", None):
+        try:
+            flags["json"] = parse_json(path.read_text("utf-8-sig"))
+        except (RequestError, UnicodeError) as error:
+            raise RequestError(f"{path}: {error}") from None
+    return {"structured_outputs": StructuredOutputsParams(**flags)} if flags else {}
+
+
+@contextmanager
+def _stopping_cleanly(output: str) -> Iterator[None]:
+    """A signal unwinds the job as an exception does, which closes the output at the end of a line."""
+    advice = "" if output == "-" else "; run the same command again to resume"
+    caught: list[int] = []
+
+    def stop(number: int, frame: Any) -> None:
+        caught.append(number)
+        raise KeyboardInterrupt
+
+    def swallowed(event: Any) -> None:
+        """Python drops an exception that is raised inside a finalizer, or JAX's hook on the garbage collector."""
+        if event.exc_type is KeyboardInterrupt and caught:
+            threading.Timer(0.05, os.kill, (os.getpid(), caught[0])).start()
+        else:
+            usual_hook(event)
+
+    usual_hook, sys.unraisablehook = sys.unraisablehook, swallowed
+    # One that is ignored stays so, as under nohup.
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    before = {number: signal.signal(number, stop) for number in numbers if signal.getsignal(number) != signal.SIG_IGN}
+    try:
+        yield
+    except KeyboardInterrupt:
+        log.warning("stopped%s", advice)
+        os._exit(128 + (caught[0] if caught else signal.SIGINT))  # a normal exit would wait for the device
+    except OSError as error:
+        if isinstance(error, ChildProcessError) or error.filename == output:
+            raise OSError(f"{error}{advice}") from None
+        raise
+    finally:
+        sys.unraisablehook = usual_hook
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,166 @@
+"""A batch job from start to end: check the input and what earlier runs left, then run the rows that remain."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from accel.api.params import SamplingParams
+from accel.errors import RequestError
+from accel.jobs import resume
+from accel.jobs.inputs import Input, open_input
+from accel.jobs.output import (
+    DONE,
+    FAILED,
+    FORMAT,
+    PENDING,
+    VERSION,
+    Journal,
+    Output,
+    State,
+    is_stream,
+    open_journal,
+    row_digest,
+)
+from accel.jobs.progress import reporting
+from accel.jobs.requests import Recipe, make_recipe, setting_fields
+from accel.jobs.results import Result, Stamp
+from accel.jobs.rows import Row, names_prompt
+from accel.jobs.worker import DEFAULT_MAX_TOKENS, Work, Worker
+
+log = logging.getLogger(__name__)
+
+# Given the work, the rows and how many there are, gives a result for each row in any order.
+Runner = Callable[[Work, Iterable[Row], int], Generator[Result, None, None]]
+
+
+@dataclass(frozen=True)
+class Job:
+    """The arguments and flags of `accel batch`."""
+
+    model: str
+    input: str
+    output: str
+    format: str | None = None
+    encoding: str | None = None
+    column: str | None = None
+    template: str | None = None
+    system: str | None = None
+    chat: bool = False
+    truncate: bool = False
+    retry_errors: bool = False
+    shard: tuple[int, int] = (0, 1)
+    sampling: dict[str, Any] = field(default_factory=dict)
+    engine: dict[str, Any] = field(default_factory=dict)
+
+
+class Tally(NamedTuple):
+    """Over all runs of the job."""
+
+    rows: int
+    failed: int
+
+
+def run_here(work: Work, rows: Iterable[Row], count: int) -> Generator[Result, None, None]:
+    yield from Worker(work).run(rows)
+
+
+def run_job(job: Job, runner: Runner = run_here) -> Tally:
+    recipe = make_recipe(job.column, job.template, job.system, job.chat)
+    SamplingParams(**{"max_tokens": DEFAULT_MAX_TOKENS, **job.sampling})  # refuse a bad flag before reading anything
+    if os.path.isfile(job.input) and os.path.exists(job.output) and os.path.samefile(job.input, job.output):
+        raise RequestError(f"{job.output} is the input; choose another output")
+    if job.retry_errors and is_stream(job.output):
+        raise RequestError("--retry-errors needs an output that is a file")
+    # A local path is made absolute for the sake of workers elsewhere.
+    engine = {"model": os.path.abspath(job.model) if os.path.exists(job.model) else job.model, **job.engine}
+    created = 0 if engine.get("deterministic") else int(time.time())
+
+    with ExitStack() as stack:
+        journal = None if is_stream(job.output) else stack.enter_context(open_journal(job.output))
+        scratch = Path(job.output).parent if journal else None
+        source = stack.enter_context(open_input(job.input, job.format, job.encoding, recipe.columns, scratch))
+        _survey(source, recipe)
+        if journal is None:
+            statuses = bytearray(sum(1 for _ in source))
+        else:
+            state, statuses = _begin(job, journal, source, State(FORMAT, VERSION, created, _settings(job, engine)))
+            created = state.created
+
+        index, shards = job.shard
+        total, remaining = len(range(index, len(statuses), shards)), statuses[index::shards].count(PENDING)
+        if remaining < total:
+            log.info("%s has %s of %s rows already", job.output, f"{total - remaining:,}", f"{total:,}")
+        results: Iterator[Result] = iter(())
+        if remaining:
+            rows = source if journal is None else _unchanged(source, journal)
+            pending = (
+                row for row in rows if (row.number - 1) % shards == index and statuses[row.number - 1] == PENDING
+            )
+            work = Work(engine, job.sampling, recipe, job.truncate, Stamp(job.model, created))
+            results = stack.enter_context(closing(runner(work, pending, remaining)))
+            results = chain([next(results)], results)  # so that an engine that cannot start leaves no file
+
+        with closing(Output(job.output)) as output, reporting(total, total - remaining) as report:
+            for result in results:
+                assert statuses[result.number - 1] == PENDING, "a row was run twice"
+                output.write(result)
+                statuses[result.number - 1] = FAILED if result.error else DONE
+                report(result)
+        assert PENDING not in statuses[index::shards], "a row was lost"
+        return Tally(total, statuses.count(FAILED))
+
+
+def _settings(job: Job, engine: dict[str, Any]) -> dict[str, Any]:
+    flags = {name: getattr(job, name) for name in ("column", "template", "system", "chat", "truncate")}
+    flags["shard"] = None if job.shard[1] == 1 else "{}/{}".format(*job.shard)
+    return resume.job_settings(engine, {"max_tokens": DEFAULT_MAX_TOKENS, "seed": 0, **job.sampling, **flags})
+
+
+def _begin(job: Job, journal: Journal, source: Input, state: State) -> tuple[State, bytearray]:
+    """Reads the whole input once, so that a damaged or changed file is refused before any work is done."""
+    if journal.state is None:
+        journal.save(state, map(row_digest, source))
+        return state, bytearray(sum(1 for _ in journal.digests()))
+    state.created = journal.state.created
+    resume.check_settings(job.output, journal.state.settings, state.settings, job.retry_errors)
+    statuses = journal.statuses()
+    resume.check_rows(source.name, job.output, source, journal.digests(), statuses, job.retry_errors)
+    journal.mend(drop_errors=job.retry_errors and FAILED in statuses)
+    if job.retry_errors:
+        journal.save(state, map(row_digest, source))
+        statuses = statuses.replace(bytes([FAILED]), bytes([PENDING]))
+    return state, statuses
+
+
+def _survey(source: Input, recipe: Recipe) -> None:
+    """Refuses an input in which no row has a prompt: that is a wrong file or flag, and not a million bad rows."""
+    first = None
+    for row in source:
+        if row.error is None and (row.openai or names_prompt(row.fields, recipe.columns)):
+            if not row.openai and (names := setting_fields(row.fields, recipe)):
+                log.info("%s: these fields set each row's sampling: %s", source.name, ", ".join(names))
+            return
+        first = first or row
+    if first is None:
+        raise RequestError(f"{source.name} has no rows")
+    if first.error is None:
+        wanted = " and ".join(recipe.columns) or "prompt or messages"
+        raise RequestError(
+            f"{source.name}: no row has {wanted}; {first.place} has {', '.join(first.fields) or 'no fields':.200}. "
+            "Choose fields with --column or --template"
+        )
+
+
+def _unchanged(source: Input, journal: Journal) -> Iterator[Row]:
+    for row, digest in zip_longest(source, journal.digests()):
+        if row is None or row_digest(row) != digest:
+            raise RequestError(f"{source.name} changed while the job was reading it")
+        yield row

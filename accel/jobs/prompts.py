@@ -1,0 +1,130 @@
+"""From a row's fields to token ids: `--template`, `--system`, the chat template and `--truncate`."""
+
+from __future__ import annotations
+
+import json
+import string
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from accel.errors import RequestError
+from accel.jobs.rows import find_field
+from accel.text import Tokenizer
+
+# Text with more characters than this for each token of the context is refused unread: tokenizing it takes gigabytes.
+MAX_CHARS_PER_TOKEN = 128
+_INSTRUCTIONS = ("system", "developer")
+
+
+@dataclass(frozen=True)
+class Template:
+    """Text with `{field}` in it. Unlike `str.format`, it reaches no attributes."""
+
+    parts: tuple[tuple[str, str | None], ...]  # literal text, and the field after it
+
+    @classmethod
+    def parse(cls, text: str) -> Template:
+        advice = "write a field as {name}, and a brace as {{ or }}"
+        try:
+            parts = list(string.Formatter().parse(text))
+        except ValueError as error:
+            raise RequestError(f"--template: {error}; {advice}") from None
+        if any(name == "" or spec or conversion for _, name, spec, conversion in parts):
+            raise RequestError(f"--template has braces round something that is not a field's name; {advice}")
+        template = cls(tuple((literal, name) for literal, name, _, _ in parts))
+        if not template.names:
+            raise RequestError(f"--template uses no field of the rows; {advice}")
+        return template
+
+    @classmethod
+    def of_field(cls, name: str) -> Template:
+        return cls((("", name),))
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for _, name in self.parts if name is not None))
+
+    def values(self, fields: Mapping[str, Any]) -> dict[str, str]:
+        values = {}
+        for name in self.names:
+            if (key := find_field(fields, name)) is None:
+                raise RequestError(f"the row has no field {name!r}; it has {', '.join(fields) or 'none':.200}")
+            if (value := fields[key]) is None or value != value:
+                raise RequestError(f"the field {key!r} is null")
+            values[name] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        if not any(values.values()):
+            raise RequestError(f"the prompt is empty: there is nothing in {', '.join(values)}")
+        return values
+
+    def fill(self, values: Mapping[str, str], cap: int | None) -> str:
+        return "".join(literal + ("" if name is None else values[name][:cap]) for literal, name in self.parts)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """`make(cap)` gives text or messages in which no piece of the row's data has more than `cap` characters."""
+
+    make: Callable[[int | None], Any]
+    options: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
+    add_special_tokens: bool | None = None
+
+
+def conversation(messages: Any, system: str | None) -> Callable[[int | None], list[Any]]:
+    """`system` opens a conversation that has no instructions of its own."""
+    if not (isinstance(messages, list) and messages and all(isinstance(message, dict) for message in messages)):
+        raise RequestError(f"messages must be a non-empty list of objects with a role and content: {messages!r:.60}")
+    for index, message in enumerate(messages):
+        if not isinstance(message.get("content"), str | list | None):
+            raise RequestError(f"message {index}: content must be text, not {message['content']!r:.60}")
+    if system is not None and not any(message.get("role") in _INSTRUCTIONS for message in messages):
+        messages = [{"role": "system", "content": system}, *messages]
+
+    def shortened(content: Any, cap: int | None) -> Any:
+        if isinstance(content, dict) and isinstance(content.get("text"), str):
+            return {**content, "text": content["text"][:cap]}
+        if isinstance(content, list):
+            return [shortened(part, cap) for part in content]
+        return content[:cap] if isinstance(content, str) else content
+
+    return lambda cap: [
+        {**message, "content": shortened(message.get("content"), None if message.get("role") in _INSTRUCTIONS else cap)}
+        for message in messages
+    ]
+
+
+def encode(prompt: Prompt, tokenizer: Tokenizer, max_len: int, room: int | None) -> tuple[list[int], bool]:
+    """The ids, and whether the longest pieces of data lost their ends to bring them within `room` tokens."""
+    most_chars = MAX_CHARS_PER_TOKEN * max_len
+
+    def ids(cap: int | None) -> list[int] | None:
+        content = prompt.make(cap)
+        is_text = isinstance(content, str)
+        text = content if is_text else tokenizer.apply_chat_template(content, tokenize=False, **prompt.options)
+        special = is_text if prompt.add_special_tokens is None else prompt.add_special_tokens  # a template has its own
+        return tokenizer.encode(text, special) if len(text) <= most_chars else None
+
+    whole = ids(None)
+    if room is None:
+        if whole is None or len(whole) >= max_len:
+            size = f"over {most_chars:,} characters" if whole is None else f"{len(whole):,} tokens"
+            raise RequestError(
+                f"the prompt has {size}, but max_model_len is {max_len} for prompt and output together; "
+                "--truncate would shorten it"
+            )
+        return whole, False
+    if whole is not None and len(whole) <= room:
+        return whole, False
+
+    def too_long(cap: int) -> bool:
+        tokens = ids(cap)
+        return tokens is None or len(tokens) > room
+
+    high = room
+    while not too_long(high):
+        high *= 2
+    cap = bisect_left(range(high), True, key=too_long) - 1  # one that was tried and fits, though length is not monotone
+    if cap < 1:
+        raise RequestError(f"the instructions alone take more than the {room} tokens that max_tokens leaves the prompt")
+    return ids(cap) or [], True

@@ -1,0 +1,244 @@
+"""What a row asks for. A request field that is not implemented is an error, never ignored."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from accel.api.params import SamplingParams
+from accel.errors import RequestError, UnsupportedError
+from accel.jobs.prompts import Prompt, Template, conversation
+from accel.jobs.rows import PROMPT_FIELDS, Row, find_field, parse_json, plain_name
+from accel.text.constraint import StructuredOutputsParams
+
+CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
+MAX_SAMPLES = 1024
+
+_SAMPLING = {field.name for field in dataclasses.fields(SamplingParams)} - {"detokenize"}
+_CONSTRAINTS = ("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice")
+_CHAT = ("chat_template_kwargs", "add_generation_prompt", "continue_final_message")
+_SETTINGS = {*_SAMPLING, *_CONSTRAINTS, *_CHAT, "max_completion_tokens", "top_logprobs", "add_special_tokens"}
+_LABELS = {"model", "user", "metadata", "safety_identifier", "prompt_cache_key"}  # these ask for nothing
+# Fields of OpenAI and vLLM that are not implemented, each with the value that asks for nothing.
+_ABSENT: dict[str, Any] = {
+    "stream": False,
+    "store": False,
+    "echo": False,
+    "best_of": 1,
+    "use_beam_search": False,
+    "length_penalty": 1,
+    "tools": [],
+    "tool_choice": "none",
+    "functions": [],
+    "function_call": "none",
+    "modalities": ["text"],
+    "suffix": "",
+    "bad_words": [],
+    "detokenize": True,
+} | dict.fromkeys(
+    ("reasoning_effort", "guided_grammar", "prompt_logprobs", "allowed_token_ids", "truncate_prompt_tokens")
+)
+_LIKELY_DATA = {"stream", "store", "echo", "suffix", "functions", "modalities"}  # as columns of a plain row
+_RESERVED_VARIABLES = {"messages", "tokenize", "tools", "chat_template", "return_dict", "self"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The flags that turn a plain row into a prompt."""
+
+    column: str | None = None
+    template: Template | None = None
+    system: str | None = None
+    chat: bool = False
+
+    @property
+    def columns(self) -> list[str]:
+        """The fields that the flags name."""
+        return self.template.names if self.template else [] if self.column is None else [self.column]
+
+
+@dataclass(frozen=True)
+class Ask:
+    prompt: Prompt | list[Any]  # or token ids
+    sampling: dict[str, Any]  # fields of SamplingParams
+
+
+def make_recipe(column: str | None, template: str | None, system: str | None, chat: bool) -> Recipe:
+    if column is not None and template is not None:
+        raise RequestError("--column and --template both say what the prompt is; give one")
+    return Recipe(column, None if template is None else Template.parse(template), system, chat)
+
+
+def read_request(row: Row, recipe: Recipe) -> Ask:
+    if row.error is not None:
+        raise RequestError(row.error)
+    return _openai(row.fields, recipe) if row.openai else _plain(row.fields, recipe)
+
+
+def setting_fields(fields: Mapping[str, Any], recipe: Recipe) -> list[str]:
+    """The fields of a plain row that override flags. One that the prompt is made from is data, whatever its name."""
+    data = set(map(plain_name, recipe.columns))
+    known = (_SETTINGS | _ABSENT.keys() | {"system", "sampling_params"}) - _LIKELY_DATA - data
+    return [key for key in fields if plain_name(key) in known]
+
+
+def _plain(fields: Mapping[str, Any], recipe: Recipe) -> Ask:
+    given: dict[str, Any] = {}
+    for key in setting_fields(fields, recipe):
+        name, value = plain_name(key), fields[key]
+        if value is None or value != value or value == "":  # an empty cell, as CSV, Parquet and pandas have it
+            continue
+        if name in given:
+            raise RequestError(f"{name} is given twice")
+        given[name] = _from_cell(name, value)
+    nested = given.pop("sampling_params", {})
+    if not isinstance(nested, dict):
+        raise RequestError(f"sampling_params must be an object, not {nested!r:.60}")
+    given = {name: value for name, value in nested.items() if value is not None} | given
+    system = given.pop("system", recipe.system)
+    if not isinstance(system, str | None):
+        raise RequestError(f"system must be text, not {system!r:.60}")
+    chat = recipe.chat or system is not None
+
+    template = recipe.template
+    if template is None:
+        name, content = _content(fields, recipe.columns or PROMPT_FIELDS)
+        if name == "messages" or (isinstance(content, list) and isinstance(content[0], dict)):
+            return _ask(conversation(_from_cell(name, content), system), given, chat=True)
+        if name == "prompt_token_ids" or isinstance(content, list):
+            if chat:
+                raise RequestError("a prompt of token ids cannot be combined with --chat or a system message")
+            return _ask(_token_ids(_from_cell(name, content)), given, chat=False)
+        if not isinstance(content, str):
+            raise RequestError(f"{name} must be text, messages or token ids, not {content!r:.60}")
+        template = Template.of_field(name)
+    values, fill = template.values(fields), template.fill
+    if not chat:
+        return _ask(lambda cap: fill(values, cap), given, chat=False)
+    return _ask(lambda cap: conversation([{"role": "user", "content": fill(values, cap)}], system)(None), given, True)
+
+
+def _content(fields: Mapping[str, Any], names: Sequence[str]) -> tuple[str, Any]:
+    found = {name: fields[key] for name in names if (key := find_field(fields, name)) is not None}
+    if not found:
+        raise RequestError(f"the row has no {' or '.join(names[:2])}; it has {', '.join(fields) or 'nothing':.200}")
+    filled = [(name, value) for name, value in found.items() if value not in (None, "", [])]
+    if len(filled) > 1:
+        raise RequestError(f"the row has both {filled[0][0]} and {filled[1][0]}; choose one with --column")
+    if not filled:
+        raise RequestError("the prompt is empty")
+    return filled[0]
+
+
+def _from_cell(name: str, value: Any) -> Any:
+    """A table has only text, and pandas turns a column of integers with gaps into floats."""
+    is_text = name in ("system", "guided_regex") or (name == "stop" and not str(value).startswith('["'))
+    if isinstance(value, str) and not is_text:
+        try:
+            value = parse_json(value.lower() if value.strip().lower() in ("true", "false") else value)
+        except RequestError:
+            raise RequestError(f"{name} must be written as in JSON (0.7, true, [1, 2]), not {value!r:.60}") from None
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
+
+
+def _openai(fields: Mapping[str, Any], recipe: Recipe) -> Ask:
+    if unknown := fields.keys() - {"custom_id", "method", "url", "body"}:
+        raise UnsupportedError(f"a batch request has no field {', '.join(sorted(unknown)):.200}")
+    url, body = fields.get("url"), fields.get("body")
+    if not isinstance(fields.get("custom_id"), str):
+        raise RequestError(f"custom_id must be a string, not {fields.get('custom_id')!r:.60}")
+    if fields.get("method", "POST") != "POST":
+        raise RequestError(f"method must be POST, not {fields['method']!r:.60}")
+    if url not in (CHAT_URL, COMPLETION_URL):
+        raise UnsupportedError(f"url must be {CHAT_URL} or {COMPLETION_URL}, not {url!r:.60}")
+    if not isinstance(body, dict):
+        raise RequestError(f"body must be an object, not {body!r:.60}")
+    if recipe.columns:
+        raise RequestError("--template and --column are for plain rows, and this is an OpenAI batch request")
+    given = {name: value for name, value in body.items() if value is not None and name not in _LABELS}
+    if (key := "messages" if url == CHAT_URL else "prompt") not in given:
+        raise RequestError(f"the body of a request to {url} needs {key}")
+    content = given.pop(key)
+    if url == CHAT_URL:
+        return _ask(conversation(content, recipe.system), given, chat=True)
+    if recipe.chat or recipe.system is not None:
+        raise RequestError(f"--chat and --system do not apply to {COMPLETION_URL}")
+    if isinstance(content, list) and content and isinstance(content[0], str | list):
+        if len(content) > 1:
+            raise UnsupportedError("prompt holds several prompts; give each a line of its own")
+        content = content[0]
+    if content == "":
+        raise RequestError("the prompt is empty")
+    return _ask((lambda cap: content[:cap]) if isinstance(content, str) else _token_ids(content), given, chat=False)
+
+
+def _token_ids(ids: Any) -> list[int]:
+    if not (isinstance(ids, list) and all(type(token) is int for token in ids)):
+        raise RequestError(f"the prompt must be text or a list of token ids, not {ids!r:.60}")
+    return ids
+
+
+def _ask(make: Any, given: dict[str, Any], chat: bool) -> Ask:
+    given = {name: value for name, value in given.items() if name not in _ABSENT or value != _ABSENT[name]}
+    if unknown := given.keys() - _SETTINGS:
+        raise UnsupportedError(f"the request field {', '.join(sorted(unknown)):.200} is not implemented")
+    for name in ("add_generation_prompt", "continue_final_message", "add_special_tokens"):
+        if not isinstance(given.get(name, False), bool):
+            raise RequestError(f"{name} must be true or false, not {given[name]!r:.60}")
+    if not chat and (misplaced := [name for name in _CHAT if name in given]):
+        raise RequestError(f"{misplaced[0]} is for messages, and this row has a prompt")
+    if isinstance(make, list):
+        if given.get("add_special_tokens"):
+            raise RequestError("add_special_tokens is for text, and this row has token ids")
+        return Ask(make, _sampling(given))
+    variables = given.get("chat_template_kwargs", {})
+    if not isinstance(variables, dict) or variables.keys() & _RESERVED_VARIABLES:
+        raise RequestError(f"chat_template_kwargs must be an object of the template's variables: {variables!r:.60}")
+    continues = given.get("continue_final_message", False)
+    options = {"add_generation_prompt": given.get("add_generation_prompt", not continues), **variables}
+    prompt = Prompt(make, {"continue_final_message": continues, **options}, given.get("add_special_tokens"))
+    return Ask(prompt, _sampling(given))
+
+
+def _sampling(given: Mapping[str, Any]) -> dict[str, Any]:
+    sampling = {name: value for name, value in given.items() if name in _SAMPLING}
+    if (limit := given.get("max_completion_tokens")) is not None and sampling.setdefault("max_tokens", limit) != limit:
+        raise RequestError("max_tokens and max_completion_tokens differ; give one")
+    if isinstance(wanted := given.get("logprobs"), bool):  # the chat API's form
+        sampling["logprobs"] = given.get("top_logprobs", 0) if wanted else None
+    if given.get("top_logprobs") and wanted is not True:
+        raise RequestError("top_logprobs needs logprobs to be true")
+    if named := [name for name in _CONSTRAINTS if name in given]:
+        if len(named) > 1:
+            raise RequestError(f"{named[0]} and {named[1]} both constrain the output; give one")
+        sampling["structured_outputs"] = _constraint(named[0], given[named[0]])
+    for name, value in sampling.items():
+        most = MAX_SAMPLES if name == "n" else 2**31 - 1
+        if name != "seed" and isinstance(value, int | float) and value > most:
+            raise RequestError(f"{name} must be at most {most:,}, not {value!r:.60}")
+    return sampling
+
+
+def _constraint(name: str, value: Any) -> StructuredOutputsParams | None:
+    if name.startswith("guided_"):
+        return StructuredOutputsParams(**{name.removeprefix("guided_"): value})
+    if not isinstance(value, dict):
+        raise RequestError(f"{name} must be an object, not {value!r:.60}")
+    value = {key: item for key, item in value.items() if item is not None}
+    if name == "structured_outputs":
+        if unknown := value.keys() - {field.name for field in dataclasses.fields(StructuredOutputsParams)}:
+            raise UnsupportedError(f"structured_outputs.{min(unknown):.60} is not implemented")
+        return StructuredOutputsParams(**value)
+    match value:
+        case {"type": "text", **rest} if not rest:
+            return None
+        case {"type": "json_object", **rest} if not rest:
+            return StructuredOutputsParams(json_object=True)
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}, **rest} if not rest:
+            return StructuredOutputsParams(json=schema)
+    raise RequestError(
+        'response_format must be {"type": "text"}, {"type": "json_object"} or '
+        f'{{"type": "json_schema", "json_schema": {{"schema": {{...}}}}}}, not {value!r:.80}'
+    )

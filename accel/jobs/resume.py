@@ -1,0 +1,95 @@
+"""What makes two runs the same job, and how to name the difference when they are not."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from accel.api import loading
+from accel.errors import RequestError
+from accel.jobs.output import AFRESH, DONE, row_digest
+from accel.jobs.rows import Row
+from accel.package import Package
+from accel.package.identity import model_fingerprint
+from accel.text import load_tokenizer
+
+_ALWAYS = ("dtype", "max_model_len", "deterministic")
+# These change results only by rounding, as the make-up of a batch does, so a job that ran out of memory may lower them.
+_WHEN_DETERMINISTIC = ("backend", "max_num_seqs", "max_num_batched_tokens", "page_size", "tensor_parallel_size")
+# What an over-long row needs in order to pass when it is retried.
+_REMEDIES = ("--truncate", "--max-model-len")
+
+
+def job_settings(engine: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """Everything but the input that results depend on. It opens the model's files and builds no engine."""
+    package = loading.open_model(engine["model"], engine.get("file"), engine.get("revision"))
+    defaults = {field.name: field.default for field in dataclasses.fields(loading.EngineOptions)}
+    names = _ALWAYS + (_WHEN_DETERMINISTIC if engine.get("deterministic") else ())
+    flags = {name: engine[name] for name in names if engine.get(name, defaults[name]) != defaults[name]} | flags
+    settings = {
+        "the model's graph or weights": model_fingerprint(package),
+        "the model's generation config": _digest([package.generation, package.eos_token_ids, package.max_model_len]),
+        **_text_settings(package, engine.get("tokenizer")),
+        **{f"--{name.replace('_', '-')}": x for name, x in flags.items() if x is not None and x is not False},
+    }
+    return msgspec.json.decode(msgspec.json.encode(settings))  # as it will be read back
+
+
+def _text_settings(package: Package, given: str | None) -> dict[str, str]:
+    folder = package.text_folder if given is None else loading.tokenizer_folder(given)
+    if folder is None:
+        return {}
+    tokenizer, file = load_tokenizer(folder), Path(folder, "tokenizer.json") if folder.is_dir() else folder
+    return {
+        "the tokenizer": _digest([file.read_bytes(), tokenizer.special_tokens_map]),
+        "the chat template": _digest(tokenizer.chat_template),
+    }
+
+
+def check_settings(output: str, old: dict[str, Any], new: dict[str, Any], retrying: bool) -> None:
+    def shown(value: Any) -> str:
+        return "unset" if value is None else f"{json.dumps(value, ensure_ascii=False):.200}"
+
+    differences = [
+        f"{name} was {shown(old.get(name))} and is now {shown(new.get(name))}" if name[0] == "-" else f"{name} changed"
+        for name in old | new
+        if old.get(name) != new.get(name) and not (retrying and name in _REMEDIES)
+    ]
+    if differences:
+        raise RequestError(
+            f"{output} belongs to another job: {'; '.join(differences)}. "
+            f"Run it as before, choose another output, {AFRESH}"
+        )
+
+
+def check_rows(
+    name: str, output: str, rows: Iterable[Row], digests: Iterable[bytes], statuses: bytearray, retrying: bool
+) -> None:
+    """When errors are retried, a row that has no good result may have been mended."""
+    advice = f"Restore the input, choose another output, {AFRESH}"
+    count, stored = 0, iter(digests)
+    for count, row in enumerate(rows, 1):
+        if next(stored, None) in (None, row_digest(row)):
+            continue
+        if statuses[count - 1] == DONE:
+            raise RequestError(f"{name}, {row.place}: the input changed since {output} got this row's result. {advice}")
+        if not retrying:
+            raise RequestError(
+                f"{name}, {row.place}: the input changed since {output} was begun. "
+                f"If you mended a bad row, pass --retry-errors. {advice}"
+            )
+    if count != len(statuses):
+        raise RequestError(
+            f"{name}: the input changed since {output} was begun: "
+            f"it had {len(statuses):,} rows and has {count:,}. {advice}"
+        )
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:32]
