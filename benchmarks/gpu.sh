@@ -9,7 +9,7 @@
 set -uo pipefail
 
 STAGES=(
-    tests tune-attention tune-around targets decode prefill mixed around
+    tests tune-decode tune-prefill tune-around targets decode prefill mixed around
     ragged-qwen2.5-0.5b single-qwen2.5-0.5b ragged-qwen3-0.6b single-qwen3-0.6b
 )
 LIMIT=465       # seconds until a stage is stopped; ten later it is killed

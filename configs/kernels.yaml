@@ -74,12 +74,13 @@ sweeps:
     - matmul_nbits:model=llama-3.1-8b,rows=1/2048
     - token_logprobs:model=llama-3.1-8b,rows=2048
 
-  tune: [tune-attention, tune-around] # the default of --tune; what matters most comes first
-  tune-attention:
+  tune: [tune-decode, tune-prefill, tune-around] # the default of --tune; what matters most comes first
+  tune-decode:
     - paged_attention:model=llama-3.1-8b,batch=32,context=2048
-    - paged_attention:model=llama-3.1-8b/qwen2.5-0.5b,prompts=1,prompt=4096
     - paged_attention:model=qwen3-0.6b/qwen2.5-0.5b,batch=256,context=1024,ragged=true
     - paged_attention:model=llama-3.1-8b/qwen2.5-0.5b,batch=1,context=1024
+  tune-prefill: # with decoding rows, since a step of this size has its own settings for them
+    - paged_attention:model=llama-3.1-8b/qwen2.5-0.5b,prompts=1,prompt=4064,batch=32,context=2048,ragged=true
   tune-around:
     - matmul_nbits:model=llama-3.1-8b,rows=1/32/2048
     - token_logprobs:model=qwen3-0.6b,rows=2048

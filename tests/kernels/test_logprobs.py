@@ -70,6 +70,14 @@ def test_the_cpu_path_never_holds_all_logits():
     assert program.memory_analysis().temp_size_in_bytes < 64 * 100_000 * 4 / 10
 
 
+def test_the_xla_form_has_the_gradient_of_a_log_softmax():
+    hidden, weight, tokens = operands(3, 16, 1100)
+    gradient = jax.grad(lambda hidden: token_logprobs(hidden, weight, tokens, backend="xla").logprob.sum())(hidden)
+    logits = wide(hidden) @ wide(weight).T
+    probabilities = np.exp(logits - np.logaddexp.reduce(logits, 1, keepdims=True))
+    np.testing.assert_allclose(gradient, weight[tokens] - probabilities @ weight, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [

@@ -120,6 +120,12 @@ def test_the_cpu_path_holds_one_tile_of_the_weight():
     assert_matches(program(**arrays), arrays, 4, 32)
 
 
+def test_the_jacobian_of_the_xla_form_is_the_weight():
+    arrays = operands(1, 40, 6, 4, 16, "packed")
+    jacobian = jax.jacrev(lambda x: matmul_nbits(**arrays | {"x": x}, bits=4, block_size=16, backend="xla"))
+    assert_matches(jacobian(arrays["x"][0]).T, arrays | {"x": np.eye(40, dtype=np.float32)}, 4, 16)
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [

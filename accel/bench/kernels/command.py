@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 def _versions() -> dict[str, str]:
-    installed = {}
+    installed: dict[str, str] = {}
     for name in ("jax", "triton", "torch", "flashinfer-python"):
         for found in importlib.metadata.distributions(name=name):
             installed.setdefault(name, found.version)
@@ -172,7 +172,8 @@ def tune(specs: Sequence[str], repeats: int, seconds: float | None, host_clock: 
             outcome = trials[shape].enter("triton", timer)
             if outcome.timing is None:
                 logger.info("  a candidate %s: %s", "is wrong" if outcome.status == "wrong" else "failed", outcome.note)
-            return outcome.timing and outcome.timing.median
+                return None
+            return outcome.timing.median
 
         if (found := tuning.search(start, list(trials), clock, in_time)) is None:
             logger.error("%s fails with its present settings on one of %s", start.kernel, ", ".join(labels))

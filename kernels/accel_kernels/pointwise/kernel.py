@@ -2,6 +2,7 @@
 
 # ruff: noqa: ANN001, ANN201
 import functools
+from typing import Any
 
 import jax
 import triton
@@ -60,7 +61,13 @@ def add_rms_norm(
 ) -> tuple[jax.Array, ...]:
     rows, width = x.shape
     block, out = triton.next_power_of_2(width), jax.ShapeDtypeStruct(x.shape, x.dtype)
-    arrays = {"x_ptr": x, "residual_ptr": residual, "weight_ptr": weight, "normed_ptr": out, "total_ptr": out}
+    arrays: dict[str, Any] = {
+        "x_ptr": x,
+        "residual_ptr": residual,
+        "weight_ptr": weight,
+        "normed_ptr": out,
+        "total_ptr": out,
+    }
     tiles = lookup("add_rms_norm", width=block)
     return launch(add_and_normalise, (rows,), backend, tiles, **arrays, eps=eps, WIDTH=width, BLOCK=block)
 
@@ -70,6 +77,10 @@ def gated_activation(gate: jax.Array, up: jax.Array | None, *, activation: str, 
     rows, width = len(gate), gate.shape[1] // (2 if up is None else 1)
     tiles = lookup("gated_activation", itemsize=gate.dtype.itemsize)
     grid = rows, triton.cdiv(width, tiles["block"])
-    arrays = {"gate_ptr": gate, "up_ptr": up, "out_ptr": jax.ShapeDtypeStruct((rows, width), gate.dtype)}
-    constants = {"WIDTH": width, "ACTIVATION": activation, "BLOCK": tiles["block"]}
-    return launch(activate_and_gate, grid, backend, tiles, **arrays, **constants)[0]  # type: ignore[arg-type]
+    arrays: dict[str, Any] = {
+        "gate_ptr": gate,
+        "up_ptr": up,
+        "out_ptr": jax.ShapeDtypeStruct((rows, width), gate.dtype),
+    }
+    constants: dict[str, Any] = {"WIDTH": width, "ACTIVATION": activation, "BLOCK": tiles["block"]}
+    return launch(activate_and_gate, grid, backend, tiles, **arrays, **constants)[0]

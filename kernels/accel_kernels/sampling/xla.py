@@ -19,18 +19,19 @@ from accel_kernels.sampling.threefry import uniform
 GROUP = 128  # tokens
 TILE = 32  # groups that a search reads at a time
 
+State = tuple[jax.Array, jax.Array, jax.Array, jax.Array]
 Amount = Callable[[jax.Array], jax.Array]  # what each logit counts for: 1 under top-k, its weight under top-p
 
 
 def _reach(amounts: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The first positive entry whose running sum reaches `target` (else the last one), and the sum before it."""
 
-    def step(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def step(state: State) -> State:
         index, running, found, before = state
         amount = amounts[index]
         return index + 1, running + amount, jnp.where(amount > 0, index, found), jnp.where(amount > 0, running, before)
 
-    def short(state: tuple[jax.Array, ...]) -> jax.Array:
+    def short(state: State) -> jax.Array:
         return (state[0] < len(amounts)) & ((state[1] < target) | (state[1] == 0))
 
     return lax.while_loop(short, step, (jnp.int32(0), jnp.float32(0), jnp.int32(0), jnp.float32(0)))[2:]
@@ -76,7 +77,7 @@ def _prefix_end(
 ) -> tuple[jax.Array, jax.Array]:
     """The logit and id of the token at which the ordered tokens amount to `target`; the logit is in [low, high]."""
 
-    def narrow(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def narrow(state: State) -> State:
         low, high, above, stride = state  # the logits over `high` amount to `above`
         pivot = jnp.maximum(low / 2 + high / 2, high - stride)  # pivots near the top are cheap, so start there
         found, least, largest = _split(logits, maxima, amount, jnp.where((low <= pivot) & (pivot < high), pivot, low))
