@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 from accel.errors import AccelError, PackageError, RequestError, UnsupportedError
 
 if TYPE_CHECKING:
+    from accel.api.functional import functional
     from accel.api.llm import LLM
     from accel.api.outputs import CompletionOutput, Logprob, RequestOutput
     from accel.api.params import SamplingParams
+    from accel.api.scoring import ScoreOutput
     from accel.api.trace import trace
     from accel.api.workflow import Workflow
     from accel.text.constraint import StructuredOutputsParams
@@ -22,9 +24,11 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "ScoreOutput",
     "StructuredOutputsParams",
     "UnsupportedError",
     "Workflow",
+    "functional",
     "trace",
 ]
 
@@ -35,8 +39,10 @@ _MODULES = {
     "Logprob": "api.outputs",
     "RequestOutput": "api.outputs",
     "SamplingParams": "api.params",
+    "ScoreOutput": "api.scoring",
     "StructuredOutputsParams": "text.constraint",
     "Workflow": "api.workflow",
+    "functional": "api.functional",
     "trace": "api.trace",
 }
 

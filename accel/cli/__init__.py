@@ -10,9 +10,11 @@ from accel.cli.batch import batch
 from accel.cli.bench_generate import generate as bench_generate
 from accel.cli.bench_kernels import kernels
 from accel.cli.convert import convert
+from accel.cli.eval import PASS_THROUGH, evaluate
 from accel.cli.generate import generate
 from accel.cli.inspect import inspect
 from accel.cli.run import run
+from accel.cli.score import score
 from accel.errors import AccelError
 
 BAD_INPUT, INTERRUPTED = 2, 130
@@ -24,8 +26,9 @@ def build_app() -> typer.Typer:
         return typer.Typer(help=summary, no_args_is_help=True, **plain)  # type: ignore[arg-type]
 
     app, bench = group("Batch inference for ONNX language models."), group("Measure kernels or generation.")
-    for command in (generate, batch, run, inspect, convert):
+    for command in (generate, batch, score, run, inspect, convert):
         app.command()(command)
+    app.command("eval", context_settings=PASS_THROUGH)(evaluate)
     bench.command("generate")(bench_generate)
     bench.command("kernels")(kernels)
     app.add_typer(bench, name="bench")

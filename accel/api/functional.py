@@ -1,0 +1,184 @@
+"""Scoring and generation as pure functions of weights and arrays, for use inside a caller's own JAX program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_batching import sequential_vmap
+
+from accel.api.params import SamplingParams
+from accel.api.requests import RequestMaker
+from accel.decoder import Model, Packed
+from accel.engine import Engine
+from accel.engine.automata import Automata
+from accel.engine.request import encode
+from accel.engine.scoring_programs import score_rows
+from accel.engine.settings import ceil_div
+from accel.engine.state import HEADER, Log, Queue, longest_record
+from accel.errors import RequestError, UnsupportedError
+
+if TYPE_CHECKING:
+    from accel.api.llm import LLM
+
+Weights = Mapping[str, jax.Array]
+
+
+class Functional(NamedTuple):
+    """See docs/evaluation.md. Rows of tokens are padded on the right with -1."""
+
+    weights: dict[str, jax.Array]
+    score: Callable[..., jax.Array]
+    generate: Callable[..., jax.Array]
+
+
+def functional(llm: LLM) -> Functional:
+    """The model of `llm` as its weights and two pure functions. They have pools of their own, sized by their inputs."""
+    weights = llm._engine.weights
+    # Layer numbers and the like describe the program. Left out, they do not stand in the way of a gradient.
+    indices = {name: x for name, x in weights.items() if x.dtype == np.int32 and x.ndim <= 1}
+    pure = _Pure(llm._maker, indices)
+    return Functional({name: x for name, x in weights.items() if name not in indices}, pure.score, pure.generate)
+
+
+@dataclass(frozen=True, eq=False)
+class _Pure:
+    maker: RequestMaker
+    indices: Weights
+
+    def score(self, weights: Weights, tokens: Any) -> jax.Array:
+        """(batch, length - 1) log-probabilities of each token after the first; 0 for padding."""
+        engine = self.maker.engine
+        tokens, live, valid = self._check(weights, tokens, least=2, most=engine.model.max_len + 1)
+
+        def run(model: Model, weights: Weights, tokens: jax.Array) -> jax.Array:
+            with jax.enable_x64(False):
+                return _score(
+                    model, engine.sizes.budgets[-1], engine.sizes.page_size, {**weights, **self.indices}, tokens
+                )
+
+        def backward(inputs: Any, cotangent: jax.Array) -> Any:
+            # The kernels loop for as long as there is work, which has no transpose. Their plain definitions do.
+            if engine.model.dtype != np.float32:
+                raise UnsupportedError("the gradient of score needs an LLM with dtype='float32'")
+            plain = replace(engine.model, backend="reference")  # type: ignore[type-var]
+            return *jax.vjp(partial(run, plain, tokens=inputs[1]), inputs[0])[1](cotangent), None
+
+        fast = jax.custom_vjp(sequential_vmap(partial(run, engine.model)))
+        fast.defvjp(lambda *inputs: (fast(*inputs), inputs), backward)
+        return jnp.where(valid[:, None], jnp.where(live[:, 1:], fast(dict(weights), tokens), 0), jnp.nan)
+
+    def generate(self, weights: Weights, prompts: Any, sampling_params: SamplingParams, seeds: Any = None) -> jax.Array:
+        """(batch, max_tokens) new tokens, with -1 after a stop token. `sampling_params` is static; `seeds` is not."""
+        maker, params, engine = self.maker, sampling_params, self.maker.engine
+        maker.check_params(params)
+        unmet = {"stop": params.stop, "structured_outputs": params.structured_outputs, "n": params.n > 1}
+        unmet |= {"logprobs": params.logprobs is not None, "max_tokens=None": params.max_tokens is None}
+        if names := [name for name, value in unmet.items() if value]:
+            raise UnsupportedError(f"the pure generate has no option {', '.join(names)}")
+        prompts, live, valid = self._check(weights, prompts, 1, engine.model.max_len - (params.max_tokens or 0))
+        if seeds is None:
+            seeds = ((params.seed or 0) + np.arange(len(prompts))).astype(np.uint32)
+        seeds = jnp.asarray(seeds)
+        if seeds.shape != (len(prompts),) or seeds.dtype.kind not in "iu":
+            raise RequestError(f"seeds must be {len(prompts)} integers, not {seeds.dtype}{list(seeds.shape)}")
+
+        @sequential_vmap  # a mapped `while_loop` would select between whole pools on every turn
+        def run(weights: Weights, *rows: jax.Array) -> jax.Array:
+            with jax.enable_x64(False):
+                return _generate(maker, params, {**weights, **self.indices}, *rows)
+
+        tokens = run(dict(weights), prompts, jnp.maximum(live.sum(1, dtype=jnp.int32), 1), seeds.astype(jnp.int32))
+        return jnp.where((valid & live[:, 0])[:, None], tokens, -1)
+
+    def _check(self, weights: Weights, tokens: Any, least: int, most: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """-> ids that are safe to look up, which of them come before any padding, and the rows that are well formed."""
+        model, tokens = self.maker.engine.model, jnp.asarray(tokens)
+        for name, like in model.weight_shapes().items():
+            found = self.indices.get(name, weights.get(name))
+            if found is None or (found.shape, found.dtype) != (like.shape, like.dtype):
+                have = "missing" if found is None else f"{found.dtype}{list(found.shape)}"
+                raise RequestError(f"weight '{name}' must be {like.dtype}{list(like.shape)}, and is {have}")
+        if tokens.ndim != 2 or tokens.dtype.kind not in "iu" or not len(tokens) or not least <= tokens.shape[1] <= most:
+            raise RequestError(
+                f"tokens must be integers of shape (batch, {least} to {most}) under max_model_len {model.max_len}, "
+                f"not {tokens.dtype}{list(tokens.shape)}"
+            )
+        tokens = tokens.astype(jnp.int32)
+        live = jnp.cumsum(tokens < 0, axis=1) == 0
+        valid = jnp.where(live, tokens < model.vocab_size, tokens < 0).all(1)
+        return jnp.clip(tokens, 0, model.vocab_size - 1), live, valid
+
+
+def _score(model: Model, budget: int, page_size: int, weights: Weights, tokens: jax.Array) -> jax.Array:
+    """Each step takes the same few columns of every row."""
+    batch, length = len(tokens), tokens.shape[1] - 1
+    steps = ceil_div(length, min(max(budget // batch, 1), model.max_chunk or length))
+    chunk = ceil_div(length, steps)
+    columns = ceil_div(steps * chunk, page_size)
+    tables = (jnp.arange(batch * columns).reshape(batch, columns),) * len(model.groups)
+
+    def step(cache: Any, start: jax.Array) -> tuple[Any, jax.Array]:
+        places = jnp.minimum(start + jnp.arange(chunk), length - 1)
+        counts, cached = jnp.full(batch, chunk, jnp.int32), jnp.full(batch, start)
+        packed = Packed(tokens[:, places].reshape(-1), jnp.tile(places, batch), counts, cached, tables)
+        hidden, cache = model.trunk(weights, cache, packed)
+        scored = score_rows(model, weights, hidden, jnp.arange(batch * chunk), tokens[:, places + 1].reshape(-1))
+        return cache, scored.logprob.reshape(batch, chunk)
+
+    cache = model.make_cache((batch * columns,) * len(model.groups), page_size, batch)
+    _, logprobs = lax.scan(jax.checkpoint(step), cache, jnp.arange(steps) * chunk)
+    return logprobs.swapaxes(0, 1).reshape(batch, -1)[:, :length]
+
+
+def _generate(maker: RequestMaker, params: SamplingParams, weights: Weights, *rows: jax.Array) -> jax.Array:
+    """The engine's own loop, with the queue filled and the log read on the device."""
+    (batch, length), new, sizes = rows[0].shape, params.max_tokens or 0, maker.engine.sizes
+    slots, width = min(batch, sizes.slots), length + new
+    top = min(sizes.budgets[-1], slots * min(length, sizes.max_chunk))
+    budgets = tuple(sorted({top, *[size for size in sizes.budgets if slots <= size < top][:1]}))
+    pages = tuple(slots * ceil_div(width, sizes.page_size) for _ in sizes.pages)
+    sizes = replace(sizes, slots=slots, budgets=budgets, pages=pages, width=width, max_chunk=min(sizes.max_chunk, top))
+    engine = Engine(maker.engine.model, maker.engine.program, sizes)
+    queue = _queue(replace(maker, engine=engine, shares_prefixes=False), params, *rows)
+
+    def record(output: tuple[jax.Array, jax.Array], step: Log) -> Any:
+        (tokens, counts), row = output, jnp.where((step.ticket >= 0) & (step.token >= 0), step.ticket, batch)
+        return (tokens.at[row, counts[row]].set(step.token, mode="drop"), counts.at[row].add(1, mode="drop")), None
+
+    def call(carry: Any) -> Any:
+        _, admitted, state, output = carry
+        rest = queue._replace(starts=jnp.roll(queue.starts, -admitted), count=batch - admitted, first_ticket=admitted)
+        state, counters, log = engine.loop(weights, state, rest)
+        goes_on = (counters.steps > 0) & ((counters.admitted < rest.count) | jnp.any(state.slots.ticket >= 0))
+        return goes_on, admitted + counters.admitted, state, lax.scan(record, output, log)[0]
+
+    output = jnp.full((batch, new), -1, jnp.int32), jnp.zeros(batch, jnp.int32)
+    return lax.while_loop(lambda carry: carry[0], call, (True, jnp.int32(0), engine.empty_state(), output))[3][0]
+
+
+def _queue(maker: RequestMaker, params: SamplingParams, prompts: jax.Array, lengths: jax.Array, seeds: Any) -> Queue:
+    """The host encodes a request with no prompt, and each row's own words are written into a copy of that."""
+    sizes, program, new = maker.engine.sizes, maker.engine.program, params.max_tokens or 0
+    (request,) = maker.requests(np.empty(0, np.int32), params, new, 0)
+    front, bias = np.split(encode(request, sizes, program), [HEADER.size + program.layout.size])
+
+    def record(prompt: jax.Array, length: jax.Array, seed: jax.Array) -> jax.Array:
+        own = {HEADER.offset("prompt_len"): length, HEADER.offset("limit"): length + new - 1}
+        for role, value in (("prompt_lengths", length), ("seed", seed)):
+            if program.roles.get(role) in program.layout.fields:
+                own[HEADER.size + program.layout.offset(program.roles[role])] = value  # the low word
+        words = jnp.concatenate([front, prompt, bias]).at[np.array(list(own))].set(jnp.stack(list(own.values())))
+        return lax.dynamic_update_slice(words, bias, (len(front) + length,))
+
+    records = jax.vmap(record)(prompts, lengths, seeds)
+    words = jnp.pad(records.reshape(-1), (0, longest_record(sizes, program)))
+    starts, no_one = jnp.arange(len(records)) * records.shape[1], jnp.full(sizes.slots, -1)
+    constraints = jax.tree.map(jnp.zeros_like, Automata(maker.engine.model.vocab_size).tables(lambda tables: tables))
+    return Queue(words, starts, len(records), 0, jnp.bool_(False), no_one, jnp.int32(sizes.steps), constraints)
