@@ -9,10 +9,12 @@ def run(
     inputs: Annotated[
         Path | None, typer.Option(help="A JSON or .npz file of the workflow's inputs. Others take their defaults.")
     ] = None,
+    file: Annotated[str | None, typer.Option(help="Which graph or subfolder, if there are several.")] = None,
+    revision: Annotated[str | None, typer.Option(help="Branch, tag or commit of a hub id.")] = None,
 ) -> None:
     """Run a package's workflow, and print its outputs and loop trips as JSON."""
     import accel
     from accel.workflow.files import outputs_as_json, read_inputs
 
     values = {} if inputs is None else read_inputs(inputs)
-    typer.echo(outputs_as_json(accel.Workflow(package)(values)))
+    typer.echo(outputs_as_json(accel.Workflow(package, file=file, revision=revision)(values)))

@@ -52,6 +52,8 @@ def assert_same(actual, expected, tolerance):
     [pytest.param(name, case, id=f"{name}-{case['name']}") for name in FOLDERS for case in expectations(name)["cases"]],
 )
 def test_case(shared, folder, case):
+    if folder == "vlm":
+        pytest.importorskip("PIL")
     workflow = load(shared / "conformance" / folder)
     inputs = {name: tensor(fields) for name, fields in case["inputs"].items()}
     if "error" in case:

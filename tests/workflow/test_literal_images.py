@@ -3,10 +3,11 @@ import itertools
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from accel.errors import PackageError, RequestError, UnsupportedError
 from tests.workflow.literal_packages import adapter, build, contract, emit, invoke
+
+Image = pytest.importorskip("PIL.Image")
 
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
 NORMALIZE = [{"op": "rescale", "scale": 1 / 255}, {"op": "normalize", "mean": MEAN, "std": STD}]
