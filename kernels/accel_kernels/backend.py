@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.util
+import re
 from collections.abc import Iterator
 from typing import Any, Literal, get_args
 
@@ -60,7 +61,7 @@ def gpu() -> Target | None:
     device = _default_device()
     if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
         return None
-    arch = int(device.compute_capability.replace(".", ""))
+    arch = int(re.sub(r"\D", "", device.compute_capability))
     like = TARGETS.get(arch, TARGETS[86])  # an unknown GPU gets the tightest limits
     multiprocessors = getattr(device, "core_count", like.multiprocessors)
     return dataclasses.replace(like, arch=arch, name=device.device_kind, multiprocessors=multiprocessors)
@@ -93,6 +94,8 @@ def resolve(backend: Backend) -> Backend:
             "backend='triton' needs an NVIDIA GPU of compute capability 8.0 or later, and JAX's default device is "
             f"{_default_device().device_kind}; use 'xla', or 'interpret' to run the same kernels on a CPU"
         )
+    if backend == "interpret" and _default_device().platform != "cpu":
+        raise ValueError("backend='interpret' works on CPU memory: set JAX_PLATFORMS=cpu, or use jax.default_device")
     if importlib.util.find_spec("triton") is None:
         raise ValueError(f"backend={backend!r} needs the triton package, which is not installed; use 'xla'")
     return backend

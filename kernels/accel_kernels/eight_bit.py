@@ -40,9 +40,12 @@ def encode(x, STORED: tl.constexpr):
 def decode(stored, DTYPE: tl.constexpr):
     """A pool's elements as DTYPE, not yet multiplied by their scale."""
     if stored.dtype.is_uint8():
-        code = stored.to(tl.uint16)
-        bits = (((code & 0x80) << 8) | ((code & 0x7F) << 7)).to(tl.uint16)
-        value = (bits.to(tl.float16, bitcast=True) * 256.0).to(DTYPE)  # float16's exponent bias is 8 more
+        # Sign extension and one shift put the sign and the other seven bits in place, at an exponent bias of 8 more.
+        bits = (stored.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4001
+        value = bits.to(tl.float16, bitcast=True) * 256.0
+    elif stored.dtype.is_int8():
+        # 0x6400 is 1024.0, whose last place is 1. The GPU's own integer conversion is too slow to keep up with memory.
+        value = (stored.to(tl.uint8, bitcast=True).to(tl.uint16) ^ 0x6480).to(tl.float16, bitcast=True) - 1152.0
     else:
-        value = stored.to(DTYPE)
-    return value
+        value = stored
+    return value.to(DTYPE)

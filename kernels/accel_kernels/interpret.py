@@ -4,6 +4,7 @@ The stock interpreter wants torch, gets bfloat16 and fp8 wrong, and checks no ad
 checked for bounds, for writes to inputs and for races, and whatever a GPU leaves undefined is filled with NaN.
 """
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -60,15 +61,32 @@ def run(call: "Launch", operands: Sequence[jax.Array], results: Sequence[jax.Sha
     return buffer_callback(callback, list(results), input_output_aliases=call.aliases)(*operands)
 
 
+class _Marks:
+    """A number for each element of an array, 0 at first. Kept in chunks, since a launch touches little of a pool."""
+
+    SHIFT = 20
+
+    def __init__(self) -> None:
+        self.chunks: dict[int, np.ndarray] = collections.defaultdict(lambda: np.zeros(1 << self.SHIFT, np.int32))
+
+    def mark(self, index: np.ndarray, program: int | None = None) -> np.ndarray:
+        """The marks at `index` so far. Then adds `program`, if given; -1 stands for several."""
+        before, numbers = np.empty(index.shape, np.int32), index >> self.SHIFT
+        for number in np.unique(numbers):
+            chunk, here = self.chunks[number], numbers == number
+            offsets = index[here] - (number << self.SHIFT)
+            before[here] = old = chunk[offsets]
+            if program is not None:
+                chunk[offsets] = np.where((old == 0) | (old == program), program, -1)
+        return before
+
+
 class _Buffer:
-    """One argument's bytes. For an output, also which programs have touched each element."""
+    """One argument's bytes. For an output, also which program, counted from 1, has touched each element."""
 
     def __init__(self, name: str, array: np.ndarray, writable: bool) -> None:
         self.name, self.start, self.data = name, array.ctypes.data, array.reshape(-1).view(np.uint8)
-        self.itemsize = array.itemsize
-        # A program's number from 1, 0 for none, and for `reader` -1 for several. Untouched pages cost no memory.
-        self.writer = np.zeros(array.size, np.int32) if writable else None
-        self.reader = np.zeros(array.size if writable else 0, np.int32)
+        self.itemsize, self.writable, self.writers, self.readers = array.itemsize, writable, _Marks(), _Marks()
 
 
 class _Memory:
@@ -95,12 +113,11 @@ class _Memory:
         if live.any():
             buffer, offsets = self.locate(pointers.data[live], "load")
             values[live] = buffer.data.view(dtype)[offsets // dtype.itemsize]
-            if buffer.writer is not None:
+            if buffer.writable:
                 index = offsets // buffer.itemsize
-                if buffer.writer[index].any():
+                if buffer.writers.mark(index).any():
                     raise RuntimeError(f"race: {buffer.name} is read where the same launch wrote it")
-                before = buffer.reader[index]
-                buffer.reader[index] = np.where((before == 0) | (before == self.program), self.program, -1)
+                buffer.readers.mark(index, self.program)
         return TensorHandle(values, element)
 
     def store(self, pointers: Any, value: Any, mask: Any, *_: Any) -> None:
@@ -108,13 +125,12 @@ class _Memory:
         if not live.any():
             return
         buffer, offsets = self.locate(pointers.data[live], "store")
-        if buffer.writer is None:
+        if not buffer.writable:
             raise RuntimeError(f"{buffer.name} is written but is an input; name it in `in_place`")
         index = offsets // buffer.itemsize
-        for programs in (buffer.writer[index], buffer.reader[index]):
+        for programs in (buffer.writers.mark(index, self.program), buffer.readers.mark(index)):
             if ((programs != 0) & (programs != self.program)).any():
                 raise RuntimeError(f"race: {buffer.name} is written where another program reads or writes it")
-        buffer.writer[index] = self.program
         data = np.broadcast_to(value.data, live.shape)[live]
         buffer.data.view(data.dtype)[offsets // data.itemsize] = data
 

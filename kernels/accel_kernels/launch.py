@@ -161,7 +161,7 @@ def compiled(build: Build) -> Any:
         "num_stages": build.num_stages,
         "enable_fp_fusion": True,  # Triton's default differs between versions
         # XLA assembles the PTX with its own ptxas, which may be older than Triton's: ask for the oldest that will do.
-        "ptx_version": 87 if build.arch <= 100 or build.arch == 120 else 88,
+        "ptx_version": {103: 88, 110: 90, 121: 88}.get(build.arch, 87),
     }
     with interpret.LOCK:
         source = ASTSource(build.kernel, dict(zip(names, build.types, strict=True)), dict(build.constants), hints)

@@ -120,9 +120,9 @@ def to_stored(values: jax.Array, scale: jax.Array | None, storage: np.dtype) -> 
     if scale is not None:
         values = jnp.clip(values.astype(jnp.float32) / scale, *QUANTISED[dtype.name])
         values = jnp.rint(values) if dtype == jnp.int8 else values
-    return jax.lax.bitcast_convert_type(values.astype(dtype), storage)
+    return values.astype(dtype).view(storage)
 
 
 def from_stored(stored: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Elements taken from a pool as numbers of type `dtype`, not yet multiplied by their scale."""
-    return jax.lax.bitcast_convert_type(stored, _meaning(stored.dtype)).astype(dtype)
+    return stored.view(_meaning(stored.dtype)).astype(dtype)

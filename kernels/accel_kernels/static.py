@@ -105,4 +105,4 @@ def _inspect(call: Launch, tool: str, flag: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled(call.build).asm["cubin"])
         file.flush()
-        return subprocess.check_output([tool, flag, file.name], text=True)
+        return subprocess.run([tool, flag, file.name], capture_output=True, text=True, check=True).stdout

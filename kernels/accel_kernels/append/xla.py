@@ -33,10 +33,7 @@ def append(
     cache: jax.Array, scale: jax.Array | None, new: jax.Array, batch: RaggedBatch, layer: jax.Array
 ) -> jax.Array:
     """Half a pool with the live rows of `new`, (T, kv_heads, head size), written to it."""
-    layers, pages, heads, page_size, size = cache.shape
     stored = to_stored(new, None if scale is None else scale[layer], cache.dtype)
-    # With the indexed axes first XLA scatters in place; otherwise it transposes the pool to put them there.
-    slots = iota(heads) * page_size + (batch.positions % page_size)[:, None]
-    rows = cache.reshape(layers, pages, heads * page_size, size)
-    rows = rows.at[layer, batch.pages[:, None], slots].set(stored, mode="drop", wrap_negative_indices=False)
-    return rows.reshape(cache.shape)
+    # Heads are indexed too: XLA scatters in place only if the indexed axes come first, and else transposes the pool.
+    slots = layer, batch.pages[:, None], iota(cache.shape[2]), (batch.positions % batch.page_size)[:, None]
+    return cache.at[slots].set(stored, mode="drop", wrap_negative_indices=False)

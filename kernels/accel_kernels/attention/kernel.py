@@ -19,6 +19,19 @@ ROW, COUNT, SEQUENCE = tl.constexpr(ragged.ROW), tl.constexpr(ragged.COUNT), tl.
 POSITION, LENGTH = tl.constexpr(ragged.POSITION), tl.constexpr(ragged.LENGTH)
 ITEMS, KEYS, FIELDS = tl.constexpr(ragged.ITEMS), tl.constexpr(ragged.KEYS), tl.constexpr(ragged.FIELDS)
 FLOOR, LOG2E = tl.constexpr(options.FLOOR), tl.constexpr(math.log2(math.e))
+# The bits of a key's offset in its tile that come from the thread, in a load and in a tensor core's result. Kept apart
+# from those, the other bits are immediates. Together they pin a register for each key, and the largest tiles spill.
+_LOAD, _MMA = tl.constexpr(0b1111), tl.constexpr(0b110)
+
+
+@triton.jit
+def _between(offset, low, high, window, THREAD_BITS: tl.constexpr):
+    """`low <= offset < high`. Without a window there is no lower bound."""
+    own, shared = offset & ~THREAD_BITS, offset & THREAD_BITS
+    inside = own < high - shared
+    if window is not None:
+        inside &= own >= low - shared
+    return inside
 
 
 @triton.jit
@@ -47,14 +60,23 @@ def _split(item, low, high, window, splits, shares, BLOCK_KEYS: tl.constexpr):
 
 
 @triton.jit
-def _pages(table_ptr, start, low, high, PAGE: tl.constexpr, BLOCK_KEYS: tl.constexpr):
-    """The page of each key of the tile at `start`; one number if a page holds whole tiles."""
+def _place(start, PAGE: tl.constexpr, BLOCK_KEYS: tl.constexpr):
+    """The column of the block table and the slot in the page of each key of the tile at `start`."""
+    offset = tl.arange(0, BLOCK_KEYS)[:, None]
     if PAGE % BLOCK_KEYS == 0:
-        page = tl.load(table_ptr + start // PAGE, mask=start < high, other=0)
+        column, slot = start // PAGE, start % PAGE + offset  # one column for the whole tile
+    elif BLOCK_KEYS % PAGE == 0:
+        column, slot = start // PAGE + offset // PAGE, offset % PAGE
     else:
-        key = start + tl.arange(0, BLOCK_KEYS)[:, None]
-        page = tl.load(table_ptr + key.to(tl.uint32) // PAGE, mask=(key >= low) & (key < high), other=0)
-    return page
+        column, slot = (start + offset) // PAGE, (start + offset) % PAGE
+    return column, slot
+
+
+@triton.jit
+def _pages(table_ptr, start, high, PAGE: tl.constexpr, BLOCK_KEYS: tl.constexpr):
+    """The pages of the tile at `start`. Those of keys that nobody sees may be garbage."""
+    column, _ = _place(start, PAGE, BLOCK_KEYS)
+    return tl.load(table_ptr + column, mask=column < tl.cdiv(high, PAGE), other=0)
 
 
 @triton.jit
@@ -63,7 +85,26 @@ def _tile(head_ptr, page, slot, wanted, PAGE_ROWS: tl.constexpr, SIZE: tl.conste
     channel = tl.arange(0, BLOCK)[None, :]
     if SIZE < BLOCK:
         wanted = wanted & (channel < SIZE)
-    return tl.load(head_ptr + page.to(tl.int64) * (PAGE_ROWS * SIZE) + (slot * SIZE + channel), mask=wanted, other=0.0)
+    rows = head_ptr + page.to(tl.int64) * (PAGE_ROWS * SIZE)
+    return tl.load(rows + ((slot & _LOAD) * SIZE + channel) + (slot & ~_LOAD) * SIZE, mask=wanted, other=0.0)
+
+
+@triton.jit
+def _fold(q, k_scale):
+    """Queries times an 8-bit pool's key scales, and the factor that was taken out of each row to fit it in float16.
+
+    That factor is the largest scale times a power of two, so with one scale for all channels nothing is rounded.
+    """
+    largest = tl.max(k_scale)
+    q = q.to(tl.float32) * tl.where(k_scale == largest, 1.0, k_scale / largest)[None, :]
+    exponent = (tl.maximum(tl.max(tl.abs(q), 1), 1e-9).to(tl.int32, bitcast=True) >> 23) - 10
+    down, up = ((254 - exponent) << 23).to(tl.float32, bitcast=True), (exponent << 23).to(tl.float32, bitcast=True)
+    return q * down[:, None], largest * up
+
+
+@triton.jit
+def _column(factor):
+    return factor[:, None] if len(factor.shape) == 1 else factor
 
 
 @triton.jit
@@ -135,22 +176,21 @@ def paged_attention(
 
         if (first <= last) & (tl.program_id(1) < pieces):
             table = table_ptr + sequence.to(tl.int64) * columns
-            page = _pages(table, begin, low, high, PAGE, BLOCK_KEYS)
+            page = _pages(table, begin, high, PAGE, BLOCK_KEYS)
             lane = first + tl.arange(0, BLOCK_ROWS)
             real, token, head = lane <= last, lane // GROUP, kv_head * GROUP + lane % GROUP
             row, channel = (first_row + token).to(tl.int64), tl.arange(0, BLOCK_HEAD)
             q_tile = q_ptr + ((row * (KV_HEADS * GROUP) + head) * HEAD_DIM)[:, None] + channel[None, :]
             q = tl.load(q_tile, mask=real[:, None] & (channel < HEAD_DIM)[None, :], other=0.0)
 
-            factor, scale_row = scale, layer * KV_HEADS + kv_head
+            factor, scale_row = scale, layer * KV_HEADS + kv_head  # a number, or one for each row
             if k_scale_ptr is not None:
-                # The largest scale goes into the factor, so a scale per tensor costs the queries no rounding.
                 k_scale = tl.load(k_scale_ptr + scale_row * HEAD_DIM + channel, mask=channel < HEAD_DIM, other=0.0)
-                largest = tl.max(k_scale)
-                q, factor = q.to(tl.float32) * (k_scale / largest)[None, :], scale * largest
-            q = q.to(DTYPE)
+                q, removed = _fold(q, k_scale)
+                factor = factor * removed
             if query_scale_ptr is not None:
-                factor = factor * tl.load(query_scale_ptr + row, mask=real, other=0.0).to(tl.float32)[:, None]
+                factor = factor * tl.load(query_scale_ptr + row, mask=real, other=0.0).to(tl.float32)
+            q = q.to(DTYPE)
             unit = factor if PLAIN else 1.0  # of `scores` and `peak`
 
             head_row = (layer.to(tl.int64) * pages * KV_HEADS + kv_head) * PAGE
@@ -159,40 +199,37 @@ def paged_attention(
             weighted = tl.zeros([BLOCK_ROWS, BLOCK_V], tl.float32)
 
             for start in range(begin, high, BLOCK_KEYS):
-                key = start + tl.arange(0, BLOCK_KEYS)
-                wanted = (key < high)[:, None] if window is None else ((key >= low) & (key < high))[:, None]
-                slot = (key.to(tl.uint32) % PAGE).to(tl.int32)[:, None]
+                offset = tl.arange(0, BLOCK_KEYS)
+                wanted = _between(offset[:, None], low - start, high - start, window, _LOAD)
+                _, slot = _place(start, PAGE, BLOCK_KEYS)
                 safe = tl.minimum(page.to(tl.uint32), pages.to(tl.uint32) - 1)  # a wrong table must not fault the GPU
                 k = _tile(k_head, safe, slot, wanted, KV_HEADS * PAGE, HEAD_DIM, BLOCK_HEAD)
                 v = _tile(v_head, safe, slot, wanted, KV_HEADS * PAGE, V_DIM, BLOCK_V)
                 # Fetched a turn ahead by hand. Triton would spend half of its pipeline's depth on the indirection.
-                page = _pages(table, start + BLOCK_KEYS, low, high, PAGE, BLOCK_KEYS)
+                page = _pages(table, start + BLOCK_KEYS, high, PAGE, BLOCK_KEYS)
 
                 scores = tl.dot(q, tl.trans(decode(k, DTYPE)), input_precision=PRECISION)
                 if not PLAIN:
-                    scores *= factor
+                    scores *= _column(factor)
                 if softcap is not None:
                     scores = softcap * _tanh(scores * (1.0 / softcap))
                 if bias_ptr is not None:
                     bias_row = bias_ptr + row * bias_row_stride + head.to(tl.int64) * bias_head_stride
-                    bias = tl.load(
-                        bias_row[:, None] + key[None, :], mask=real[:, None] & (key < high)[None, :], other=0
-                    )
+                    inside = real[:, None] & (offset < high - start)[None, :]
+                    bias = tl.load(bias_row[:, None] + (start + offset)[None, :], mask=inside, other=0)
                     if bias.dtype.is_floating():
                         scores += bias.to(tl.float32)
                     else:
                         scores = tl.where(bias != 0, scores, float("-inf"))
                 if (start < all_low) | (start + BLOCK_KEYS > all_high):
                     row_low, row_high = _visible(position + token, length, window, bias_keys, CAUSAL)
-                    seen = key[None, :] < row_high[:, None]
-                    if window is not None:
-                        seen &= key[None, :] >= row_low[:, None]
+                    seen = _between(offset[None, :], row_low[:, None] - start, row_high[:, None] - start, window, _MMA)
                     scores = tl.where(seen, scores, float("-inf"))
 
                 top = tl.maximum(peak, tl.max(scores, 1))
                 decay = tl.exp2((peak - top) * (unit * LOG2E))
                 if PLAIN:
-                    weights = tl.exp2(scores * (unit * LOG2E) - (top * (unit * LOG2E))[:, None])
+                    weights = tl.exp2(scores * _column(unit * LOG2E) - (top * (unit * LOG2E))[:, None])
                 else:
                     weights = tl.exp2((scores - top[:, None]) * LOG2E)
                 peak, total = top, total * decay + tl.sum(weights, 1)

@@ -79,14 +79,14 @@ def _tile_settings(
     q: jax.Array, pool: KVPool, batch: RaggedBatch, options: Options
 ) -> tuple[settings.Settings, settings.Settings]:
     """For the decode launch and for the prefill launch."""
+    # These need more registers or shared memory for each score, so the largest tiles do not fit.
+    extras = any(option is not None for option in (options.bias, options.softcap, options.query_scale))
+    extras |= pool.page_size.bit_count() > 1
     shape = {
         "head_dim": _padded(max(pool.k.shape[4], pool.v.shape[4])),
         "itemsize": product_dtype(q, pool).itemsize,
         "pool_itemsize": pool.dtype.itemsize,
-        # These options hold more values for each score, so their tiles may have to be smaller.
-        "extras": 2
-        if options.bias is not None
-        else int(options.softcap is not None or options.query_scale is not None),
+        "extras": int(extras),
     }
     if options.deterministic:
         same = settings.lookup("attention_deterministic", **shape)
@@ -100,6 +100,9 @@ def _arguments(q: jax.Array, pool: KVPool, batch: RaggedBatch, layer: jax.Array,
     """What all launches of a call have in common. No size that follows the batch is compiled in."""
     (layers, pages, kv_heads, page_size, head_dim), bias = pool.k.shape, options.bias
     bias_rows, bias_heads, bias_keys = (1, 1, 0) if bias is None else bias.shape
+    dtype = product_dtype(q, pool)
+    if pool.dtype.itemsize == 1 and dtype == jnp.bfloat16:
+        dtype = jnp.dtype(jnp.float16)  # several times cheaper to convert to; the kernel scales the queries into range
     return {
         "q_ptr": q,
         "k_pool_ptr": pool.k,
@@ -127,7 +130,7 @@ def _arguments(q: jax.Array, pool: KVPool, batch: RaggedBatch, layer: jax.Array,
         "V_DIM": pool.v.shape[4],
         "PAGE": page_size,
         "CAUSAL": options.causal,
-        "DTYPE": getattr(tl, product_dtype(q, pool).name),
+        "DTYPE": getattr(tl, dtype.name),
         "PRECISION": "tf32" if options.allow_tf32 else "ieee",
         "BLOCK_HEAD": _padded(head_dim),
         "BLOCK_V": _padded(pool.v.shape[4]),

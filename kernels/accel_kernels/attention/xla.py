@@ -27,7 +27,7 @@ class _Sizes(NamedTuple):
 
 
 # A CPU wants each turn to stay in its cache. A GPU pays launches for every turn, and wants few.
-_CPU, _ACCELERATOR = _Sizes(16, 64, 64, 128, 8), _Sizes(256, 256, 512, 1024, 64)
+_CPU, _ACCELERATOR = _Sizes(32, 64, 64, 128, 8), _Sizes(256, 256, 512, 1024, 64)
 
 
 class _Softmax(NamedTuple):
@@ -164,7 +164,7 @@ def _decode(call: _Call, results: tuple[jax.Array, ...], width: int, block: int)
     counts = jnp.where(lengths > 0, (highs - 1) // block - lows // block + 1, 0)
     ends = running_total(counts)
     first_block = lows // block - (ends - counts)  # plus an item's index, the block that it reads
-    width = min(width, max(width // 4, len(singles)))
+    width = min(width, max(width // 8, len(singles)))
     reach = min(width, len(singles))
 
     def turn(index: jax.Array, state: _Softmax) -> _Softmax:
