@@ -9,7 +9,9 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_OPTIONS = {"max_num_seqs": 4, "max_num_batched_tokens": 8, "page_size": 8, "deterministic": True}
 
 # Tests run on the CPU unless a platform is named: `JAX_PLATFORMS=cuda,cpu pytest -m gpu` runs those for a GPU.
-os.environ.setdefault("JAX_PLATFORMS", "cpu")
+if os.environ.setdefault("JAX_PLATFORMS", "cpu") == "cpu":
+    # Most of the suite's time is LLVM's, on programs that then run for milliseconds. XLA's own passes still run.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 
 @pytest.fixture(scope="session")
@@ -24,9 +26,10 @@ def shared():
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keeps converted packages and compiled programs out of the user's cache."""
+    """Keeps converted packages and compiled programs out of the user's cache, in one that parallel workers share."""
+    base = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ACCEL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("ACCEL_CACHE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"))
         yield
 
 

@@ -12,7 +12,7 @@ from accel.decoder import verify
 from accel.engine import Engine
 from accel.errors import AccelError, UnsupportedError
 from accel.package import Package, find_decoder, missing_features
-from accel.package.manifest import Onnx
+from accel.package.manifest import Loop, Onnx, walk
 from accel.workflow.served import NotServable, builtin_manifest, compile_rows
 
 VERIFIED_TOKENS, LONGEST_VERIFIED = 40, 1024
@@ -35,15 +35,18 @@ def inspect_package(package: Package, options: loading.EngineOptions, check: boo
     components = manifest.workflow.components.values()
     artifacts = [part.implementation.artifact for part in components if isinstance(part.implementation, Onnx)]
     if absent := [name for name in artifacts if not (package.root / name).exists()]:
-        return report | {
-            "reason": f"the manifest is valid and uses nothing that accel lacks, but {absent[0]} is missing"
-        }
+        loops = any(isinstance(step, Loop) for _, step in walk(manifest.workflow.steps))
+        steps = "its loop would run" if loops else "its steps would run as written"
+        if manifest.workflow.groups:
+            steps += ", with its decoder paged if the graph allows" if loops else ", and a decoder in the built-in loop"
+        return report | {"reason": f"{absent[0]} is missing; with it, {steps}"}
 
     try:
         decoder = find_decoder(package)
         model = loading.plan(package, decoder, options, dense=not package.has_loop)
         rows = manifest if package.has_loop else builtin_manifest(manifest, decoder)
-        engine = loading.build_engine(model, compile_rows(rows, decoder, package.graph, model.vocab_size), options)
+        program = compile_rows(rows, decoder, package.graph, model.vocab_size, options.run_sampler_graph)
+        engine = loading.build_engine(model, program, options)
     except UnsupportedError as error:
         for name, part in manifest.workflow.components.items():  # an unsupported operator rules out every path
             if isinstance(part.implementation, Onnx):
@@ -77,6 +80,7 @@ def _engine(package: Package, engine: Engine) -> dict[str, Any]:
     ]
     return {
         "loop": "built-in" if engine.program.is_builtin else "package",
+        "sampler": "accel's" if engine.program.uses_our_sampler else "the package's graph",
         "backend": model.backend,
         "device": jax.local_devices()[0].device_kind,
         "dtype": model.dtype.name,

@@ -62,6 +62,7 @@ class LLM:
         *,
         seed: int | None = 0,
         capture_loop: bool = False,
+        run_sampler_graph: bool = False,
         trust_remote_code: bool = False,  # either way: no code that comes with a model is ever run
         **unknown: Any,
     ) -> None:
@@ -79,6 +80,7 @@ class LLM:
             deterministic,
             tensor_parallel_size,
             capture_loop,
+            run_sampler_graph,
         )
         machine.keep_compiled_programs()
         machine.warn_of_unused_gpu()
@@ -88,7 +90,9 @@ class LLM:
         text_folder = package.text_folder if tokenizer is None else loading.tokenizer_folder(tokenizer)
         loaded = None if text_folder is None else load_tokenizer(text_folder)
         planned = loading.plan(package, decoder, options)
-        self._engine = loading.build_engine(planned, loading.generation_loop(package, decoder, planned), options)
+        self._engine = loading.build_engine(
+            planned, loading.generation_loop(package, decoder, planned, options), options
+        )
 
         eos = package.eos_token_ids or (() if loaded is None or loaded.eos_token_id is None else (loaded.eos_token_id,))
         self._maker = RequestMaker(self._engine, loaded, eos, enable_prefix_caching and planned.prefix_reusable)

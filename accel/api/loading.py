@@ -46,6 +46,7 @@ class EngineOptions:
     deterministic: bool = False
     tensor_parallel_size: int = 1
     capture_loop: bool = False
+    run_sampler_graph: bool = False
 
     @classmethod
     def of(cls, owner: str, options: dict[str, Any]) -> EngineOptions:
@@ -114,16 +115,16 @@ def plan(package: Package, decoder: Decoder, options: EngineOptions, dense: bool
     return model
 
 
-def own_loop(package: Package, decoder: Decoder, model: Model) -> RowProgram:
+def own_loop(package: Package, decoder: Decoder, model: Model, options: EngineOptions) -> RowProgram:
     """Raises `NotServable` unless the package's own loop can run around the shared forward pass."""
-    return compile_rows(package.manifest, decoder, package.graph, model.vocab_size)
+    return compile_rows(package.manifest, decoder, package.graph, model.vocab_size, options.run_sampler_graph)
 
 
-def generation_loop(package: Package, decoder: Decoder, model: Model) -> RowProgram:
+def generation_loop(package: Package, decoder: Decoder, model: Model, options: EngineOptions) -> RowProgram:
     """The package's own loop if it has one that can be served, else the built-in one."""
     if package.has_loop:
         try:
-            return own_loop(package, decoder, model)
+            return own_loop(package, decoder, model, options)
         except NotServable as reason:
             source = package.manifest.source
             log.warning("%s: using the built-in loop; accel.Workflow runs the package's own, but %s", source, reason)

@@ -30,9 +30,12 @@ def keep_compiled_programs() -> None:
     compilation_cache.reset_cache()  # JAX decides once, at its first compilation, whether it has a cache
 
 
+def _cpu_was_chosen() -> bool:
+    return bool(jax.config.values["jax_platforms"]) or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+
+
 def warn_of_unused_gpu() -> None:
-    chosen = jax.config.values["jax_platforms"] or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if not chosen and any(Path(path).exists() for path in NVIDIA_DEVICES) and jax.default_backend() == "cpu":
+    if not _cpu_was_chosen() and any(Path(path).exists() for path in NVIDIA_DEVICES) and jax.default_backend() == "cpu":
         log.warning(
             "This machine has an NVIDIA GPU, but the installed JAX runs on the CPU only. "
             'To use the GPU, install the cuda extra: run  pip install ".[cuda]"  in the accel checkout.'

@@ -80,7 +80,7 @@ def serve(package: Package, options: loading.EngineOptions) -> tuple[Engine | No
         decoder = find_decoder(package)
         cut_loop(package.manifest.workflow, decoder, package.graph)
         model = loading.plan(package, decoder, options, dense=False)
-        return loading.build_engine(model, loading.own_loop(package, decoder, model), options), model.reason
+        return loading.build_engine(model, loading.own_loop(package, decoder, model, options), options), model.reason
     except UnsupportedError as error:
         return None, str(error)
 

@@ -27,6 +27,7 @@ ENGINE = {
     "deterministic": (bool, "Make each result bit-identical whatever else is in the batch."),
     "tensor_parallel_size": (int, "Devices to spread the model over."),
     "capture_loop": (bool, "Put the whole loop into one CUDA graph."),
+    "run_sampler_graph": (bool, "Run a package's standard sampler as written, with its sorts."),
 }
 LLM = SOURCE | {"tokenizer": (str, "A tokenizer to use in place of the model's own.")} | ENGINE
 SAMPLING = {

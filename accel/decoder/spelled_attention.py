@@ -104,6 +104,8 @@ def _on_scores(probe: Probe, node: Node, scores: Scores, inputs: list[Any]) -> A
     def other(*sides: int) -> np.ndarray:
         return probe.known(next(node.inputs[side] for side in sides if inputs[side] is not scores), node)
 
+    if node.op == "Expand" and inputs[0] is scores:
+        return scores if _moved_shape(probe, node) == scores.shape else None
     if node.op in ("Reshape", "Squeeze", "Unsqueeze", "Flatten") and inputs[0] is scores:
         shape = _moved_shape(probe, node)
         visible = None if scores.visible is None else np.broadcast_to(scores.visible, scores.shape).reshape(shape)

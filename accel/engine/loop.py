@@ -128,7 +128,7 @@ class Loop:
                     return cache, lax.dynamic_update_slice(pair[1], logits, (0, 0))
 
                 cache, scratch = lax.fori_loop(0, (carry.budget == rows).astype(jnp.int32), run, (cache, scratch))
-            block = math.gcd(sizes.slots, CPU_SAMPLED_ROWS) if self.program.is_builtin else 1
+            block = math.gcd(sizes.slots, CPU_SAMPLED_ROWS) if self.program.uses_our_sampler else 1
             slots, log = lax.fori_loop(
                 0,
                 (place[-1] + block - 1) // block,

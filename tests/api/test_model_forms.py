@@ -121,7 +121,6 @@ def test_llama2_rewired_matches_prefill_and_cannot_generate(tmp_path):
         LLM(path, **SIZES)
 
 
-@pytest.mark.xfail(strict=True, reason="paging refuses an Expand of attention weights that keeps their shape")
 def test_llama2_with_a_past_aware_mask_is_served(tmp_path):
     path = save(llama2_model("past_aware"), tmp_path / "model.onnx")
     assert path_of(path) == "served"

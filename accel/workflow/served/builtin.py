@@ -2,43 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from accel.package import Decoder
 from accel.package import manifest as m
 from accel.package.graph import Graph, Node, Port
-
-SAMPLE = "accel", "Sample"  # the one operator here that ONNX lacks
-
-
-def sample_op(sampler: Callable[..., jax.Array], live: jax.Array) -> Callable[..., list[jax.Array]]:
-    """The Sample operator over `sampler`. Mapping it over the rows makes one call for all of them."""
-
-    @jax.custom_batching.custom_vmap
-    def sample(*inputs: jax.Array) -> jax.Array:
-        return sampler(*inputs)
-
-    @sample.def_vmap
-    def all_rows(rows: int, mapped: list[bool], *inputs: jax.Array) -> tuple[jax.Array, bool]:
-        full = (
-            x if is_mapped else jnp.broadcast_to(x, (rows, *x.shape))
-            for x, is_mapped in zip(inputs, mapped, strict=True)
-        )
-        return sampler(*(x.reshape(-1, *x.shape[2:]) for x in full)).reshape(rows, -1), True
-
-    def op(logits: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
-        *filters, seed, iteration = inputs  # a draw depends on the seed and the token's index, and on nothing else
-        counter = jnp.stack([iteration, jnp.zeros_like(iteration)], -1).astype(jnp.uint32)
-        # An idle row is made greedy, so that it never costs a search.
-        filters = [jnp.where(live, own, greedy) for own, greedy in zip(filters, (0.0, 1, 1.0, 0.0), strict=True)]
-        return [sample(logits, *filters, seed, counter)]
-
-    return op
+from accel.workflow.served.sampler import SAMPLE
 
 
 def _component(inputs: str, outputs: str, *nodes: Node, **constants: np.ndarray) -> m.Component:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from accel.package import Decoder
 from accel.workflow.served.cut import CutLoop, NotServable, Stage, emitted_values
+from accel.workflow.served.sampler import SAMPLE, likeliest
 
 PROMPT, TRIPS = 3, 3
+OPERATORS = MappingProxyType({SAMPLE: likeliest})
 
 
 def check_loop(cut: CutLoop, decoder: Decoder, inputs: Mapping[str, np.ndarray], prompt: str, logits: Any) -> None:
@@ -23,21 +26,21 @@ def check_loop(cut: CutLoop, decoder: Decoder, inputs: Mapping[str, np.ndarray],
     prompt_logits = made_up(PROMPT)
     live = [*cut.from_setup, *(cut.initial[cell] for cell in cut.live_cells), *emitted_values(cut.setup.emits)]
     wanted = [*live, *cut.initial.values(), *cut.setup.call.inputs.values()]
-    values = cut.setup.run(wanted, {**inputs, cut.setup.logits: prompt_logits}, {})
+    values = cut.setup.run(wanted, {**inputs, cut.setup.logits: prompt_logits}, OPERATORS)
     if not np.array_equal(values[cut.setup.call.inputs[decoder.tokens]], inputs[prompt]):
         raise NotServable("its setup does not give the model the prompt as it is")
     _check_ports(cut.setup, decoder, values, 0, PROMPT)
 
     # The engine keeps one position's logits, and a prompt in a buffer of fixed width.
     padded = np.pad(inputs[prompt], [(0, 0), (0, 2)])
-    served = cut.setup.run(live, {**inputs, prompt: padded, cut.setup.logits: prompt_logits[:, -1:]}, {})
+    served = cut.setup.run(live, {**inputs, prompt: padded, cut.setup.logits: prompt_logits[:, -1:]}, OPERATORS)
     if changed := [name for name in live if not np.array_equal(values[name], served[name])]:
         raise NotServable(f"'{changed[0]}' depends on the prompt's width or on logits before its last token")
 
     cells = {cell: values[name] for cell, name in cut.initial.items()}
     caches = {port.input for port in decoder.caches}
     ports = [name for port, name in cut.body.call.inputs.items() if port not in caches]
-    outside = cut.setup.run([name for node in cut.body.nodes for name in node.reads] + ports, values, {})
+    outside = cut.setup.run([name for node in cut.body.nodes for name in node.reads] + ports, values, OPERATORS)
     for trip in range(TRIPS):
         scope = outside | cells | {cut.body.logits: made_up(1)}
         if not np.all(scope[cut.loop.continue_when]):
@@ -47,7 +50,7 @@ def check_loop(cut: CutLoop, decoder: Decoder, inputs: Mapping[str, np.ndarray],
                 (1,) * (iteration.contract.rank or 0), trip, iteration.contract.numpy_dtype
             )
         try:
-            scope = cut.body.run([*ports, *cut.next.values()], scope, {})
+            scope = cut.body.run([*ports, *cut.next.values()], scope, OPERATORS)
         except KeyError as name:
             raise NotServable(f"it reads {name}, which paging does not keep") from None
         _check_ports(cut.body, decoder, scope, PROMPT + trip, 1)

@@ -14,7 +14,7 @@ from accel.package import Decoder
 from accel.package import manifest as m
 from accel.package.graph import Graph, Node, live_nodes
 from accel.package.splice import renamed
-from accel.tracer import apply, check_supported
+from accel.tracer import apply
 
 Operators = Mapping[tuple[str, str], Callable[..., list[Any]]]
 
@@ -151,7 +151,4 @@ def _graph(step: m.Invoke, implementation: Any, graph_of: Callable[[str], Graph]
         raise NotServable(f"component '{step.component}' is an adapter")
     if isinstance(implementation, m.Binding):
         return Graph((), (), ())
-    if isinstance(implementation, m.Builtin):
-        return implementation.graph
-    check_supported(graph := graph_of(step.component))
-    return graph
+    return implementation.graph if isinstance(implementation, m.Builtin) else graph_of(step.component)

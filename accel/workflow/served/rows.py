@@ -19,8 +19,8 @@ from accel.package import Decoder
 from accel.package import manifest as m
 from accel.package.graph import Graph, live_nodes
 from accel.workflow.served import check
-from accel.workflow.served.builtin import SAMPLE, sample_op
 from accel.workflow.served.cut import CutLoop, NotServable, Operators, cut_loop, emitted_values
+from accel.workflow.served.sampler import SAMPLE, likeliest, sample_op, standing_in
 from accel.workflow.served.words import Field, Layout, from_words, to_words, word_count
 
 MAX_STOP_IDS = 32
@@ -62,6 +62,10 @@ class RowProgram:
         return Layout({name: (self.defaults[name].shape, self.defaults[name].dtype) for name in live})
 
     @cached_property
+    def uses_our_sampler(self) -> bool:
+        return any((node.domain, node.op) == SAMPLE for node in self.cut.body.nodes)
+
+    @cached_property
     def _late(self) -> set[str]:
         return self.cut.body.late()
 
@@ -92,7 +96,7 @@ class RowProgram:
 
         def first_trip(request: jax.Array, prompt: jax.Array, logits: jax.Array) -> Any:
             outside, cells = self._setup(request, prompt, logits, {})
-            operators = {SAMPLE: lambda logits, *_: [jnp.zeros(len(logits), jnp.int32)]}
+            operators = {SAMPLE: likeliest}
             scope = self._before_model(outside | cells, jnp.int32(0), operators)
             after = self.cut.body.run(self._after_model, scope | {self.cut.body.logits: logits}, operators)
             for cell in self.cut.live_cells:
@@ -185,9 +189,17 @@ def _emitted(emits: tuple[m.Emit, ...], scope: Mapping[str, Any]) -> tuple[jax.A
     return jnp.asarray(scope[emit.value], jnp.int32).reshape(()), happens
 
 
-def compile_rows(manifest: m.Manifest, decoder: Decoder, graph_of: Callable[[str], Graph], vocab: int) -> RowProgram:
+def compile_rows(
+    manifest: m.Manifest,
+    decoder: Decoder,
+    graph_of: Callable[[str], Graph],
+    vocab: int,
+    run_sampler_graph: bool = False,
+) -> RowProgram:
     """Raises `NotServable` with the reason."""
     workflow = manifest.workflow
+    if not run_sampler_graph:
+        graph_of = standing_in(workflow, graph_of)
     cut = cut_loop(workflow, decoder, graph_of)
     roles = {role: name for name, declared in workflow.inputs.items() if (role := _role(declared))}
     if "prompt_tokens" not in roles or roles.get("max_iterations") != cut.loop.max_iterations:

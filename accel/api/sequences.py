@@ -1,0 +1,255 @@
+"""Handles on sequences in an `LLM`'s pool, for programs that drive a model step by step."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from numbers import Integral
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from accel.api.params import check_number, refuse_options
+from accel.api.requests import token_array
+from accel.engine import sequences_file
+from accel.engine.sequences import Sequences
+from accel.engine.sequences_device import embedding_size
+from accel.engine.sequences_plan import History
+from accel.errors import AccelError, RequestError
+from accel.package.identity import model_fingerprint
+
+if TYPE_CHECKING:
+    from accel.api.llm import LLM
+
+
+class Sequence:
+    """Made by `LLM.sequence`. It keeps its pages from other requests until it is closed.
+
+    `content` is text, a token id, ids, a (tokens, hidden) array of embeddings, or a list that mixes those.
+    """
+
+    def __init__(self, store: _Store) -> None:
+        self._store = store
+        self.activations: dict[str, np.ndarray] = {}  # of the tokens that the latest call appended
+
+    def __len__(self) -> int:
+        return len(self._history.tokens)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return "<closed Sequence>" if self.closed else f"<Sequence of {len(self)} tokens>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self.close()
+
+    @property
+    def closed(self) -> bool:
+        return self not in self._store
+
+    @property
+    def token_ids(self) -> list[int]:
+        """-1 where an embedding stands."""
+        return self._history.tokens.clip(-1).tolist()
+
+    @property
+    def logits(self) -> np.ndarray:
+        """(vocabulary,) float32, for the token that would come next."""
+        return self._store.run({self: self._history}, [0], None)[0]
+
+    def append(self, content: Any, *, activations: str | Iterable[str] = ()) -> np.ndarray:
+        """Runs the model on `content`, and returns `logits`. `activations` names values of the graph to keep."""
+        history = self._store.extended(self._history, content)
+        return self._store.run({self: history}, [len(history.tokens) - len(self)], activations)[0]
+
+    def rewrite(self, content: Any) -> np.ndarray:
+        """Makes `content` the whole sequence, and returns `logits`. What it already begins with is not run again."""
+        old, new = self._history, self._store.extended(History.empty(self._store.sizes), content)
+        common = min(len(old.tokens), len(new.tokens))
+        same = old.tokens[:common] == new.tokens[:common]
+        for position in np.flatnonzero(same & (old.tokens[:common] < 0)):
+            index = -1 - old.tokens[position]
+            same[position] = np.array_equal(old.embeddings[index], new.embeddings[index])
+        kept = old.cut(common if same.all() else int(same.argmin()), self._store.sizes)
+        rest, skipped = new.tokens[len(kept.tokens) :], len(kept.embeddings)
+        history = kept.extended(np.where(rest < 0, rest + skipped, rest), new.embeddings[skipped:])
+        return self._store.run({self: history}, [len(rest)], ())[0]
+
+    def fork(self) -> Sequence:
+        """A second sequence on the same pages. Whichever writes to a shared page first gets a copy of that page."""
+        fork = Sequence(self._store)
+        self._store[fork] = self._history
+        return fork
+
+    def rewind(self, count: int) -> None:
+        """Takes back the last `count` tokens."""
+        check_number("the count of tokens to rewind", count, 0, len(self), integer=True)
+        self._store[self], self.activations = self._history.cut(len(self) - int(count), self._store.sizes), {}
+        self._store.release()
+
+    def kv(self) -> dict[str, np.ndarray]:
+        """The graph's cache inputs, each (kv_heads, positions, head size). A sliding layer has its last window only."""
+        cells = sequences_file.by_cell(self._store.model, self._dense())
+        return {port.input: cells[port.cell] for port in self._store.llm._decoder.caches if port.cell in cells}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a file that `LLM.sequence(load=path)` opens on the same model."""
+        dense = self._dense()
+        sequences_file.save(Path(path), self._store.model, self._store.fingerprint, self._history, dense)
+
+    def close(self) -> None:
+        """Gives up its pages. Closing again does nothing."""
+        self._store.close(self)
+
+    @property
+    def _history(self) -> History:
+        if self.closed:
+            raise RequestError("the sequence is closed")
+        return self._store[self]
+
+    def _dense(self) -> sequences_file.Dense:
+        if self.closed:
+            raise RequestError("the sequence is closed")
+        return self._store.read(self)
+
+
+def open_sequence(
+    llm: LLM, content: Any = None, *, load: str | os.PathLike[str] | None = None, **unknown: Any
+) -> Sequence:
+    """A new sequence: empty or as saved in the file `load`, then with `content` appended."""
+    refuse_options("sequence", unknown)
+    store = _store(llm)
+    sequence, empty = Sequence(store), History.empty(store.sizes)
+    if load is None:
+        store[sequence] = empty
+    else:
+        history, dense = sequences_file.load(Path(load), store.model, store.fingerprint, empty)
+        store.check_length(len(history.tokens), f"{load} has")
+        store.write(sequence, history, dense)
+    try:
+        if content is not None:
+            sequence.append(content)
+    except BaseException:
+        sequence.close()
+        raise
+    return sequence
+
+
+def advance(llm: LLM, rows: Any, *, activations: str | Iterable[str] = ()) -> np.ndarray:
+    """Appends to many sequences in packed steps, and returns their (rows, vocabulary) logits.
+
+    `rows` maps sequences to their content, or lists such pairs. If the call raises, no sequence has changed.
+    """
+    store, histories, counts = _store(llm), dict[Sequence, History](), []
+    if not isinstance(rows, Iterable):
+        raise RequestError(f"rows must be (sequence, content) pairs or a dict of them, not {rows!r:.60}")
+    for index, row in enumerate(list(rows.items() if isinstance(rows, Mapping) else rows)):
+        try:
+            if not (isinstance(row, tuple | list) and len(row) == 2 and isinstance(row[0], Sequence)):
+                raise RequestError(f"a row is a (sequence, content) pair, not {row!r:.60}")
+            sequence, content = row
+            if sequence._store is not store:
+                raise RequestError("the sequence belongs to another LLM")
+            if sequence in histories:
+                raise RequestError("the sequence is also in an earlier row")
+            histories[sequence] = store.extended(sequence._history, content)
+            _check_not_empty(histories[sequence])
+            counts.append(len(histories[sequence].tokens) - len(sequence))
+        except AccelError as error:
+            error.args = (f"row {index}: {error}",)
+            raise
+    return store.run(histories, counts, activations)
+
+
+def release_dropped(llm: LLM) -> None:
+    """Frees the pages of handles that were garbage-collected without being closed."""
+    if "_sequences" in vars(llm):
+        _store(llm).release()
+
+
+def _store(llm: LLM) -> _Store:
+    if "_sequences" not in vars(llm):
+        vars(llm)["_sequences"] = _Store(llm)
+    return vars(llm)["_sequences"]
+
+
+def _check_not_empty(history: History) -> None:
+    if not len(history.tokens):
+        raise RequestError("an empty sequence has no logits; append at least one token")
+
+
+class _Store(Sequences):
+    """Checks what a caller gives. The engine's part trusts it."""
+
+    def __init__(self, llm: LLM) -> None:
+        super().__init__(llm._engine, llm._decoder, llm._maker.shares_prefixes)
+        self.llm = llm
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return model_fingerprint(self.llm._package)
+
+    @cached_property
+    def hidden(self) -> int:
+        return embedding_size(self.model)
+
+    def run(self, rows: dict[Sequence, History], counts: list[int], activations: Any) -> np.ndarray:
+        """`counts` are each row's new tokens. With `activations` None, the handles keep those that they have."""
+        is_list = isinstance(activations, Iterable) and not isinstance(activations, str)
+        names = list(activations) if is_list else [] if activations is None else [activations]
+        if not all(isinstance(name, str) for name in names):
+            raise RequestError(f"activations must be names of the graph's values, not {activations!r:.60}")
+        due, starts = {}, []
+        for (sequence, history), count in zip(rows.items(), counts, strict=True):
+            _check_not_empty(history)
+            if history.logits is None:
+                due[sequence] = history
+                starts.append(len(history.tokens) - (count if names and count else 1))
+        results = dict(zip(due, self.advance(due, starts, tuple(sorted(set(names)))) if due else (), strict=True))
+        for sequence, count in zip(rows, counts, strict=True) if activations is not None else ():
+            sequence.activations = {
+                name: value.reshape(count, *(size for size in value.shape[1:] if size != 1))
+                for name, value in (results[sequence] if count else {}).items()
+            }
+        return np.array([self[sequence].logits for sequence in rows], np.float32).reshape(-1, self.model.vocab_size)
+
+    def extended(self, history: History, content: Any) -> History:
+        is_mixed = isinstance(content, list | tuple) and not all(isinstance(part, Integral) for part in content)
+        tokens, embeddings = [history.tokens[:0]], list[np.ndarray]()
+        for index, part in enumerate(content if is_mixed else [content]):
+            if isinstance(part, str):
+                at_start = not len(history.tokens) and not any(map(len, tokens))
+                part = self.llm._maker.need_tokenizer("text").encode(part, at_start) if part else []
+            what = f"part {index} of the content" if is_mixed else "the content"
+            if hasattr(part, "dtype") and np.size(part) and jnp.issubdtype(np.asarray(part).dtype, jnp.floating):
+                vectors = self._embeddings(part, what)
+                tokens.append(-1 - len(embeddings) - np.arange(len(vectors), dtype=np.int32))
+                embeddings.extend(vectors)
+            else:
+                is_one = isinstance(part, Integral) or getattr(part, "ndim", None) == 0
+                tokens.append(token_array([part] if is_one else part, self.model.vocab_size, what))
+        self.check_length(len(history.tokens) + sum(map(len, tokens)), "the sequence would have")
+        return history.extended(np.concatenate(tokens), embeddings)
+
+    def _embeddings(self, part: Any, what: str) -> np.ndarray:
+        vectors = np.array(part, np.float32, ndmin=2)  # a copy: it may be needed again after the caller has changed it
+        if vectors.shape[1:] != (self.hidden,):
+            raise RequestError(f"{what} has shape {np.shape(part)}, and embeddings are (tokens, {self.hidden}) floats")
+        if not np.isfinite(vectors).all():
+            raise RequestError(f"{what} has an embedding that is not finite")
+        return vectors
+
+    def check_length(self, length: int, subject: str) -> None:
+        if length > self.model.max_len:
+            raise RequestError(
+                f"{subject} {length} tokens, but max_model_len is {self.model.max_len} ({self.model.max_len_reason})"
+            )
+        if length > self.sizes.width:
+            raise RequestError(f"{subject} {length} tokens, but the pool holds {self.sizes.width}; raise num_pages")

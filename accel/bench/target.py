@@ -1,0 +1,96 @@
+"""What the compiler makes of a model's loop for an H100, and the speed that this allows. No GPU is needed or timed."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import jax
+
+from accel.api import loading
+from accel.bench import offline
+from accel.engine import Engine
+from accel.errors import RequestError, UnsupportedError
+from accel.package import Package, find_decoder
+from accel_kernels import compile_for
+
+CONTEXT = 1024  # tokens that each sequence holds, for the estimates
+PEAK_FLOPS = 989e12
+LAUNCH_SECONDS = 1.3e-6  # even inside a CUDA graph
+
+
+def target_report(package: Package, options: loading.EngineOptions, target: str) -> dict[str, Any]:
+    """Compiles the loop with one budget, a full batch of decode tokens."""
+    if target.lower() != "h100":
+        raise RequestError(f"there is no target '{target}'; the only one is h100")
+    if not offline.can_compile():
+        raise UnsupportedError('--target needs Triton and JAX\'s CUDA plugin: pip install ".[cuda]" in the checkout')
+    batch = options.max_num_seqs or 256
+    sized = replace(options, max_num_seqs=batch, max_num_batched_tokens=batch, num_pages=options.num_pages or 4096)
+    with compile_for(90), jax.enable_x64(False):
+        decoder = find_decoder(package)
+        model = loading.plan(package, decoder, sized, dense=False)
+        engine = loading.build_engine(model, loading.generation_loop(package, decoder, model, sized), sized)
+        engine = Engine(model, engine.program, replace(engine.sizes, budgets=(batch,)))
+        arguments = engine.arguments()
+        compiled, listing = offline.compile_for_h100(engine.loop, arguments, donate_argnums=1)
+    report = step_report(engine, arguments, compiled, listing)
+    return report | {"estimate": _estimate(engine, arguments[0], report, options.gpu_memory_utilization)}
+
+
+def step_report(engine: Engine, arguments: Any, compiled: Any, listing: str) -> dict[str, Any]:
+    """Facts about the first plain step of a loop that `offline.compile_for_h100` has compiled."""
+    weights, state, _ = arguments
+    step = next(
+        body
+        for body in offline.loop_bodies(compiled)
+        if any("paged_attention" in launch.text for launch in body) and all(x.opcode != "while" for x in body)
+    )
+    ours = ["triton_kernel_call_ffi" in launch.text for launch in step]
+    appends = [index for index, launch in enumerate(step) if ours[index] and "rope_append" in launch.text]
+    # From one append to the next is a layer. The last layer's share of the launches is taken to be the same.
+    per_layer = max((end - start for start, end in pairwise(appends)), default=None)
+    layers = sum(end - start for start, end in pairwise(appends)) + (per_layer or 0)
+    large = {tuple(sorted(x.shape)) for x in jax.tree.leaves((weights, state.cache)) if x.ndim > 1 and x.size > 1 << 12}
+    memory = compiled.memory_analysis()
+    return {
+        "target": "H100, compiled but not run",
+        "dtype": engine.model.dtype.name,
+        "batch": engine.sizes.slots,
+        "launches_per_step": len(step),
+        "launches_per_layer": per_layer,
+        "launches_outside_layers": len(step) - layers,
+        "step_is_one_cuda_graph": offline.captured_loops(listing) > 0,
+        "sorts": sum(launch.opcode == "sort" or "RadixSort" in launch.text for launch in step),
+        "weight_or_pool_copies": [
+            launch.name
+            for launch, is_ours in zip(step, ours, strict=True)
+            if not is_ours and any(tuple(sorted(shape)) in large for shape in launch.shapes)
+        ],
+        "memory": {"temporary_bytes": memory.temp_size_in_bytes, "updated_in_place_bytes": memory.alias_size_in_bytes},
+    }
+
+
+def _estimate(engine: Engine, weights: Any, report: dict[str, Any], memory_share: float) -> dict[str, Any]:
+    """Upper bounds from the data sheet: a step takes at least its bytes, its arithmetic and its launches."""
+    weight_bytes = sum(x.size * x.dtype.itemsize for x in weights.values())
+    parameters = sum(x.size for x in weights.values())
+    sequence_bytes = sum(group.token_bytes * min(group.window or CONTEXT, CONTEXT) for group in engine.model.groups)
+    free = offline.DEVICE["device_memory_size"] * memory_share - weight_bytes - report["memory"]["temporary_bytes"]
+    largest = max(math.floor(free / sequence_bytes), 0)
+
+    def ceiling(batch: int) -> int:
+        memory = (weight_bytes + batch * sequence_bytes) / offline.DEVICE["memory_bandwidth"]
+        return round(
+            batch / max(memory, 2 * parameters * batch / PEAK_FLOPS, report["launches_per_step"] * LAUNCH_SECONDS)
+        )
+
+    return {
+        "context": CONTEXT,
+        "moved_per_step_bytes": weight_bytes + report["batch"] * sequence_bytes,
+        "largest_batch": largest,
+        "ceiling_tokens_per_second": ceiling(min(report["batch"], largest)),
+        "ceiling_at_largest_batch": ceiling(largest),
+    }

@@ -1,0 +1,100 @@
+"""The whole generation loop, compiled for an H100 with no GPU; and run on one where there is one."""
+
+import json
+
+import jax
+import pytest
+
+from accel import LLM, SamplingParams
+from accel.bench import offline
+from accel.bench.target import step_report
+from accel.convert import convert
+from accel.engine.engine import WHOLE_LOOP
+from accel_kernels import compile_for
+from accel_kernels.static import launches
+from tests.engine.checks import assert_greedy, greedy, ids, random_prompts
+from tests.offline_gpu import needs_cuda_plugin
+from tests.tiny_models import Reference, tiny_model
+
+SIZES = {"max_num_seqs": 8, "max_num_batched_tokens": 8, "num_pages": 20_000}
+SHAPE = {
+    "model_type": "qwen3",  # with Q/K norms and a tied head, which must cost no launch and no copy
+    "hidden_size": 128,
+    "head_dim": 64,
+    "intermediate_size": 192,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 3,
+    "max_position_embeddings": 512,
+    "vocab_size": 5000,
+    "tie_word_embeddings": True,
+    "torch_dtype": "bfloat16",
+}
+
+
+def compile_loop(folder, options=None, **settings):
+    with compile_for(90):
+        engine = LLM(folder, **SIZES | settings)._engine
+        arguments = engine.arguments()
+    compiled, listing = offline.compile_for_h100(engine.loop, arguments, 1, options)
+    pools = [pool.size * pool.dtype.itemsize for pool in jax.tree.leaves(arguments[1].cache)]
+    memory, text = compiled.memory_analysis(), compiled.as_text()
+    assert engine.model.backend == "triton"
+    assert memory.alias_size_in_bytes >= sum(pools), "the pools are updated in place"
+    assert memory.temp_size_in_bytes < min(pools) / 2, "and there is no room for a copy of one"
+    assert not any(word in text for word in ("callback", " infeed(", " outfeed(", " send(", " recv("))
+    in_loops = [launch.text for body in offline.loop_bodies(compiled) for launch in body]
+    assert sum("triton_kernel_call_ffi" in launch for launch in in_loops) == text.count('"triton_kernel_call_ffi"') > 0
+    return engine, arguments, compiled, listing
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shape")
+    (folder / "shape.json").write_text(json.dumps(SHAPE))
+    return convert(folder / "shape.json", folder / "model")
+
+
+@needs_cuda_plugin
+@pytest.mark.lowering
+def test_a_decode_step_is_one_graph_of_few_launches(converted):
+    engine, arguments, compiled, listing = compile_loop(converted)
+    report = step_report(engine, arguments, compiled, listing)
+    assert report["dtype"] == "bfloat16"
+    assert report["step_is_one_cuda_graph"]
+    assert report["launches_per_layer"] <= 10
+    assert report["launches_outside_layers"] <= 40
+    assert (report["sorts"], report["weight_or_pool_copies"]) == (0, [])
+    with compile_for(90):
+        kernels = {launch.build.kernel.__name__ for launch in launches(engine.loop, *arguments)}
+    assert kernels >= {"rope_append", "paged_attention"}
+
+
+@needs_cuda_plugin
+@pytest.mark.parametrize("name", ["exports/gemma4-mobius", "exports/llama-mobius-static", "exports/llama-optimum"])
+def test_every_attention_form_compiles(shared, name):
+    compile_loop(shared / name)
+
+
+@needs_cuda_plugin
+def test_a_packages_own_policy_graphs_compile_as_one_captured_loop(shared):
+    engine, _, _, listing = compile_loop(shared / "conformance" / "decoder-gqa", WHOLE_LOOP)
+    assert not engine.program.is_builtin
+    assert offline.thunk_kinds(listing)[0] == "kCommandBuffer"
+    assert not any(line.lstrip()[:1].isdigit() and "kWhile" in line for line in listing.splitlines() if line[:1] != " ")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("capture_loop", [False, True])
+@pytest.mark.parametrize("window", [None, (40, None)])
+def test_on_a_gpu(tmp_path, window, capture_loop):
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs an NVIDIA GPU")
+    folder = tiny_model(tmp_path, window=window, head_size=64)
+    llm = LLM(folder, max_num_seqs=16, max_num_batched_tokens=128, num_pages=64, capture_loop=capture_loop)
+    assert llm._engine.model.backend == "triton"
+    prompts = random_prompts(0, range(1, 200, 3))
+    for params in (greedy(30), greedy(30, logprobs=2)):  # a captured loop must also survive a second run
+        assert_greedy(Reference(folder), llm.generate(prompts, params))
+    seeded = SamplingParams(seed=1, top_k=8, top_p=0.9)
+    assert ids(llm.generate(prompts[:1], seeded)) == ids(llm.generate(prompts[:1], seeded))
