@@ -2,19 +2,58 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 import numpy as np
+
+from accel.errors import RequestError, UnsupportedError
 
 MAX_TABLE_ENTRIES = 1 << 23  # of all automata that the engine holds at one time
 
 
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
-    json: str | dict[str, Any] | None = None
+    """The form of an output, under vLLM's names. Set one of the first four; docs/structured-output.md has the rules."""
+
+    json: str | dict[str, Any] | type | None = None  # a JSON schema, its text, or a pydantic model
     regex: str | None = None
     choice: list[str] | None = None
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None  # between the parts of JSON; by default, one optional space
+
+    def __new__(cls, **options: Any) -> Self:
+        if unknown := sorted(options.keys() - {field.name for field in fields(cls)}):
+            raise UnsupportedError(
+                f"structured_outputs has no option {', '.join(unknown)}; use json, regex, choice or json_object"
+            )
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        """Also run when a request is made, since the fields may be assigned to."""
+        is_model = isinstance(self.json, type) and hasattr(self.json, "model_json_schema")
+        are_texts = isinstance(self.choice, list | tuple) and all(isinstance(text, str) for text in self.choice)
+        for name, valid, expected in (
+            ("json", is_model or isinstance(self.json, str | dict), "a schema as a dict, text or a pydantic class"),
+            ("regex", isinstance(self.regex, str), "a string"),
+            ("choice", are_texts and self.choice, "a list of one or more strings"),
+            ("whitespace_pattern", isinstance(self.whitespace_pattern, str), "a string"),
+            ("json_object", isinstance(self.json_object, bool), "true or false"),
+            ("disable_any_whitespace", isinstance(self.disable_any_whitespace, bool), "true or false"),
+            ("disable_additional_properties", isinstance(self.disable_additional_properties, bool), "true or false"),
+        ):
+            if not valid and (value := getattr(self, name)) is not None:
+                raise RequestError(f"structured_outputs.{name} must be {expected}, not {value!r:.60}")
+        given = [name for name in ("json", "regex", "choice") if getattr(self, name) is not None]
+        if len(given := given + ["json_object"] * bool(self.json_object)) != 1:
+            raise RequestError(
+                "structured_outputs needs exactly one of json, regex, choice and json_object, "
+                f"and has {' and '.join(given) or 'none'}"
+            )
+        if self.disable_any_whitespace and self.whitespace_pattern is not None:
+            raise RequestError("structured_outputs has both disable_any_whitespace and whitespace_pattern; set one")
 
 
 @dataclass(frozen=True, eq=False)

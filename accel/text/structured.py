@@ -1,0 +1,145 @@
+"""Compiles what a request demands of its output: to an expression, to an automaton over bytes, to a table of tokens."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import subprocess
+import sys
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import outlines_core
+
+from accel.errors import RequestError
+from accel.text import byte_automaton, patterns
+from accel.text.constraint import Constraint, StructuredOutputsParams
+from accel.text.schema import MAX_DEPTH, schema_expression
+from accel.text.token_table import MAX_STATES, TokenTables
+from accel.text.tokenizer import Tokenizer
+from accel.text.vocabulary import token_bytes
+
+MAX_SCHEMA_LENGTH = 1_000_000
+MAX_WHITESPACE_LENGTH = 100
+COMPILE_SECONDS, COMPILE_BYTES = 20, 1 << 30  # of processor time and memory, for one automaton
+CACHE_BYTES = 1 << 28
+DEFAULT_WHITESPACE = "[ ]?"  # given more, a model can spend its whole output on it
+
+
+class ConstraintCompiler:
+    """Equal requests get the same `Constraint`, by which the engine knows that it holds their table already."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Sequence[int]) -> None:
+        self._tables = TokenTables(token_bytes(tokenizer, vocab_size), eos_ids)
+        self._expression = lru_cache(128)(_expression)
+        self._compiled: OrderedDict[str, Constraint | str] = OrderedDict()  # or why it was refused, which took as long
+        self._compiled_bytes = 0
+
+    def compile(self, params: StructuredOutputsParams) -> Constraint:
+        params.__post_init__()
+        kind, source = _source(params)
+        space = DEFAULT_WHITESPACE if params.whitespace_pattern is None else params.whitespace_pattern
+        space = "" if params.disable_any_whitespace else space
+        expression = self._expression(kind, source, space, bool(params.disable_additional_properties))
+        if expression not in self._compiled:
+            try:
+                table = _automaton(expression, trusted=kind == "choice" and "\\x00" not in expression)
+                self._keep(expression, self._tables.build(table[:, :-1], table[:, -1] >= 0))
+            except RequestError as error:
+                self._keep(expression, str(error))
+        self._compiled.move_to_end(expression)
+        if isinstance(result := self._compiled[expression], str):
+            raise RequestError(f"structured_outputs.{kind} cannot be compiled: {result}")
+        return result
+
+    def _keep(self, expression: str, result: Constraint | str) -> None:
+        self._compiled[expression] = result
+        self._compiled_bytes += _size(expression, result)
+        while self._compiled_bytes > CACHE_BYTES and len(self._compiled) > 1:
+            self._compiled_bytes -= _size(*self._compiled.popitem(last=False))
+
+
+def _size(expression: str, result: Constraint | str) -> int:
+    held = len(result) if isinstance(result, str) else result.token_class.nbytes + result.next_state.nbytes
+    return len(expression) + held + 1024
+
+
+def _source(params: StructuredOutputsParams) -> tuple[str, Any]:
+    """The kind of constraint, and its content as a key. Properties are written in order, so their order counts."""
+    if params.regex is not None:
+        return "regex", params.regex
+    if params.choice is not None:
+        return "choice", tuple(params.choice)
+    if params.json_object:
+        return "json", '{"type": "object", "additionalProperties": true}'
+    try:
+        return "json", json.dumps(params.json) if isinstance(params.json, dict) else params.json
+    except RecursionError:
+        raise RequestError(f"the JSON schema is nested more than {MAX_DEPTH} deep") from None
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"the JSON schema is not JSON: {error}") from None
+
+
+def _expression(kind: str, source: Any, space: str, closed: bool) -> str:
+    if kind == "regex":
+        return patterns.translate(source, "structured_outputs.regex")
+    if kind == "choice":
+        if (size := sum(len(text.encode(errors="replace")) + 1 for text in source)) > MAX_STATES:
+            raise RequestError(f"structured_outputs.choice has {size:,} bytes, and the most is {MAX_STATES:,}")
+        return patterns.either(list(map(patterns.literal, source)))
+    if len(space) > MAX_WHITESPACE_LENGTH:
+        raise RequestError(f"whitespace_pattern has {len(space):,} characters, and the most is {MAX_WHITESPACE_LENGTH}")
+    text = source if isinstance(source, str) else json.dumps(source.model_json_schema())
+    if len(text) > MAX_SCHEMA_LENGTH:
+        raise RequestError(f"the JSON schema has {len(text):,} characters, and the most is {MAX_SCHEMA_LENGTH:,}")
+    space = patterns.translate(space, "whitespace_pattern", patterns.json_whitespace)
+    try:
+        return schema_expression(_parsed(text), space, closed)
+    except RecursionError:
+        raise RequestError(f"the JSON schema is nested more than {MAX_DEPTH} deep") from None
+
+
+def _parsed(text: str) -> Any:
+    def finite(number: str) -> float:
+        if not math.isfinite(value := float(number)):
+            raise ValueError(f"{number:.40} is not a finite number")
+        return value
+
+    try:
+        return json.loads(text, parse_float=finite, parse_constant=finite)
+    except ValueError as error:
+        raise RequestError(f"the JSON schema is not JSON: {error}") from None
+
+
+def _automaton(expression: str, trusted: bool) -> np.ndarray:
+    """A `trusted` expression has an automaton no larger than itself. Any other gets a process of its own."""
+    try:
+        data = byte_automaton.transitions(expression, MAX_STATES) if trusted else _in_subprocess(expression)
+    except ValueError as error:
+        raise RequestError(f"{error!s:.200}") from None
+    return np.frombuffer(data, np.int32).reshape(-1, byte_automaton.END + 1)
+
+
+def _in_subprocess(expression: str) -> bytes:
+    limits = map(str, (MAX_STATES, COMPILE_SECONDS, COMPILE_BYTES))
+    too_large = f"its automaton takes over {COMPILE_SECONDS} s or {COMPILE_BYTES >> 20:,} MiB to build"
+    try:
+        result = subprocess.run(
+            [sys.executable, "-P", "-S", byte_automaton.__file__, *limits],
+            input=expression.encode(),
+            capture_output=True,
+            env=os.environ | {"PYTHONPATH": str(Path(outlines_core.__file__).parents[1])},
+            timeout=10 * COMPILE_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise ValueError(too_large) from None
+    if result.returncode < 0 or result.returncode == byte_automaton.REFUSED:  # a limit ends it with a signal
+        raise ValueError((result.returncode > 0 and result.stdout.decode()) or too_large)
+    if result.returncode:
+        raise RuntimeError(f"compiling a constraint failed: {result.stderr.decode(errors='replace')[-2000:]}")
+    return result.stdout

@@ -1,0 +1,127 @@
+"""From an automaton over bytes to the engine's table over classes of tokens.
+
+A token acts as a function from states to states, and a vocabulary has few different ones. They are found by composing
+functions a byte at a time, so nothing of the size of states x vocabulary is ever formed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from accel.errors import RequestError
+from accel.text.constraint import MAX_TABLE_ENTRIES, Constraint
+
+MAX_STATES = (1 << 16) - 2  # with the dead state, they fit 16 bits
+MAX_WORKING_ENTRIES = 4 * MAX_TABLE_ENTRIES  # the beginnings of tokens have functions too
+REFINEMENTS = 48
+
+
+class TokenTables:
+    def __init__(self, tokens: Sequence[bytes], eos_ids: Sequence[int]) -> None:
+        self._eos_ids = [token for token in eos_ids if token < len(tokens)]
+        self._data = np.frombuffer(b"".join(tokens), np.uint8)
+        self._lengths = np.array([len(token) for token in tokens])
+        self._starts = np.cumsum(self._lengths) - self._lengths
+
+    def build(self, by_byte: np.ndarray, accepts: np.ndarray) -> Constraint:
+        """`by_byte` is (states, 256), with -1 for no next state. State 0 is the start."""
+        first_bytes, byte_class = _distinct(by_byte.T)
+        table, accepts = _minimal(by_byte[:, first_bytes], accepts)
+        functions, token_class = self._functions(table, byte_class)
+        token_class[self._eos_ids] = len(functions)
+        used, token_class = np.unique(token_class, return_inverse=True)
+
+        # The end token leads to one more state, which allows nothing else. Until here the dead state had its number.
+        end = len(table)
+        table = np.full((end + 1, len(used)), -1, np.int32)
+        for column, function in enumerate(used):
+            if function == len(functions):
+                table[np.append(accepts, True), column] = end
+            else:
+                targets = functions[function].astype(np.int32)
+                table[:, column] = np.where(targets == end, -1, targets)
+        table = _without_dead_ends(table)
+        columns, merged = _distinct(table.T)
+        if (entries := len(table) * len(columns)) > MAX_TABLE_ENTRIES:
+            raise RequestError(
+                f"its table has {len(table):,} states x {len(columns):,} classes of tokens = {entries:,} entries, "
+                f"and the most is {MAX_TABLE_ENTRIES:,}"
+            )
+        return Constraint(merged[token_class], np.ascontiguousarray(table[:, columns]))
+
+    def _functions(self, table: np.ndarray, byte_class: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+        """The different functions, over the states and a last, dead one; and each token's. Function 0 only kills."""
+        dead, width = table.shape
+        by_class = np.pad(np.where(table < 0, dead, table), ((0, 1), (0, 0)), constant_values=dead)
+        by_class = np.ascontiguousarray(by_class.T, np.uint16)
+        functions = [np.full(dead + 1, dead, np.uint16), np.arange(dead + 1, dtype=np.uint16)]
+        numbers, composed = {function.tobytes(): n for n, function in enumerate(functions)}, dict[int, int]()
+
+        def compose(pair: int) -> int:
+            if pair not in composed:
+                data = by_class[pair % width].take(functions[pair // width]).tobytes()
+                composed[pair] = numbers.setdefault(data, len(functions))
+                if composed[pair] == len(functions):
+                    functions.append(np.frombuffer(data, np.uint16))
+                if len(functions) * dead > MAX_WORKING_ENTRIES:
+                    raise RequestError(
+                        f"its table has {dead:,} states x over {len(functions):,} classes of tokens, and the most is "
+                        f"{MAX_TABLE_ENTRIES:,} entries"
+                    )
+            return composed[pair]
+
+        current, offset = (self._lengths > 0).astype(np.int64), 0
+        live = np.flatnonzero(current)
+        while len(live):
+            pairs = current[live] * width + byte_class[self._data[self._starts[live] + offset]]
+            pairs, inverse = np.unique(pairs, return_inverse=True)
+            current[live], offset = np.array(list(map(compose, pairs.tolist())))[inverse], offset + 1
+            live = live[(current[live] > 0) & (self._lengths[live] > offset)]
+        return functions, current
+
+
+def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first row of each kind, and each row's kind. Kinds are numbered as they appear."""
+    numbers: dict[bytes, int] = {}
+    kinds = np.array([numbers.setdefault(row.tobytes(), len(numbers)) for row in rows], np.int32)
+    return np.unique(kinds, return_index=True)[1], kinds
+
+
+def _minimal(table: np.ndarray, accepts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Merges states with the same future, by Moore's refinement: an expression spells an array's item twice.
+
+    An automaton that does not settle soon is a long count, which merging would not shorten much, and is left as it is.
+    """
+    first, kinds = _distinct(accepts[:, None])
+    for _ in range(REFINEMENTS):
+        targets, count = np.append(kinds, np.int32(-1))[table], len(first)
+        first, kinds = _distinct(np.column_stack([kinds, targets]))
+        if len(first) == count:
+            return targets[first], accepts[first]
+    return table, accepts
+
+
+def _without_dead_ends(table: np.ndarray) -> np.ndarray:
+    """Keeps the states on some path of tokens from the first state to the last."""
+    after = [np.unique(row[row >= 0]).tolist() for row in table]
+    before: list[list[int]] = [[] for _ in after]
+    for state, targets in enumerate(after):
+        for target in targets:
+            before[target].append(state)
+    kept = sorted(_reachable(after, 0) & _reachable(before, len(table) - 1))
+    if not kept:
+        raise RequestError("no text that it allows can be written with this model's tokens")
+    numbers = np.full(len(table) + 1, -1, np.int32)
+    numbers[kept] = range(len(kept))
+    return numbers[table[kept]]
+
+
+def _reachable(edges: list[list[int]], start: int) -> set[int]:
+    seen, pending = {start}, [start]
+    while pending:
+        new = set(edges[pending.pop()]) - seen
+        seen |= new
+        pending += new
+    return seen
