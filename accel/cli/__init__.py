@@ -36,6 +36,8 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    # The process is ours alone, so JAX may have the whole GPU rather than its usual three quarters.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("accel: %(message)s"))
     for name in ("accel", "accel_kernels"):
