@@ -141,7 +141,7 @@ class Planner:
             for slot, (index, end) in enumerate(spans)
         ]
         self.steps.append(Step(chunks, [copies for _, copies in groups]))
-        for index, start, end, tables in chunks:
+        for index, _, end, tables in chunks:
             row = replace(rows[index], tables=tables, cached=end)
             if end == len(row.tokens):
                 self._publish(row)
@@ -150,7 +150,7 @@ class Planner:
     def _make_writable(
         self, group: int, rows: list[History], spans: list[tuple[int, int]]
     ) -> tuple[list[np.ndarray], np.ndarray]:
-        """Tables that reach the end of each span. Only a table's last page is ever written, and only by its one holder."""
+        """Tables that reach the end of each span. A page that is partly filled is copied unless it has one holder."""
         pages, size, kept, sources = self.pages[group], self.sizes.page_size, [], []
         for index, _ in spans:
             table, source = rows[index].tables[group], -1
