@@ -185,7 +185,7 @@ def _patched(kernel: Any, memory: _Memory) -> Iterator[None]:
     def numpy_dtype(dtype: Any) -> np.dtype:
         return _FLOATS[dtype.scalar.name] if dtype.scalar.name in _FLOATS else stock_dtype(dtype)
 
-    builder = {
+    builder: dict[str, Any] = {
         "create_masked_load": staticmethod(memory.load),
         "create_masked_store": staticmethod(memory.store),
         "cast_impl": _convert,

@@ -27,6 +27,7 @@ from accel_kernels.backend import Backend, Target, target
 from accel_kernels.settings import Settings
 
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
+_DEFAULTS = {"num_warps": 4, "num_stages": 1, "max_registers": 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Build:
     aligned: tuple[str, ...]  # pointers and integers that are multiples of 16, which vector loads need
     num_warps: int
     num_stages: int
+    max_registers: int  # 0 leaves it to ptxas, which may spill a little to fit one more program
     arch: int
 
 
@@ -78,7 +80,7 @@ def launch(
 
     Args:
         backend: `triton` or `interpret`.
-        settings: gives `num_warps` and `num_stages`; 4 and 1 without.
+        settings: may give `num_warps` (4), `num_stages` (1) and `max_registers` (no limit).
         in_place: parameters whose array is updated.
         view: parameters whose elements the kernel sees as another type of the same width.
         arguments: one for each parameter, by name. An array is an input, row-major. A `jax.ShapeDtypeStruct` is a
@@ -139,10 +141,8 @@ def _describe(
                 operands.append(name)
 
     device = target()
-    tuned = {"num_warps": 4, "num_stages": 1} | dict(settings.values if settings else ())
-    build = Build(
-        kernel, tuple(types), tuple(constants), tuple(aligned), tuned["num_warps"], tuned["num_stages"], device.arch
-    )
+    tuned = {name: dict(settings.values if settings else ()).get(name, value) for name, value in _DEFAULTS.items()}
+    build = Build(kernel, tuple(types), tuple(constants), tuple(aligned), arch=device.arch, **tuned)
     return Launch(build, grid, tuple(scalars), tuple(operands), tuple(fresh), in_place, device, settings)
 
 
@@ -159,6 +159,7 @@ def compiled(build: Build) -> Any:
     options = {
         "num_warps": build.num_warps,
         "num_stages": build.num_stages,
+        "maxnreg": build.max_registers or None,
         "enable_fp_fusion": True,  # Triton's default differs between versions
         # XLA assembles the PTX with its own ptxas, which may be older than Triton's: ask for the oldest that will do.
         "ptx_version": {103: 88, 110: 90, 121: 88}.get(build.arch, 87),

@@ -1,6 +1,7 @@
 """What the Triton kernels of a JAX function compile to, on a machine that needs no GPU."""
 
 import dataclasses
+import functools
 import re
 import subprocess
 import tempfile
@@ -101,6 +102,7 @@ def resources(call: Launch) -> Resources:
     )
 
 
+@functools.lru_cache(maxsize=16)
 def _inspect(call: Launch, tool: str, flag: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled(call.build).asm["cubin"])

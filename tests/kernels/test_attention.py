@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from accel_kernels import paged_attention
+from accel_kernels import compile_for, make_pool, paged_attention, rope_append
 from tests.kernels.paged_cases import LAYER, TOLERANCE, Case, every_backend, rounded, wide
 
 pytestmark = every_backend
@@ -49,6 +49,29 @@ def test_random_batches(backend, tokens, page_size, window):
 )
 def test_types(backend, dtype, pool_dtype):
     check(Case(MIXED, dtype=dtype, pool_dtype=pool_dtype, padding=1, head_dim=32), backend)
+
+
+def test_ampere_tiles_and_its_fp8_by_hand(backend):
+    if backend == "triton":
+        pytest.skip("a GPU runs only its own machine code")
+    with compile_for(80):  # which also gives the xla backend the sizes and types that it has on a GPU
+        check(Case(MIXED, dtype="bfloat16", pool_dtype="float8_e4m3fn"), backend)
+
+
+@pytest.mark.parametrize("factor", [2.0**24, 2.0**-24])
+def test_queries_outside_the_range_of_float16_against_an_eight_bit_pool(backend, factor):
+    case = Case([(40, 1), (0, 2)], dtype="bfloat16", pool_dtype="int8")
+    case.q = rounded(wide(case.q) * factor, "bfloat16")
+    check(case, backend, scale=0.25 / factor)
+
+
+def test_a_pool_made_for_the_xla_backend_serves_all(backend):
+    """On a CPU it holds bfloat16 as uint16."""
+    case = Case([(0, 20)], dtype="bfloat16")
+    pool = make_pool(2, case.pages, 2, 16, 16, "bfloat16", backend="xla")
+    q, pool = rope_append(pool, case.batch(), case.q, case.keys[0], case.values[0], layer=1, backend=backend)
+    out = paged_attention(q, pool, case.batch(), layer=1, backend=backend)
+    np.testing.assert_allclose(wide(out), case.expected()[0], atol=TOLERANCE["bfloat16"])
 
 
 @pytest.mark.parametrize(("head_dim", "v_head_dim"), [(8, 8), (20, 6), (192, 128), (512, 512)])

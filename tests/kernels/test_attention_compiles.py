@@ -1,5 +1,6 @@
 """Every default tile setting of append and attention, compiled for each GPU and read back as machine code."""
 
+import functools
 import json
 import re
 from pathlib import Path
@@ -28,6 +29,7 @@ CASES = {
     "512-deterministic": {"size": 512, "deterministic": True, "tokens": 1},
     "512-deterministic-float32": {"size": 512, "deterministic": True, "dtype": "float32", "tokens": 1},
 }
+WITH_SMALL_KERNELS = ("llama", "qwen", "every-option", "fp8", "512")  # the other cases would repeat these
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +37,7 @@ def defaults_only(tmp_path, monkeypatch):
     monkeypatch.setenv("ACCEL_KERNEL_SETTINGS", str(tmp_path / "absent.json"))
 
 
+@functools.cache
 def traced(
     arch, heads=32, kv_heads=8, size=128, dtype="bfloat16", pool_dtype=None, page=16, tokens=512, sequences=16,
     extras=False, deterministic=False,
@@ -63,6 +66,8 @@ def each(name, arch):
 def test_defaults_fit_and_use_the_hardware(name, arch):
     case = CASES[name]
     for call in traced(arch, **case):
+        if call.settings.kernel in ("rope_append", "attention_merge") and name not in WITH_SMALL_KERNELS:
+            continue
         assert compiled(call.build).metadata.shared <= call.target.shared_bytes, call
         if case.get("size", 128) > 128:
             continue

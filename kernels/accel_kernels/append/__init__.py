@@ -107,7 +107,7 @@ def _run(
         if backend in ("triton", "interpret"):
             from accel_kernels.append import kernel
 
-            return kernel.run(pool, batch, q, k, v, layer, rotation, num_heads, backend)
+            return kernel.run(pool, batch, (q, k, v), layer, rotation, num_heads, backend)
 
         implementation = xla if backend == "xla" else reference
         if q.ndim == 2:

@@ -1,6 +1,8 @@
 """`rope_append` in Triton. A program takes a block of one token's query heads, or of its key and value heads."""
 # ruff: noqa: ANN001, ANN201, ANN202
 
+from typing import Any
+
 import jax
 import triton
 import triton.language as tl
@@ -116,17 +118,10 @@ def rope_append(
 
 
 def run(
-    pool: KVPool,
-    batch: RaggedBatch,
-    q: jax.Array,
-    k: jax.Array | None,
-    v: jax.Array | None,
-    layer: jax.Array,
-    rotation: Rotation,
-    heads: int,
-    backend: Backend,
+    pool: KVPool, batch: RaggedBatch, qkv: Any, layer: jax.Array, rotation: Rotation, heads: int, backend: Backend
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     """The queries, and the two halves of the pool if there is anything to append."""
+    q, k, v = qkv
     (layers, pages, kv_heads, page_size, head_dim), tokens, packed = pool.k.shape, len(q), q.ndim == 2
     if packed:
         k = v = q

@@ -43,6 +43,7 @@ def attend(
         return written[len(results) :]
 
     work = batch.tokens
+    sizes: dict[str, Any]
     if batch.max_query_len > 1 and tokens > decode["max_tokens"]:
         work, rows = batch.singles, prefill["block_rows"]
         # A program for each task of one long prompt, and a wave more for the ragged ends of many.
