@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from accel.api.outputs import CompletionOutput, Logprob, RequestOutput
     from accel.api.params import SamplingParams
     from accel.api.scoring import ScoreOutput
+    from accel.api.sequences import Sequence, advance
     from accel.api.trace import trace
     from accel.api.workflow import Workflow
     from accel.text.constraint import StructuredOutputsParams
@@ -25,9 +26,11 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "ScoreOutput",
+    "Sequence",
     "StructuredOutputsParams",
     "UnsupportedError",
     "Workflow",
+    "advance",
     "functional",
     "trace",
 ]
@@ -40,8 +43,10 @@ _MODULES = {
     "RequestOutput": "api.outputs",
     "SamplingParams": "api.params",
     "ScoreOutput": "api.scoring",
+    "Sequence": "api.sequences",
     "StructuredOutputsParams": "text.constraint",
     "Workflow": "api.workflow",
+    "advance": "api.sequences",
     "functional": "api.functional",
     "trace": "api.trace",
 }
