@@ -10,7 +10,7 @@ import typer
 from typer.testing import CliRunner
 
 import accel_kernels
-from accel.bench.kernels import measure, shapes, timing
+from accel.bench.kernels import measure, report, shapes, timing
 from accel.cli.bench_kernels import kernels
 from accel.errors import AccelError
 
@@ -58,15 +58,15 @@ def test_reports_rates_against_measured_peaks(tmp_path):
     chosen = "--shape", ATTENTION, "--shape", NORM, "--impl", "xla", "--impl", "jax", "--impl", "flashinfer"
     result = bench(*chosen, "--repeats", 3, "-o", output, "--plot", plot)
     assert result.exit_code == 0 and "TFLOP/s" in result.stdout and plot.read_bytes().startswith(b"\x89PNG")
-    report = json.loads(output.read_text())
-    assert [(row["impl"], row["status"]) for row in report["rows"]] == [
+    saved = json.loads(output.read_text())
+    assert [(row["impl"], row["status"]) for row in saved["rows"]] == [
         ("xla", "ok"),
         ("jax", "ok"),
         ("flashinfer", "skipped"),
         ("xla", "ok"),
     ]
-    row = report["rows"][0]
-    floors = row["bytes"] / report["peak_bytes_per_second"], row["flops"] / report["peak_flops_per_second"]["float32"]
+    row = saved["rows"][0]
+    floors = row["bytes"] / saved["peak_bytes_per_second"], row["flops"] / saved["peak_flops_per_second"]["float32"]
     assert row["share_of_peak"] == pytest.approx(max(floors) / row["seconds"])
     assert row["seconds_p20"] <= row["seconds"] <= row["seconds_p80"] and row["repeats"] == 3
 
@@ -118,6 +118,16 @@ def test_the_check_passes_our_kernel_and_catches_a_small_fault(spec, dtype, spoi
 def test_torch_gets_the_same_problem():
     pytest.importorskip("torch")
     assert measure.Trial(only(ATTENTION, "bfloat16")).enter("torch", timing.Timer(3)).status == "ok"
+
+
+@pytest.mark.parametrize(("first", "steady"), [(95.0, True), (20.0, False)])
+def test_a_peak_measured_on_a_busy_machine_flatters_nothing(first, steady):
+    context = {"device": "", "versions": {"jax": ""}, "clock": "host", "empty_call_seconds": 0}
+    row = {"bytes": 10, "flops": 50, "dtype": "float32", "seconds": 1}
+    result = report.Report(context, report.TIMES, "", [row])
+    report.compare(result, [{"memory": 40.0, "float32": first}, {"memory": 39.0, "float32": 100.0}])
+    assert (row["share_of_peak"], row["bound"]) == (0.5, "arithmetic")
+    assert context["steady"] == steady == ("busy" not in result.caption)
 
 
 def test_costs_of_attention():

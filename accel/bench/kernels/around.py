@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import msgspec
 
 from accel.bench.kernels.problem import Amount, Count, Judge, Problem, Shape, same_form
-from accel_kernels.sampling.reference import kept_weights
-from accel_kernels.sampling.threefry import uniform
+from accel_kernels.sampling.reference import Controls, kept_weights
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 DRAW_TOLERANCE = 1e-4  # of probability: float32 sums over a vocabulary, and the few tokens by which they move top-p
@@ -121,9 +120,8 @@ class Sampling(Shape, frozen=True, kw_only=True):
 
     def judge(self, problem: Problem) -> Judge:
         """A token must be one that the filters keep, with the row's draw in its step of the running probability."""
-        filters = dict(problem.keywords)
-        draws = jax.jit(uniform)(filters.pop("seed"), filters.pop("counter"))
-        weights = jax.jit(kept_weights)(*problem.arguments, **filters)
+        controls = Controls(**problem.keywords)
+        weights, draws = jax.jit(kept_weights)(*problem.arguments, controls), jax.jit(Controls.draws)(controls)
 
         @jax.jit
         def distance(tokens: jax.Array, weights: jax.Array, draws: jax.Array) -> jax.Array:
@@ -132,7 +130,7 @@ class Sampling(Shape, frozen=True, kw_only=True):
             return jnp.where(own > 0, jnp.maximum(before - draws, draws - before - own), math.inf).max()
 
         def judge(result: Any) -> float:
-            same_form(result, filters["top_k"])
+            same_form(result, controls.top_k)
             return max(float(distance(result, weights, draws)), 0) / DRAW_TOLERANCE
 
         return judge

@@ -77,19 +77,11 @@ def time(
         roofline.check(plot)
 
     timer = Timer(repeats, host_clock)
-    bandwidth = timer.bandwidth()
-    rates = {dtype: timer.arithmetic(dtype) for dtype in {shape.dtype for shape in chosen.values() if shape.flops()}}
-    context = _context(
-        device=hardware(), clock="host" if timer.host_clock else "device", empty_call_seconds=timer.overhead()
-    )
-    context |= {"peak_bytes_per_second": bandwidth, "peak_flops_per_second": rates}
-    caption = (
-        f"{context['device']}; jax {jax.__version__}; {context['clock']} clock, cold caches; an empty call takes "
-        f"{context['empty_call_seconds'] * 1e6:,.1f} us.\nMeasured peaks: {bandwidth / 1e9:,.0f} GB/s"
-    ) + "".join(f", {rate / 1e12:.3g} TFLOP/s in {dtype}" for dtype, rate in rates.items())
-    result = Report(context, report.TIMES, caption)
+    dtypes = sorted({shape.dtype for shape in chosen.values() if shape.flops()})
+    clock = "host" if timer.host_clock else "device"
+    result = Report(_context(device=hardware(), clock=clock, empty_call_seconds=timer.overhead()), report.TIMES, "")
     result.save(output)
-
+    peaks = [timer.peaks(dtypes)]
     for number, (label, shape) in enumerate(chosen.items(), 1):
         trial = None  # frees the last shape's arrays before this one's are made
         if in_time():
@@ -97,23 +89,25 @@ def time(
             trial = _trial(label, shape)
         for name in measure.entrants(names, shape):
             outcome = trial.enter(name, timer) if trial else measure.Outcome("skipped", "--seconds ran out")
-            result.rows.append(_timing_row(label, shape, name, outcome, bandwidth, rates.get(shape.dtype, math.inf)))
+            result.rows.append(_timing_row(label, shape, name, outcome))
             result.failed |= outcome.status in ("wrong", "failed") and name not in PEERS
+        report.compare(result, peaks)
         result.save(output)
+
+    report.compare(result, [*peaks, timer.peaks(dtypes)])
+    result.save(output)
     if plot is not None:
         roofline.draw(result, plot)
     return result
 
 
-def _timing_row(label: str, shape: Shape, name: str, outcome: measure.Outcome, bandwidth: float, rate: float) -> Row:
+def _timing_row(label: str, shape: Shape, name: str, outcome: measure.Outcome) -> Row:
     row: Row = {"shape": label, "kernel": shape.kernel, "dtype": shape.dtype, "fields": msgspec.to_builtins(shape)}
     row |= {"impl": name, "status": outcome.status, "note": outcome.note, "error_share": outcome.error}
     row |= {"bytes": shape.bytes(), "flops": shape.flops()}
     if timing := outcome.timing:
-        floor, bound = max((row["bytes"] / bandwidth, "memory"), (row["flops"] / rate, "arithmetic"))
         row |= {"seconds": timing.median, "seconds_p20": timing.low, "seconds_p80": timing.high}
         row |= {"repeats": timing.repeats, "launches": timing.launches}
-        row |= {"share_of_peak": floor / timing.median, "bound": bound}
     return row
 
 

@@ -2,11 +2,12 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 VERSION = 1
+STEADY = 0.85  # the least ratio between two measurements of a peak on a quiet machine
 Row = dict[str, Any]
 Columns = Mapping[str, Callable[[Row], Any]]  # a title, and a row's text under it
 
@@ -39,6 +40,29 @@ class Report:
         lines = [list(self.columns), ["-" * width for width in widths], *body]
         table = ("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
         return "\n".join([self.caption, "", *table])
+
+
+def compare(report: Report, measurements: Sequence[Mapping[str, float]]) -> None:
+    """Sets the timed rows against the best of several measurements of the peaks, and says if those disagree."""
+    rates = {name: max(peaks[name] for peaks in measurements) for name in measurements[0]}
+    steady = all(peaks[name] >= STEADY * best for peaks in measurements for name, best in rates.items())
+    bandwidth, context = rates.pop("memory"), report.context
+    context |= {"peak_bytes_per_second": bandwidth, "peak_flops_per_second": rates, "steady": steady}
+    for row in report.rows:
+        if "seconds" in row:
+            arithmetic = row["flops"] and row["flops"] / rates[row["dtype"]]
+            floor, row["bound"] = max((row["bytes"] / bandwidth, "memory"), (arithmetic, "arithmetic"))
+            row["share_of_peak"] = floor / row["seconds"]
+
+    peaks = [f"{bandwidth / 1e9:,.0f} GB/s", *(f"{rate / 1e12:.3g} TFLOP/s in {name}" for name, rate in rates.items())]
+    report.caption = (
+        f"{context['device']}; jax {context['versions']['jax']}; {context['clock']} clock, cold caches; an empty call "
+        f"takes {context['empty_call_seconds'] * 1e6:,.1f} us.\nMeasured peaks: {', '.join(peaks)}."
+    )
+    if not steady:
+        report.caption += (
+            "\nThe peaks before and after the run disagree: the machine was busy, and the times are noisy."
+        )
 
 
 def _timed(text: Callable[[Row], str]) -> Callable[[Row], str]:

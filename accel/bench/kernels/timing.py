@@ -108,14 +108,18 @@ class Timer:
         """Seconds for a call that does next to nothing. On the host's clock this is the dispatch, with cold caches."""
         return self._best(jnp.negative, jnp.zeros(1, jnp.float32))
 
-    def bandwidth(self) -> float:
+    def peaks(self, dtypes: Sequence[str]) -> dict[str, float]:
+        """Bytes a second under "memory", and operations a second under each type."""
+        return {"memory": self._bandwidth()} | {dtype: self._arithmetic(dtype) for dtype in dtypes}
+
+    def _bandwidth(self) -> float:
         """Bytes a second: the best of a copy and of two ways to only read."""
         size = EVICTION_BYTES * (1 if on_cpu() else 4)
         data = jax.jit(lambda: jnp.sin(lax.iota(jnp.float32, size // 4)).reshape(-1, 4096))()
         reads = (self._best(reduce, data) for reduce in (lambda x: x.sum(1), lambda x: x.reshape(-1, 2**15).max(1)))
         return size / min(self._best(jnp.negative, data) / 2, *reads)
 
-    def arithmetic(self, dtype: str) -> float:
+    def _arithmetic(self, dtype: str) -> float:
         """Operations a second of a large product of random matrices."""
         size = 2048 if on_cpu() else 8192
         a, b = jax.random.normal(jax.random.key(0), (2, size, size), jnp.float32).astype(dtype)

@@ -7,7 +7,7 @@ import jax
 from accel_kernels.arguments import FLOATS, check_array, check_positive
 from accel_kernels.backend import Backend, resolve
 from accel_kernels.logprobs import reference, xla
-from accel_kernels.logprobs.reference import TokenLogprobs
+from accel_kernels.logprobs.reference import Head, TokenLogprobs
 from accel_kernels.rows import over_rows
 
 
@@ -41,10 +41,9 @@ def token_logprobs(
         check_array("bias", bias, (weight.shape[vocabulary_axis],), FLOATS)
     softcap = None if softcap is None else check_positive("softcap", softcap)
 
-    options = {"vocabulary_axis": vocabulary_axis, "softcap": softcap}
+    head = Head(weight, bias, vocabulary_axis, softcap)
     if backend in ("xla", "reference"):
-        return (xla if backend == "xla" else reference).token_logprobs(hidden, tokens, weight, bias, **options)
+        return (xla if backend == "xla" else reference).token_logprobs(hidden, tokens, head)
     from accel_kernels.logprobs import kernel
 
-    function = functools.partial(kernel.token_logprobs, **options, backend=backend)
-    return over_rows(function, [hidden, tokens], [weight, bias])
+    return over_rows(functools.partial(kernel.token_logprobs, backend=backend), [hidden, tokens], [head])

@@ -11,7 +11,7 @@ import triton.language as tl
 from accel_kernels.backend import Backend
 from accel_kernels.launch import launch
 from accel_kernels.logprobs import xla
-from accel_kernels.logprobs.reference import TokenLogprobs
+from accel_kernels.logprobs.reference import Head, TokenLogprobs
 from accel_kernels.settings import lookup
 
 LOWEST = tl.constexpr(xla.LOWEST)
@@ -58,18 +58,9 @@ def reduce_logits(
     tl.store(sums_ptr + part, tl.sum(tl.exp(logits - peak[:, None]), 1), mask=live)
 
 
-@functools.partial(jax.jit, static_argnames=("vocabulary_axis", "softcap", "backend"))
-def token_logprobs(
-    hidden: jax.Array,
-    tokens: jax.Array,
-    weight: jax.Array,
-    bias: jax.Array | None,
-    *,
-    vocabulary_axis: int,
-    softcap: float | None,
-    backend: Backend,
-) -> TokenLogprobs:
-    (rows, width), vocabulary = hidden.shape, weight.shape[vocabulary_axis]
+@functools.partial(jax.jit, static_argnames="backend")
+def token_logprobs(hidden: jax.Array, tokens: jax.Array, head: Head, *, backend: Backend) -> TokenLogprobs:
+    (rows, width), vocabulary = hidden.shape, head.vocabulary
     tiles = lookup(
         "token_logprobs", rows=min(max(triton.next_power_of_2(rows), 16), 128), itemsize=hidden.dtype.itemsize
     )
@@ -81,8 +72,8 @@ def token_logprobs(
         backend,
         tiles,
         hidden_ptr=hidden,
-        weight_ptr=weight,
-        bias_ptr=bias,
+        weight_ptr=head.weight,
+        bias_ptr=head.bias,
         tokens_ptr=tokens,
         peaks_ptr=part,
         sums_ptr=part,
@@ -91,8 +82,8 @@ def token_logprobs(
         rows=rows,
         WIDTH=width,
         VOCABULARY=vocabulary,
-        VOCABULARY_AXIS=vocabulary_axis,
-        SOFTCAP=softcap,
+        VOCABULARY_AXIS=head.vocabulary_axis,
+        SOFTCAP=head.softcap,
         BLOCK_M=tiles["block_m"],
         BLOCK_N=tiles["block_n"],
         BLOCK_K=tiles["block_k"],

@@ -1,13 +1,11 @@
 """Token log-probabilities in plain JAX: a loop over vocabulary tiles, then a merge that the Triton kernel shares."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from accel_kernels.backend import on_cpu
-from accel_kernels.logprobs.reference import TokenLogprobs, logits
+from accel_kernels.logprobs.reference import Head, TokenLogprobs
 
 CPU_TILE = 1024  # tokens of the vocabulary
 DEVICE_TILE = 8192
@@ -26,27 +24,16 @@ def merge(peaks: jax.Array, sums: jax.Array, best: jax.Array, chosen: jax.Array)
     return TokenLogprobs(chosen.max(0) - peak - log_sum, peak + log_sum, argmax)
 
 
-@functools.partial(jax.jit, static_argnames=("vocabulary_axis", "softcap"))
-def token_logprobs(
-    hidden: jax.Array,
-    tokens: jax.Array,
-    weight: jax.Array,
-    bias: jax.Array | None,
-    *,
-    vocabulary_axis: int,
-    softcap: float | None,
-) -> TokenLogprobs:
-    vocabulary = weight.shape[vocabulary_axis]
+@jax.jit
+def token_logprobs(hidden: jax.Array, tokens: jax.Array, head: Head) -> TokenLogprobs:
+    vocabulary = head.vocabulary
     tile = min(vocabulary, CPU_TILE if on_cpu() else DEVICE_TILE)
-    dtype = jnp.float32 if on_cpu() else hidden.dtype
-    hidden = hidden.astype(dtype)
+    hidden = hidden.astype(jnp.float32 if on_cpu() else hidden.dtype)
 
     def part(first: jax.Array) -> tuple[jax.Array, ...]:
         start = jnp.minimum(first, vocabulary - tile)  # the last tile overlaps the one before
         ids = start + lax.iota(jnp.int32, tile)
-        weights = lax.dynamic_slice_in_dim(weight, start, tile, vocabulary_axis).astype(dtype)
-        biases = None if bias is None else lax.dynamic_slice_in_dim(bias, start, tile)
-        values = jnp.where(ids >= first, logits(hidden, weights, biases, vocabulary_axis, softcap), -jnp.inf)
+        values = jnp.where(ids >= first, head.logits(hidden, start, tile), -jnp.inf)
         peak = jnp.maximum(values.max(1, keepdims=True), LOWEST)
         best = jnp.where(values < peak, vocabulary - 1, ids).min(1)
         chosen = jnp.where(ids == tokens[:, None], values, -jnp.inf).max(1)

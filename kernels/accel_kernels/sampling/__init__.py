@@ -48,7 +48,7 @@ def sample(
     check_array("seed", seed, (rows, 2), ("uint32",))
     check_array("counter", counter, (rows, 2), ("uint32",))
 
-    arguments = logits, temperature, top_k, top_p, min_p, seed, counter
+    arguments = logits, reference.Controls(temperature, top_k, top_p, min_p, seed, counter)
     if backend == "xla" and on_cpu():
         return over_rows(xla.sample, arguments)
     if backend in ("xla", "reference"):  # off the CPU each turn of an XLA search would wait for the host

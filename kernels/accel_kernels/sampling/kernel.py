@@ -269,20 +269,10 @@ def draw_token(
 
 
 @functools.partial(jax.jit, static_argnames="backend")
-def sample(
-    logits: jax.Array,
-    temperature: jax.Array,
-    top_k: jax.Array,
-    top_p: jax.Array,
-    min_p: jax.Array,
-    seed: jax.Array,
-    counter: jax.Array,
-    *,
-    backend: Backend,
-) -> jax.Array:
+def sample(logits: jax.Array, controls: reference.Controls, *, backend: Backend) -> jax.Array:
     rows, vocabulary = logits.shape
     groups = triton.cdiv(vocabulary, GROUP.value)
-    common = {"logits_ptr": logits, "temperature_ptr": temperature, "VOCABULARY": vocabulary, "GROUPS": groups}
+    common = {"logits_ptr": logits, "temperature_ptr": controls.temperature, "VOCABULARY": vocabulary, "GROUPS": groups}
 
     # Neither lookup depends on the number of rows, so neither does the order of a row's sums.
     tiles = lookup("sample_summarise", itemsize=logits.dtype.itemsize)
@@ -306,11 +296,11 @@ def sample(
         **common,
         maxima_ptr=maxima,
         sums_ptr=sums,
-        top_k_ptr=top_k,
-        top_p_ptr=top_p,
-        min_p_ptr=min_p,
-        seed_ptr=seed,
-        counter_ptr=counter,
+        top_k_ptr=controls.top_k,
+        top_p_ptr=controls.top_p,
+        min_p_ptr=controls.min_p,
+        seed_ptr=controls.seed,
+        counter_ptr=controls.counter,
         out_ptr=jax.ShapeDtypeStruct((rows,), jnp.int32),
         PADDED_GROUPS=max(triton.next_power_of_2(groups), TILE.value),
     )[0]

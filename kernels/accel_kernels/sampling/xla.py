@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from accel_kernels.sampling.reference import LARGEST, clamp_settings, comparable
-from accel_kernels.sampling.threefry import uniform
+from accel_kernels.sampling.reference import LARGEST, Controls, comparable
 
 GROUP = 128  # tokens
 TILE = 32  # groups that a search reads at a time
@@ -128,19 +127,11 @@ def _sample_row(
 
 
 @jax.jit
-def sample(
-    logits: jax.Array,
-    temperature: jax.Array,
-    top_k: jax.Array,
-    top_p: jax.Array,
-    min_p: jax.Array,
-    seed: jax.Array,
-    counter: jax.Array,
-) -> jax.Array:
+def sample(logits: jax.Array, controls: Controls) -> jax.Array:
     vocabulary = logits.shape[1]
 
     def one(row: tuple[jax.Array, ...]) -> jax.Array:
         padded = jnp.pad(comparable(row[0]), (0, -vocabulary % GROUP), constant_values=-jnp.inf)
         return _sample_row(padded.reshape(-1, GROUP), *row[1:])
 
-    return lax.map(one, (logits, *clamp_settings(temperature, top_k, top_p, min_p, vocabulary), uniform(seed, counter)))
+    return lax.map(one, (logits, *controls.filters(vocabulary), controls.draws()))
