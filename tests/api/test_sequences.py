@@ -11,8 +11,8 @@ import pytest
 import safetensors
 import safetensors.numpy
 
-from accel import LLM, SamplingParams
-from accel.api.sequences import advance, release_dropped
+from accel import LLM, SamplingParams, advance
+from accel.api.sequences import release_dropped
 from accel.engine import sequences_device
 from accel.errors import RequestError, UnsupportedError
 from tests.conftest import TINY_OPTIONS
