@@ -20,6 +20,7 @@ class Workload:
     output_lengths: list[int]
     temperature: float
     as_text: bool
+    shared: int  # leading tokens that all prompts have in common
 
 
 def draw_workload(name: str, vocab_size: int, on_cpu: bool) -> Workload:
@@ -37,4 +38,4 @@ def draw_workload(name: str, vocab_size: int, on_cpu: bool) -> Workload:
     shared = tokens("shared")
     prompts = [shared + tokens("prompt") for _ in range(spec["requests"])]
     lengths = [length("output") for _ in prompts]
-    return Workload(name, prompts, lengths, spec.get("temperature", 0.0), spec.get("as_text", False))
+    return Workload(name, prompts, lengths, spec.get("temperature", 0.0), spec.get("as_text", False), len(shared))

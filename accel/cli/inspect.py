@@ -1,6 +1,8 @@
 import json
+import os
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Annotated, Any
 
 import typer
@@ -12,16 +14,28 @@ from accel.cli import options
 def inspect(
     model: options.Model,
     verify: Annotated[bool, typer.Option("--verify", help="Compare with an uncached pass of the graph.")] = False,
+    target: Annotated[str | None, typer.Option(help="h100: compile for that GPU, which need not be present.")] = None,
     as_json: options.Json = False,
     *,
     source: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
     """Show a model's capabilities, state cells and memory, and which path runs it and why."""
+    if target:
+        os.environ["JAX_PLATFORMS"] = "cpu"  # or JAX's CUDA plugin would look for a device
     from accel.api import inspection, loading, machine
+    from accel.bench.target import target_report
+    from accel.convert import outline, shape_names
 
     machine.warn_of_unused_gpu()
-    report = inspection.inspect_package(loading.open_model(model, **source), loading.EngineOptions(**engine), verify)
+    settings, is_shape = loading.EngineOptions(**engine), model in shape_names() and not os.path.exists(model)
+    with outline(model) if is_shape and not verify else nullcontext(model) as located:
+        package = loading.open_model(located, **source)
+        report = (
+            target_report(package, settings, target)
+            if target
+            else inspection.inspect_package(package, settings, verify)
+        )
     typer.echo(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
     if verify and not report.get("verify", {}).get("passed"):
         raise typer.Exit(1)
@@ -29,7 +43,7 @@ def inspect(
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     fates = defaultdict(list)
-    for cell, fate in report["cells"].items():
+    for cell, fate in report.get("cells", {}).items():
         fates[fate].append(cell)
     cells = [
         f"{', '.join(names) if len(names) < 9 else f'{len(names)} cells'} ({fate})" for fate, names in fates.items()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -46,7 +47,15 @@ def convert(
     return out
 
 
-def write_package(contents: Contents, out: Path, dtype: np.dtype | None) -> None:
+@contextmanager
+def outline(shape: str) -> Iterator[Path]:
+    """A temporary package of a named shape whose weights are a hole in a sparse file: enough to plan and compile."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_package(read_source(shape, 0, None), Path(folder) / shape, None, hollow=True)
+        yield Path(folder) / shape
+
+
+def write_package(contents: Contents, out: Path, dtype: np.dtype | None, hollow: bool = False) -> None:
     architecture = contents.architecture
     model, tensors = build_model(architecture, contents.weights, dtype)
     tokenizer = tokenizer_facts(contents.text_files, architecture.vocabulary, contents.origin)
@@ -54,7 +63,7 @@ def write_package(contents: Contents, out: Path, dtype: np.dtype | None) -> None
     try:
         with _staged(out.resolve()) as folder:
             with _durable(folder / _DATA) as file:
-                model.graph.initializer.extend(_stream(tensors, file))
+                model.graph.initializer.extend(_stream(tensors, file, hollow))
             # The graph goes last: what a killed process leaves behind cannot be loaded even under its hidden name.
             files = {**contents.text_files, _MANIFEST: manifest.encode(), GRAPH: model.SerializeToString()}
             for name, content in files.items():
@@ -70,12 +79,12 @@ def remove_unfinished(out: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _stream(tensors: Mapping[str, LazyTensor], file: BinaryIO) -> list[onnx.TensorProto]:
+def _stream(tensors: Mapping[str, LazyTensor], file: BinaryIO, hollow: bool) -> list[onnx.TensorProto]:
     """Writes one tensor at a time, and returns the initializers that point to them."""
     initializers = []
     console = Console(stderr=True)
     columns = TextColumn("Converting to ONNX"), BarColumn(), DownloadColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=console, redirect_stdout=False) as progress:
+    with Progress(*columns, console=console, redirect_stdout=False, disable=hollow) as progress:
         task = progress.add_task("", total=sum(tensor.nbytes for tensor in tensors.values()))
         for name, tensor in tensors.items():
             file.write(bytes(-file.tell() % _ALIGNMENT))
@@ -89,7 +98,10 @@ def _stream(tensors: Mapping[str, LazyTensor], file: BinaryIO) -> list[onnx.Tens
                     external_data=[onnx.StringStringEntryProto(key=k, value=str(v)) for k, v in place.items()],
                 )
             )
-            file.write(tensor.load().view(np.uint8).data)
+            if hollow:
+                file.truncate(file.seek(tensor.nbytes, os.SEEK_CUR))
+            else:
+                file.write(tensor.load().view(np.uint8).data)
             progress.advance(task, tensor.nbytes)
     return initializers
 
