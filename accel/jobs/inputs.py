@@ -114,9 +114,10 @@ class Input:
         lines = list(islice((line.strip()[:_CHUNK] for _, line in self._lines() if line.strip()), 2))
         start = "\n".join(lines)
         if re.match(r'\[\s*[{"]|\[\s*\]$|\{\s*"', start) or named in ("json", "jsonl"):
-            is_array = start.startswith("[") and not (len(lines) == 2 and lines[0].endswith("]"))
-            return "json" if is_array or lines[:1] == ["{"] else "jsonl"
-        if named is None and (self._columns or lines) and tables.has_header(self._lines(), self._columns):
+            # An array or an indented object, perhaps under a comment, which the reader will then name.
+            opens = re.match(r"([^\[{\"].*\n)?(\[|\{$)", start, re.MULTILINE)
+            return "json" if opens and not (len(lines) == 2 and lines[0].endswith("]")) else "jsonl"
+        if named is None and tables.has_header(self._lines(), self._columns):
             return "csv"
         return "text"
 

@@ -54,7 +54,9 @@ def find_header(lines: Lines, columns: Sequence[str], usual: str) -> Header:
                 raise RequestError(f"line {number}: two columns are named {repeated[0]!r}")
             return Header(number, names, delimiter if len(cells) > 1 else _NO_DELIMITER, f"{delimiter} " in line, first)
         first = first or line.strip()[:120] or None
-    raise _no_column(columns, f"its first line is {first!r}" if first else "it is empty")
+    if first is None:
+        raise RequestError("it has no rows")
+    raise _no_column(columns, f"its first line is {first!r}")
 
 
 def has_header(lines: Lines, columns: Sequence[str]) -> bool:
@@ -151,4 +153,5 @@ def _names(cells: Sequence[str]) -> list[str]:
 def _no_column(columns: Sequence[str], found: str) -> RequestError:
     if columns:
         return RequestError(f"no header has the column{'s' * (len(columns) > 1)} {', '.join(columns)}; {found}")
-    return RequestError(f"no column is named prompt or messages; {found}. Choose columns with --column or --template")
+    advice = "Choose columns with --column or --template, or take each line as a prompt with --format text"
+    return RequestError(f"no column is named prompt or messages; {found}. {advice}")

@@ -1,0 +1,75 @@
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from tests.conftest import TINY_OPTIONS
+
+TINY_FLAGS = [f"--{name.replace('_', '-')}" + f"={value}" * (value is not True) for name, value in TINY_OPTIONS.items()]
+
+
+def write_lines(path, rows):
+    path.write_text("".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in rows), "utf-8")
+    return path
+
+
+def read_results(path):
+    """In the input's order. Fails on a torn line."""
+    data = path.read_bytes()
+    assert data.endswith(b"\n")
+    lines = [json.loads(line) for line in data.split(b"\n")[:-1]]
+    return sorted(lines, key=lambda line: line.get("row") or int(line["id"].removeprefix("batch_req_")))
+
+
+def request(custom_id, **body):
+    url = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    return {"custom_id": custom_id, "method": "POST", "url": url, "body": {"model": "any", **body}}
+
+
+def run_command(arguments, folder, **faults):
+    """`accel batch` in a process of its own, forked from one that has paid for the imports. Gives status and log."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["accel.cli", "accel.jobs.job", "tests.jobs.helpers"])
+    log = Path(folder, "log.txt")
+    process = context.Process(target=_command, args=(list(map(str, arguments)), log), kwargs=faults)
+    process.start()
+    process.join(300)
+    process.kill()
+    return process.exitcode, log.read_text()
+
+
+def _command(arguments, log, send=signal.SIGKILL, at_byte=None, at_second=None, to_worker=False, disk_bytes=None):
+    """Sends the signal once, after a time or when so many bytes of results are out, which is mostly in mid-line."""
+    from accel.cli import main
+
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a test run in the background inherits it ignored
+    write = os.write
+
+    def fire():
+        os.kill(multiprocessing.active_children()[0].pid if to_worker else os.getpid(), send)
+
+    def write_until_fault(descriptor, data):
+        nonlocal at_byte
+        if isinstance(data, memoryview):
+            data = data[:at_byte]
+            at_byte -= len(data)
+        written = write(descriptor, data)
+        if at_byte == 0:
+            os.write = write
+            fire()
+        return written
+
+    if at_byte is not None:
+        os.write = write_until_fault
+    if at_second is not None:
+        threading.Timer(at_second, fire).start()
+    if disk_bytes is not None:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (disk_bytes, disk_bytes))
+    sys.argv = ["accel", "batch", *arguments]
+    main()
