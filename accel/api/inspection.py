@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from accel.api import loading
+from accel.api.descriptor import describe
 from accel.decoder import verify
 from accel.engine import Engine
 from accel.errors import AccelError, UnsupportedError
@@ -54,7 +55,7 @@ def inspect_package(package: Package, options: loading.EngineOptions, check: boo
         if check:
             raise AccelError(f"there is no served or dense path to verify: {error}") from None
         reason = f"its loop cannot be served: {error}" if isinstance(error, NotServable) else str(error)
-        return report | {"path": "literal", "reason": reason}
+        return report | {"path": "literal", "reason": reason, "descriptor": asdict(describe(package, None))}
 
     report |= {"path": model.path, "reason": model.reason, "cells": _cells(rows, engine), **_engine(package, engine)}
     if check:
@@ -79,6 +80,7 @@ def _engine(package: Package, engine: Engine) -> dict[str, Any]:
         for group, pages in zip(model.groups, sizes.pages, strict=True)
     ]
     return {
+        "descriptor": asdict(describe(package, engine)),
         "loop": "built-in" if engine.program.is_builtin else "package",
         "sampler": "accel's" if engine.program.uses_our_sampler else "the package's graph",
         "backend": model.backend,

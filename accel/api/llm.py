@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import numpy as np
 
 from accel.api import loading, machine
 from accel.api.completion import Completion
+from accel.api.descriptor import Descriptor, describe
 from accel.api.outputs import CompletionOutput, RequestOutput
 from accel.api.params import SamplingParams, refuse_options
 from accel.api.progress import progress_bar
@@ -106,6 +108,11 @@ class LLM:
     def stats(self) -> Stats:
         """What the engine did in the latest call."""
         return self._engine.stats
+
+    @cached_property
+    def descriptor(self) -> Descriptor:
+        """The model's role, context length, vocabulary, state size and capabilities. See docs/sequences.md."""
+        return describe(self._package, self._engine)
 
     def get_tokenizer(self) -> Tokenizer:
         return self._maker.need_tokenizer("text")

@@ -13,6 +13,7 @@ import jax
 
 from accel.api.llm import LLM
 from accel.api.params import SamplingParams
+from accel.bench.profile import profiled
 from accel.bench.workloads import Workload, draw_workload
 from accel.errors import RequestError
 from accel_kernels.backend import on_cpu
@@ -40,7 +41,9 @@ def timed_run(llm: LLM, workload: Workload, lengths: list[int]) -> tuple[float, 
     return time.perf_counter() - began, [result.outputs[0].token_ids for result in results]
 
 
-def bench_generate(model: str, name: str, repeats: int, options: dict[str, Any]) -> dict[str, Any]:
+def bench_generate(
+    model: str, name: str, repeats: int, options: dict[str, Any], profile: Path | None = None
+) -> dict[str, Any]:
     """Prefill is timed as a run that asks for one token each. Decode is what the full run takes beyond that."""
     if options.get("backend") == "interpret":
         raise RequestError("the interpreter's time says nothing about speed; use the xla or triton backend")
@@ -62,6 +65,9 @@ def bench_generate(model: str, name: str, repeats: int, options: dict[str, Any])
     for _ in range(repeats):
         prefill.append(timed_run(llm, workload, [1] * len(workload.prompts))[0])
         total.append(timed_run(llm, workload, workload.output_lengths)[0])
+    if profile is not None:  # a run of its own, since tracing slows it
+        with profiled(profile):
+            timed_run(llm, workload, workload.output_lengths)
     stats, requests = llm.stats, len(workload.prompts)
     prompt_tokens, output_tokens = sum(map(len, workload.prompts)), sum(workload.output_lengths)
     decode = statistics.median(whole - part for whole, part in zip(total, prefill, strict=True))

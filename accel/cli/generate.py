@@ -16,6 +16,7 @@ def generate(
     system: Annotated[str | None, typer.Option(help="A system message; implies --chat.")] = None,
     ids: Annotated[bool, typer.Option("--ids", help="Prompts and results are token ids, as in '5,17,3'.")] = False,
     as_json: options.Json = False,
+    profile: options.Profile = None,
     *,
     sampling: dict[str, Any],
     engine: dict[str, Any],
@@ -32,11 +33,12 @@ def generate(
 
     llm = LLM(model, **engine)
     params = options.sampling_params(llm, sampling)
-    if chat or system is not None:
-        opening = [] if system is None else [{"role": "system", "content": system}]
-        results = llm.chat([[*opening, {"role": "user", "content": prompt}] for prompt in prompts], params)
-    else:
-        results = llm.generate(batch, params)
+    with options.profiling(profile):
+        if chat or system is not None:
+            opening = [] if system is None else [{"role": "system", "content": system}]
+            results = llm.chat([[*opening, {"role": "user", "content": prompt}] for prompt in prompts], params)
+        else:
+            results = llm.generate(batch, params)
 
     if as_json:
         typer.echo(json.dumps([dataclasses.asdict(result) for result in results], ensure_ascii=False))

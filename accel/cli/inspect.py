@@ -63,6 +63,6 @@ def _text(value: Any) -> str:
             else f"{key} {_text(item)}"
             for key, item in value.items()
         ).replace("_", " ")
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return ", ".join(map(str, value))
     return f"{value:.3g}" if isinstance(value, float) else "none" if value is None else str(value)

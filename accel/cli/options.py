@@ -3,12 +3,17 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 Model = Annotated[str, typer.Argument(help="A package folder, an .onnx file, a checkpoint or a Hugging Face id.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Profile = Annotated[
+    Path | None, typer.Option(help="Write a JAX trace to this folder, and print the device's time by stage.")
+]
 
 SOURCE = {
     "file": (str, "The graph or subfolder to use, where the model has several."),
@@ -76,6 +81,12 @@ def flag_groups(**groups: dict[str, Any]) -> Callable[[Callable[..., None]], Cal
         return with_flags
 
     return decorate
+
+
+def profiling(folder: Path | None) -> AbstractContextManager[None]:
+    from accel.bench.profile import profiled
+
+    return nullcontext() if folder is None else profiled(folder)
 
 
 def sampling_params(llm: Any, flags: dict[str, Any]) -> Any:

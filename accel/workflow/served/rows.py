@@ -95,8 +95,8 @@ class RowProgram:
         """Shapes and types of the carried cells and of the held values."""
 
         def first_trip(request: jax.Array, prompt: jax.Array, logits: jax.Array) -> Any:
-            outside, cells = self._setup(request, prompt, logits, {})
             operators = {SAMPLE: likeliest}
+            outside, cells = self._setup(request, prompt, logits, operators)
             scope = self._before_model(outside | cells, jnp.int32(0), operators)
             after = self.cut.body.run(self._after_model, scope | {self.cut.body.logits: logits}, operators)
             for cell in self.cut.live_cells:
