@@ -13,11 +13,11 @@ from typing import Annotated, Any
 import typer
 
 from accel.cli import options
-from accel.errors import RequestError
+from accel.errors import AccelError, RequestError
 
 log = logging.getLogger(__name__)
 
-SOME_ROWS_FAILED = 1
+SOME_ROWS_FAILED, CRASHED = 1, 3
 READING = {
     "format": (str, "jsonl, json, csv, tsv, parquet or text; by default told from the name and content."),
     "encoding": (str, "Of an input that is not UTF-8 or UTF-16, such as cp1252."),
@@ -57,7 +57,7 @@ def batch(
         from accel.jobs.ray_data import run_on_ray
 
         sampling |= _structured_outputs(constraint)
-        switches = {"chat": chat, "truncate": truncate, "retry_errors": retry_errors}
+        switches: dict[str, Any] = {"chat": chat, "truncate": truncate, "retry_errors": retry_errors}
         job = Job(model, input, output, shard=_shard(shard), sampling=sampling, engine=engine, **reading | switches)
         local = partial(run_in_processes, data_parallel) if data_parallel and data_parallel > 1 else run_here
         rows, failed = run_job(job, partial(run_on_ray, data_parallel) if ray else local)
@@ -118,6 +118,11 @@ def _stopping_cleanly(output: str) -> Iterator[None]:
         if isinstance(error, ChildProcessError) or error.filename == output:
             raise OSError(f"{error}{advice}") from None
         raise
+    except AccelError:
+        raise
+    except Exception:  # Python's own status for this would say that every row has a line
+        log.exception("the job failed%s", advice)
+        raise typer.Exit(CRASHED) from None
     finally:
         sys.unraisablehook = usual_hook
         for number, handler in before.items():

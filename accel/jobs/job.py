@@ -31,7 +31,7 @@ from accel.jobs.output import (
 )
 from accel.jobs.progress import reporting
 from accel.jobs.requests import Recipe, make_recipe, setting_fields
-from accel.jobs.results import Result, Stamp
+from accel.jobs.results import Result
 from accel.jobs.rows import Row, names_prompt
 from accel.jobs.worker import DEFAULT_MAX_TOKENS, Work, Worker
 
@@ -81,7 +81,7 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
         raise RequestError("--retry-errors needs an output that is a file")
     # A local path is made absolute for the sake of workers elsewhere.
     engine = {"model": os.path.abspath(job.model) if os.path.exists(job.model) else job.model, **job.engine}
-    created = 0 if engine.get("deterministic") else int(time.time())
+    began = int(time.time())
 
     with ExitStack() as stack:
         journal = None if is_stream(job.output) else stack.enter_context(open_journal(job.output))
@@ -91,8 +91,8 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
         if journal is None:
             statuses = bytearray(sum(1 for _ in source))
         else:
-            state, statuses = _begin(job, journal, source, State(FORMAT, VERSION, created, _settings(job, engine)))
-            created = state.created
+            state, statuses = _begin(job, journal, source, State(FORMAT, VERSION, began, _settings(job, engine)))
+            began = state.began
 
         index, shards = job.shard
         total, remaining = len(range(index, len(statuses), shards)), statuses[index::shards].count(PENDING)
@@ -104,7 +104,7 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
             pending = (
                 row for row in rows if (row.number - 1) % shards == index and statuses[row.number - 1] == PENDING
             )
-            work = Work(engine, job.sampling, recipe, job.truncate, Stamp(job.model, created))
+            work = Work(engine, job.sampling, recipe, job.truncate, job.model, began)
             results = stack.enter_context(closing(runner(work, pending, remaining)))
             results = chain([next(results)], results)  # so that an engine that cannot start leaves no file
 
@@ -129,7 +129,7 @@ def _begin(job: Job, journal: Journal, source: Input, state: State) -> tuple[Sta
     if journal.state is None:
         journal.save(state, map(row_digest, source))
         return state, bytearray(sum(1 for _ in journal.digests()))
-    state.created = journal.state.created
+    state.began = journal.state.began
     resume.check_settings(job.output, journal.state.settings, state.settings, job.retry_errors)
     statuses = journal.statuses()
     resume.check_rows(source.name, job.output, source, journal.digests(), statuses, job.retry_errors)
@@ -146,7 +146,7 @@ def _survey(source: Input, recipe: Recipe) -> None:
     for row in source:
         if row.error is None and (row.openai or names_prompt(row.fields, recipe.columns)):
             if not row.openai and (names := setting_fields(row.fields, recipe)):
-                log.info("%s: these fields set each row's sampling: %s", source.name, ", ".join(names))
+                log.info("%s: these fields are read as each row's settings: %s", source.name, ", ".join(names))
             return
         first = first or row
     if first is None:

@@ -33,7 +33,7 @@ _NOT_JSON_LINES = (".csv", ".tsv", ".parquet", ".xlsx", ".gz", ".zip", ".zst")
 class State(msgspec.Struct):
     format: str
     version: int
-    created: int
+    began: int
     settings: dict[str, Any]
 
 

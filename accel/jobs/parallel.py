@@ -51,7 +51,8 @@ def run_in_processes(workers: int, work: Work, rows: Iterable[Row], count: int) 
         for seat in seats:
             live[_start(seat, work)] = seat
         while count:
-            for pipe in wait(list(live)):
+            ready: list[Any] = wait(list(live))
+            for pipe in ready:
                 seat = live[pipe]
                 try:
                     message = pipe.recv()

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import os
 import pickle
+import time
 from collections.abc import Generator, Iterable
 from itertools import islice
 from typing import Any
@@ -14,7 +15,7 @@ from accel.api.params import SamplingParams
 from accel.errors import AccelError, RequestError, UnsupportedError
 from accel.jobs.output import row_digest
 from accel.jobs.requests import make_recipe
-from accel.jobs.results import Result, Stamp, kept_name
+from accel.jobs.results import Result, kept_name
 from accel.jobs.rows import Row
 from accel.jobs.tables import record_row
 from accel.jobs.worker import Work, Worker
@@ -47,7 +48,12 @@ def generate_dataset(
         sampling["seed"] = sampling["seed"] or 0
     name = os.path.abspath(model) if os.path.exists(model) else os.fspath(model)
     work = Work(
-        {"model": name, **options}, sampling, make_recipe(column, template, system, chat), truncate, Stamp("", 0)
+        {"model": name, **options},
+        sampling,
+        make_recipe(column, template, system, chat),
+        truncate,
+        name,
+        int(time.time()),
     )
     return _map(dataset, _ColumnStage, work, _engines(work, concurrency), batch_size)
 

@@ -21,7 +21,14 @@ from accel.text import load_tokenizer
 
 _ALWAYS = ("dtype", "max_model_len", "deterministic")
 # These change results only by rounding, as the make-up of a batch does, so a job that ran out of memory may lower them.
-_WHEN_DETERMINISTIC = ("backend", "max_num_seqs", "max_num_batched_tokens", "page_size", "tensor_parallel_size")
+_WHEN_DETERMINISTIC = (
+    "backend",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "page_size",
+    "tensor_parallel_size",
+    "run_sampler_graph",
+)
 # What an over-long row needs in order to pass when it is retried.
 _REMEDIES = ("--truncate", "--max-model-len")
 

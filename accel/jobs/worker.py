@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from datetime import datetime
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -34,7 +35,8 @@ class Work:
     sampling: dict[str, Any]  # defaults for the rows; `seed` is the job's
     recipe: Recipe
     truncate: bool
-    stamp: Stamp
+    name: str  # of the model, for responses
+    began: int  # when the job was first run, in seconds since 1970
 
 
 class _Task(NamedTuple):
@@ -49,6 +51,8 @@ class _Task(NamedTuple):
 class Worker:
     def __init__(self, work: Work, llm: LLM | None = None) -> None:
         self._work, self._llm = work, llm or LLM(**work.engine)
+        self._stamp = Stamp(work.name, 0 if work.engine.get("deterministic") else work.began)
+        self._clock = {"strftime_now": datetime.fromtimestamp(work.began).strftime}  # stopped, for chat templates
         self._config = self._llm.get_default_sampling_params()
         self._defaults = self._params({})
         batching.check_params(self._llm, self._defaults)  # a bad flag fails the job, and not each of its rows
@@ -73,7 +77,7 @@ class Worker:
                 yield failure(task.row, error)
             else:
                 facts = {"truncated": task.truncated, "gave_ids": task.gave_ids}
-                yield success(task.row, result, self._work.stamp, top_logprobs=task.params.logprobs, **facts)
+                yield success(task.row, result, self._stamp, top_logprobs=task.params.logprobs, **facts)
         assert not running, "the engine lost requests"
         if self._llm.stats.admitted:
             log.info("%s", batching.summary(self._llm, time.perf_counter() - began))
@@ -97,7 +101,8 @@ class Worker:
             if isinstance(ask.prompt, list):
                 ids = ask.prompt[:room]
                 return _Task(row, ids, params, len(ids) < len(ask.prompt), gave_ids=True)
-            ids, truncated = prompts.encode(ask.prompt, self._llm.get_tokenizer(), max_len, room)
+            prompt = replace(ask.prompt, options={**self._clock, **ask.prompt.options})
+            ids, truncated = prompts.encode(prompt, self._llm.get_tokenizer(), max_len, room)
             return _Task(row, ids, params, truncated)
         except AccelError as error:
             return _Task(row, [], self._defaults, error=str(error))

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from accel import AccelError, RequestError, SamplingParams
+from accel import AccelError, RequestError, SamplingParams, StructuredOutputsParams
 from accel.jobs import prompts
 from accel.text import load_tokenizer
 from tests.jobs.helpers import request
@@ -121,6 +121,27 @@ def test_results_are_what_the_openai_package_expects(run, tiny_llm):
     assert completion.usage.completion_tokens == sum(len(choice.logprobs.tokens) for choice in completion.choices)
     errors = [types.BatchError.model_validate(line["error"], strict=True) for line in (broken, repeated)]
     assert [error.line for error in errors] == [3, 4] and "already that of line 1" in errors[1].message
+
+
+def test_structured_output_in_each_spelling(run):
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    response_format = {"type": "json_schema", "json_schema": {"name": "answer", "strict": True, "schema": schema}}
+    rows = [
+        {"prompt": "a", "response_format": response_format},
+        {"prompt": "a", "guided_json": json.dumps(schema)},
+        {"prompt": "a", "guided_regex": "[0-9]{3}"},
+        {"prompt": "a", "structured_outputs": {"choice": ["red", "blue"]}},
+        {"prompt": "a"},
+        {"prompt": "a", "response_format": {"type": "json_object"}, "max_tokens": 3},
+        {"prompt": "a", "response_format": {"type": "text"}},
+        {"prompt": "a", "guided_regex": "("},
+    ]
+    sampling = {"max_tokens": 30, "structured_outputs": StructuredOutputsParams(choice=["default"])}
+    results = run(rows, sampling=sampling)
+    first, second, digits, colour, default, anything, free, _ = texts(results)
+    assert all(json.loads(text) in ({"ok": True}, {"ok": False}) for text in (first, second))
+    assert re.fullmatch("[0-9]{3}", digits) and colour in ("red", "blue") and default == "default" != free
+    assert anything.startswith("{") and run.tally.failed == 1 and run(rows, sampling=sampling) == results
 
 
 def test_what_is_not_implemented_or_wrong_is_that_rows_error(run):

@@ -74,6 +74,19 @@ def test_the_model_is_known_by_its_content(run, tiny, tmp_path):
         run(ROWS, model=copy)
 
 
+def test_a_template_sees_the_day_on_which_the_job_began(run, tiny_llm, monkeypatch, tmp_path):
+    monkeypatch.setattr(tiny_llm.get_tokenizer(), "chat_template", "{{ strftime_now('%Y') }}")
+    with monkeypatch.context() as patch:
+        patch.setattr("time.time", lambda: 1e9)
+        run(ROWS[:2], chat=True)
+    output = tmp_path / "out.jsonl"
+    output.write_bytes(output.read_bytes().splitlines(keepends=True)[0])
+    prompts, encode = [], tiny_llm.get_tokenizer().encode
+    monkeypatch.setattr(tiny_llm.get_tokenizer(), "encode", lambda text, *rest: prompts.append(text) or encode(text))
+    run(ROWS[:2], chat=True)
+    assert prompts[-1] == "2001"
+
+
 def test_capacity_may_change_unless_results_must_be_exact(run):
     first = run(ROWS, engine={"deterministic": False})
     assert run(ROWS, engine={"deterministic": False, "max_num_seqs": 2}, runner=no_engine) == first
