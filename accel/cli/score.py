@@ -36,7 +36,7 @@ def score(
     reference = None
     if against is not None:
         engine["gpu_memory_utilization"] = engine.get("gpu_memory_utilization", 0.9) / 2  # for each of the two
-        reference = LLM(against, **engine | {"file": against_file, "revision": None})
+        reference = LLM(against, file=against_file, **{k: v for k, v in engine.items() if k not in options.SOURCE})
     records = report(LLM(model, **engine), reference, inputs, window, stride, truncate)
     if as_json:
         for record in records:  # JSON has no infinity

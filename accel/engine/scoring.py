@@ -123,7 +123,11 @@ def _run(engines: Sequence[Engine], spans: Sequence[Span], head: Callable[..., A
         pools = [pool for loan in loans for pool in loan.pools]
         plan, previous = plan_steps(tree.roots, pools, shapes.slots, shapes.rows, shapes.chunk), None
         while True:
-            calls, found, done = [empty_steps(engine, shapes) for engine in engines], [], stats.live_rows
+            calls, found, done = (
+                [empty_steps(engine, shapes) for engine in engines],
+                list[np.ndarray](),
+                stats.live_rows,
+            )
             for step in islice(plan, shapes.steps):
                 found.append(_questions(tree, step, len(found) * shapes.rows))
                 _write(calls, step)

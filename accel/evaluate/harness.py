@@ -89,7 +89,7 @@ class AccelLM(TemplateLM):
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         settings = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
-        render = partial(self.tokenizer.apply_chat_template, tokenize=False, **settings, **self._template_args)
+        render: Any = partial(self.tokenizer.apply_chat_template, tokenize=False, **settings, **self._template_args)
         try:
             return render(chat_history)
         except AccelError as error:
