@@ -111,6 +111,24 @@ def test_scoring_and_the_prefix_cache_leave_each_other_right(tiny, short):
     assert generate() == (tokens, 0)
 
 
+def test_pinned_pages_are_neither_written_nor_counted_on(tiny, short):
+    engine = short._engine
+
+    def pin(*counts):
+        state = engine.borrow()
+        engine.give_back(state._replace(pages=(state.pages[0]._replace(pinned=np.array(counts, np.int32)),)))
+        return np.array(engine.state.cache[0].k[:, 0])
+
+    before = pin(1, 0)
+    try:
+        check(short, tiny, multiple_choice(1, shots=3))
+        with pytest.raises(RequestError, match="2 pages of 16 tokens, of which open sequences hold 1"):
+            short.score([(ids(0, 17), [5])])
+    finally:
+        after = pin(0, 0)
+    np.testing.assert_array_equal(after, before)
+
+
 def test_sliding_groups_recycle_their_pages(tmp_path):
     folder = tiny_model(tmp_path, "gqa", window=(5, 12))
     llm = LLM(folder, **TINY_OPTIONS | {"page_size": 4, "num_pages": 8})
