@@ -17,6 +17,7 @@ CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
 MAX_SAMPLES = 1024
 
 _SAMPLING = {field.name for field in dataclasses.fields(SamplingParams)} - {"detokenize"}
+_SWITCHES = {field.name for field in dataclasses.fields(SamplingParams) if isinstance(field.default, bool)}
 _CONSTRAINTS = ("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice")
 _CHAT = ("chat_template_kwargs", "add_generation_prompt", "continue_final_message")
 _SETTINGS = {*_SAMPLING, *_CONSTRAINTS, *_CHAT, "max_completion_tokens", "top_logprobs", "add_special_tokens"}
@@ -215,6 +216,8 @@ def _sampling(given: Mapping[str, Any]) -> dict[str, Any]:
             raise RequestError(f"{named[0]} and {named[1]} both constrain the output; give one")
         sampling["structured_outputs"] = _constraint(named[0], given[named[0]])
     for name, value in sampling.items():
+        if name in _SWITCHES and value in (0, 1):  # as tables have them; the tokenizer takes only true and false
+            sampling[name] = bool(value)
         most = MAX_SAMPLES if name == "n" else 2**31 - 1
         if name != "seed" and isinstance(value, int | float) and value > most:
             raise RequestError(f"{name} must be at most {most:,}, not {value!r:.60}")

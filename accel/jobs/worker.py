@@ -63,7 +63,7 @@ class Worker:
     def run(self, rows: Iterable[Row]) -> Iterator[Result]:
         """A result for each row, as they finish. It holds a few thousand rows at most."""
         running: dict[int, _Task] = {}
-        indices, began = count(), time.perf_counter()
+        indices, served, began = count(), 0, time.perf_counter()
 
         def requests() -> Iterator[tuple[list[int], SamplingParams]]:
             for window in _windows(map(self._prepare, rows)):
@@ -76,10 +76,11 @@ class Worker:
             if error := task.error or result.error:
                 yield failure(task.row, error)
             else:
+                served += 1
                 facts = {"truncated": task.truncated, "gave_ids": task.gave_ids}
                 yield success(task.row, result, self._stamp, top_logprobs=task.params.logprobs, **facts)
         assert not running, "the engine lost requests"
-        if self._llm.stats.admitted:
+        if 0 < served <= self._llm.stats.admitted:  # a flood of refusals restarts the engine's counts
             log.info("%s", batching.summary(self._llm, time.perf_counter() - began))
 
     def _params(self, own: dict[str, Any]) -> SamplingParams:

@@ -27,7 +27,7 @@ def test_plain_rows_equal_direct_calls_and_keep_their_fields(run, tiny_llm):
     rows = [
         {"id": [1, {"a": None}], "prompt": "one", "error": "mine", "input_error": 0},
         {"messages": USER},
-        {"Prompt": "three", **own},
+        {"Prompt": "three", "skip_special_tokens": 1, **own},
         {"prompt": "three", "sampling_params": own},
         {"prompt_token_ids": [5, 6]},
     ]
