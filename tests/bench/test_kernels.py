@@ -54,10 +54,10 @@ def only(spec, dtype="float32"):
 
 
 def test_reports_rates_against_measured_peaks(tmp_path):
-    output, plot = tmp_path / "new" / "times.json", tmp_path / "roofline.png"
+    output = tmp_path / "new" / "times.json"
     chosen = "--shape", ATTENTION, "--shape", NORM, "--impl", "xla", "--impl", "jax", "--impl", "flashinfer"
-    result = bench(*chosen, "--repeats", 3, "-o", output, "--plot", plot)
-    assert result.exit_code == 0 and "TFLOP/s" in result.stdout and plot.read_bytes().startswith(b"\x89PNG")
+    result = bench(*chosen, "--repeats", 3, "-o", output)
+    assert result.exit_code == 0 and "TFLOP/s" in result.stdout
     saved = json.loads(output.read_text())
     assert [(row["impl"], row["status"]) for row in saved["rows"]] == [
         ("xla", "ok"),
@@ -69,6 +69,14 @@ def test_reports_rates_against_measured_peaks(tmp_path):
     floors = row["bytes"] / saved["peak_bytes_per_second"], row["flops"] / saved["peak_flops_per_second"]["float32"]
     assert row["share_of_peak"] == pytest.approx(max(floors) / row["seconds"])
     assert row["seconds_p20"] <= row["seconds"] <= row["seconds_p80"] and row["repeats"] == 3
+
+
+def test_the_plot_has_a_panel_for_each_kernel(tmp_path):
+    pytest.importorskip("matplotlib")
+    chosen = "--shape", NORM, "--shape", "matmul_nbits:rows=2,hidden=32,ffn=8"
+    assert bench(*chosen, "--repeats", 3, "--plot", tmp_path / "roofline.svg").exit_code == 0
+    drawing = (tmp_path / "roofline.svg").read_text()
+    assert all(text in drawing for text in ("add_rms_norm, float32", "MB moved", "matmul_nbits, float32", "dense"))
 
 
 def test_an_authors_kernel_is_timed_only_if_it_is_right_and_not_interpreted(tmp_path, monkeypatch):
