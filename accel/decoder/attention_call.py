@@ -118,7 +118,9 @@ def record(
         raise NotPageable(f"{node} pairs caches '{keys.cell}' and '{values.cell}' of different layers")
     if keys.cell not in probe.appended and not spec.packed:
         operands = operands._replace(key=keys.new, value=values.new)
-    probe.appended.update((keys.cell, values.cell))
+    for cache in (keys, values):
+        if probe.appended.setdefault(cache.cell, cache.new) != cache.new:
+            raise NotPageable(f"{node} appends '{cache.new}' to cache '{cache.cell}', which another call has written")
 
     output = node.outputs[0]
     probe.key_counts[output] = _count_keys(probe, node, visible)

@@ -103,9 +103,12 @@ def group_query_attention(probe: Probe, node: Node) -> list[Any]:
     heads, kv_heads, total = attributes["num_heads"], attributes["kv_num_heads"], probe.past + probe.chunk
     packed = ports["key"] is None
     if packed:
-        keys, values = (append(probe, node, ports.cache(port), "", 0) for port in ("past_key", "past_value"))
+        pasts = map(ports.cache, ("past_key", "past_value"))
+        keys, values = (append(probe, node, past, node.outputs[0], 0) for past in pasts)  # no value holds them alone
     elif math.prod(ports["key"].shape) == 0:  # the past is another layer's present
         keys, values = ports.cache("past_key"), ports.cache("past_value")
+        if keys.cell not in probe.appended:  # appending here would rotate and norm keys that the node leaves alone
+            raise ports.wrong("past_key", "is not the present of an earlier attention")
     else:
         keys, values = ports.appended("past_key", "key"), ports.appended("past_value", "value")
     if ports.known("seqlens_k").reshape(-1).tolist() != [total - 1]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Hashable
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,9 +12,10 @@ import numpy as np
 from accel.decoder.dense import DenseModel
 from accel.decoder.model import Model
 from accel.decoder.paged import build_paged
+from accel.decoder.probe import longest_accepted, run_as_written
 from accel.decoder.shard import AXIS
 from accel.decoder.tape import read_tape
-from accel.decoder.verify import verify
+from accel.decoder.verify import verify, verify_padding
 from accel.errors import AccelError, RequestError, UnsupportedError
 from accel.package import Decoder
 from accel.tracer import check_supported, needs_64_bits
@@ -81,17 +84,21 @@ def _dense(decoder: Decoder, backend: Backend, limit: int, limit_reason: str, re
     for port in decoder.caches:
         if (capacity := port.shape[port.sequence_axis]) is not None and capacity < limit:
             limit, limit_reason = capacity, f"cache '{port.input}' holds {capacity} positions"
+    memo: dict[Hashable, Any] = {}
+    limit, limit_reason = longest_accepted(lambda n: run_as_written(decoder, n - 1, memo), 2, limit, limit_reason)
     failures = []
     for left_padded in (True, False):
         model = DenseModel(decoder, left_padded, backend, limit, limit_reason, reason)
         try:
-            result = verify(decoder, model, DENSE_CHECK)
+            result, other = verify(decoder, model, DENSE_CHECK), "without"
+            if result.passed:
+                result, other = verify_padding(model), "with no padding"
         except AccelError as error:
             failures.append(str(error))
             continue
         if result.passed:
             return model
-        failures.insert(0, f"its logits with a cache differ from those without by {result.max_logit_error:.3g}")
+        failures.insert(0, f"its logits with a fixed cache differ from those {other} by {result.max_logit_error:.3g}")
     raise UnsupportedError(
         f"{decoder.graph.source} cannot generate. It cannot be paged: {reason}. Nor can it run dense: {failures[0]}"
     )

@@ -7,7 +7,7 @@ on large weights is recorded, and the operators that touch a cache collapse into
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,6 +26,7 @@ from accel.decoder.values import (
     signature,
     trace_node,
 )
+from accel.errors import AccelError
 from accel.package import Decoder
 from accel.package.graph import Graph, Node
 from accel.package.splice import renamed
@@ -44,7 +45,7 @@ class Probe:
     producers: dict[str, Node] = field(default_factory=dict)
     steps: list[Node] = field(default_factory=list)  # the nodes with traced results, in order
     key_counts: dict[str, np.ndarray] = field(default_factory=dict)  # attention output -> keys that each query sees
-    appended: set[str] = field(default_factory=set)  # cells that a recorded attention call has written
+    appended: dict[str, str] = field(default_factory=dict)  # cell -> the value that an attention call wrote to it
 
     @property
     def positions(self) -> np.ndarray:
@@ -111,9 +112,33 @@ def run_probe(decoder: Decoder, past: int, chunk: int, memo: dict[Hashable, Any]
             raise NotPageable(f"output '{port.output}' is not cache '{port.input}' with the new tokens appended")
         if port.cell not in probe.appended or not present.written:
             raise NotPageable(f"no attention appends to and reads cache '{port.input}'")
+        if present.new != probe.appended[port.cell]:
+            raise NotPageable(f"output '{port.output}' keeps '{present.new}', which is not what attention reads")
     if not isinstance(probe.values[decoder.logits], Traced):
         raise NotPageable(f"output '{decoder.logits}' does not depend on the tokens")
     return probe
+
+
+def run_as_written(decoder: Decoder, past: int, memo: dict[Hashable, Any]) -> None:
+    """Raises if one token cannot follow `past` others, as when a position table ends. Caches are plain tensors."""
+    probe = Probe(past, 1, memo, length_inputs(decoder, past, 1))
+    probe.values[decoder.tokens] = Traced((1, 1), np.dtype(np.int32))
+    for port in decoder.caches:
+        probe.values[port.input] = Traced(tuple(size or past for size in port.shape), port.dtype)
+    _run(probe, decoder.graph)
+
+
+def longest_accepted(attempt: Callable[[int], object], low: int, limit: int, reason: str) -> tuple[int, str]:
+    """The greatest length from `low` to `limit` for which `attempt` does not raise, and why it ends there."""
+    length = high = limit
+    while low < high:
+        try:
+            attempt(length)
+            low = length
+        except AccelError as error:
+            high, reason = length - 1, str(error)
+        length = (low + high + 1) // 2
+    return min(limit, low), reason
 
 
 def _run(probe: Probe, graph: Graph) -> None:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from accel.decoder.probe import Probe
 
 LAYOUT = frozenset({"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Tile", "Slice", "Gather"})
+UNDERFLOWS = MASKED / 16  # a mask that is then scaled, by the root of a head size of up to 256, still hides a key
 TRANSPARENT = frozenset({"Identity", "Cast", "CastLike", "Dropout"})
 
 
@@ -96,10 +97,12 @@ def _on_cache(probe: Probe, node: Node, cache: Cache, inputs: list[Any]) -> Cach
 
 
 def _on_scores(probe: Probe, node: Node, scores: Scores, inputs: list[Any]) -> Any:
-    def hide(visible: np.ndarray) -> Scores | None:
+    def hide(visible: np.ndarray, fill: np.ndarray) -> Scores | None:
         if np.broadcast_shapes(visible.shape, scores.shape) != scores.shape:
             return None
-        return replace(scores, visible=visible if scores.visible is None else visible & scores.visible)
+        hidden_at = float(np.where(visible, -np.inf, fill.astype(np.float32)).max(initial=scores.hidden_at))
+        visible = visible if scores.visible is None else visible & scores.visible
+        return replace(scores, visible=visible, hidden_at=hidden_at) if hidden_at <= MASKED else None
 
     def other(*sides: int) -> np.ndarray:
         return probe.known(next(node.inputs[side] for side in sides if inputs[side] is not scores), node)
@@ -116,7 +119,7 @@ def _on_scores(probe: Probe, node: Node, scores: Scores, inputs: list[Any]) -> A
         keep = probe.known(node.inputs[0], node) == (inputs[1] is scores)
         if keep.all() and scores.normalised:
             return scores
-        return hide(keep) if not scores.normalised and (other(1, 2).astype(np.float32) <= MASKED).all() else None
+        return None if scores.normalised else hide(keep, other(1, 2))
 
     if scores.normalised:
         if node.op == "IsNaN":  # a guard against fully masked rows; a query always sees its own key
@@ -124,19 +127,24 @@ def _on_scores(probe: Probe, node: Node, scores: Scores, inputs: list[Any]) -> A
         return _weigh_values(probe, node, scores, inputs[1]) if node.op == "MatMul" else None
 
     if node.op == "Add":
-        return hide(visible_keys(node, other(0, 1)))
-    if node.op == "Max" and len(inputs) == 2:  # keeps the sum of two masks finite
-        return scores if (other(0, 1).astype(np.float32) <= MASKED).all() else None
+        bias = other(0, 1)
+        return hide(visible_keys(node, bias), bias)
+    if node.op in ("Max", "Clip") and any(node.inputs[1:2]) and not any(node.inputs[2:]):  # keeps two masks finite
+        floor = float(other(0, 1).astype(np.float32).max())
+        return replace(scores, hidden_at=max(floor, scores.hidden_at)) if floor <= MASKED else None
     if node.op == "Softmax":
-        last = len(scores.shape) - 1
-        return replace(scores, normalised=True) if node.attributes.get("axis", -1) in (-1, last) else None
-    if scores.visible is not None:  # scaling or capping now would bring hidden keys back
-        return None
-    if node.op == "Tanh" and scores.softcap is None:
-        return replace(scores, softcap=1.0)
+        axis = node.attributes.get("axis", -1 if node.opset >= 13 else 1)
+        return replace(scores, normalised=True) if axis in (-1, len(scores.shape) - 1) else None
+    if node.op == "Tanh" and scores.softcap is None and scores.visible is None:
+        return replace(scores, softcap=1.0)  # after a mask it would bring hidden keys back
     if node.op in ("Mul", "Div") and (factor := _factor(probe, node, inputs, scores)):
         # f * c * tanh(s x / c) = (f c) * tanh((f s) x / (f c))
-        return replace(scores, scale=scores.scale * factor, softcap=scores.softcap and scores.softcap * factor)
+        scale, softcap, hidden_at = (
+            scores.scale * factor,
+            scores.softcap and scores.softcap * factor,
+            scores.hidden_at * factor,
+        )
+        return replace(scores, scale=scale, softcap=softcap, hidden_at=hidden_at) if hidden_at <= UNDERFLOWS else None
     return None
 
 

@@ -13,9 +13,9 @@ import numpy as np
 from accel.decoder.attention_call import DOMAIN, Operands, is_attention
 from accel.decoder.lookups import table_lookups
 from accel.decoder.mixing import CHUNK, Mixes, follow
-from accel.decoder.probe import Probe, run_probe
+from accel.decoder.probe import Probe, longest_accepted, run_probe
 from accel.decoder.values import NotPageable, Traced, apply_to_reads, is_static, signature, trace_node
-from accel.errors import AccelError, RequestError
+from accel.errors import RequestError
 from accel.package import Decoder
 from accel.package.graph import Node, live_nodes
 from accel.tracer import static_inputs
@@ -50,6 +50,7 @@ class _Reading:
     constants: dict[str, Any] = field(default_factory=dict)
     offsets: dict[str, int] = field(default_factory=dict)  # values that equal the position plus a number
     staged: set[str] = field(default_factory=set)  # values that the tape computes from those
+    lost: set[str] = field(default_factory=set)  # values that have been tried; a second try cannot end otherwise
 
 
 def read_tape(decoder: Decoder, limit: int, limit_reason: str, activations: tuple[str, ...] = ()) -> Tape:
@@ -81,15 +82,9 @@ def read_tape(decoder: Decoder, limit: int, limit_reason: str, activations: tupl
         return probe
 
     # The longest length at which the graph is still this tape: position tables end, and LongRoPE switches them.
-    longest, low, high = other, PASTS[1] + 1, limit
-    length = limit
-    while low < high:
-        try:
-            longest, low = agreeing(length - 1), length
-        except AccelError as error:
-            high, limit_reason = length - 1, str(error)
-        length = (low + high + 1) // 2
-    limit = min(limit, low)
+    accepted, shortest = [other], PASTS[1] + 1
+    limit, limit_reason = longest_accepted(lambda n: accepted.append(agreeing(n - 1)), shortest, limit, limit_reason)
+    longest, low = accepted[-1], max(limit, shortest)
 
     windows = {name: int(counts[0]) for name, counts in longest.key_counts.items() if counts[0] <= longest.past}
     edges = {0, low // 2, low - CHUNK, *(min(max(window - 2, 0), low - CHUNK) for window in windows.values())}
@@ -129,16 +124,18 @@ def _resolve(reading: _Reading, name: str) -> bool:
         return True
     if not is_static(value):
         return True
+    if name in reading.lost:
+        return False
+    reading.lost.add(name)  # until it is found below
     if _equal(value, reading.other.values[name]):
-        reading.constants[name] = value
+        # Two short lengths say nothing of a step function such as position // 16, so compute it if that can be done.
+        per_token = isinstance(value, np.ndarray) and np.shape(reading.chunk.values.get(name, value)) != value.shape
+        if not (per_token and _stage(reading, name)):
+            reading.constants[name] = value
         return True
     if not isinstance(value, np.ndarray) or value.shape != reading.other.values[name].shape:
         return False
-
-    node = reading.one.producers.get(name)
-    if node and not _depends_on_length(reading, node) and all(_resolve(reading, read) for read in node.reads):
-        reading.nodes.append(node)
-        reading.staged.update(node.outputs)
+    if _stage(reading, name):
         return True
     offset = int(value.item()) - reading.one.past if value.size == 1 and np.isfinite(value).all() else 0
     if not all(_is_position(probe, name, offset) for probe in (reading.one, reading.other, reading.chunk)):
@@ -147,6 +144,18 @@ def _resolve(reading: _Reading, name: str) -> bool:
     reading.nodes.append(Node("Position", (), (name,), attributes, DOMAIN, 1))
     reading.offsets[name] = offset
     reading.staged.add(name)
+    return True
+
+
+def _stage(reading: _Reading, name: str) -> bool:
+    """Puts the value's node on the tape, if it computes the value from positions."""
+    node = reading.one.producers.get(name)
+    if node is None or _depends_on_length(reading, node) or not all(_resolve(reading, read) for read in node.reads):
+        return False
+    if reading.staged.isdisjoint(node.reads):
+        return False
+    reading.nodes.append(node)
+    reading.staged.update(node.outputs)
     return True
 
 
@@ -238,6 +247,7 @@ def _check_tokens_apart(reading: _Reading, decoder: Decoder) -> None:
             stride for name, read in zip(node.reads, reads, strict=True) for stride in _leaves(strides, name, read)
         ]
         if not any(incoming):
+            strides.update(_repeated(reading, node))
             continue
         if index > last_call and _takes_last_token(node, reads, incoming[0]):
             continue
@@ -245,6 +255,23 @@ def _check_tokens_apart(reading: _Reading, decoder: Decoder) -> None:
         if key not in memo:
             memo[key] = _follow_node(node, reads, incoming)
         strides.update(zip(node.outputs, memo[key], strict=False))
+
+
+def _repeated(reading: _Reading, node: Node) -> dict[str, list[int | None]]:
+    """A node that reads no token may grow with the chunk only by repeating its input, which gives it a token axis."""
+
+    def shapes(names: Iterable[str]) -> list[Any]:
+        return [[_abstract(probe.values.get(name)) for name in names] for probe in (reading.one, reading.chunk)]
+
+    (one, chunk), reads = shapes(node.outputs), shapes(node.reads)
+    if one == chunk or reads[0] != reads[1]:  # an input that has grown is a repeated constant
+        return {}
+    if node.op in ("Expand", "Tile"):
+        short, long = one[0].shape, chunk[0].shape
+        for axis in range(len(short)):
+            if long == (*short[:axis], CHUNK * short[axis], *short[axis + 1 :]):
+                return {node.outputs[0]: [math.prod(short[axis:])]}
+    raise NotPageable(f"{node} depends on how many tokens are run at once")
 
 
 def _leaves(strides: dict[str, list[int | None]], name: str, value: Any) -> Iterable[int | None]:

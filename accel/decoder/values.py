@@ -60,6 +60,7 @@ class Scores:
     scale: float
     softcap: float | None = None
     visible: np.ndarray | None = None
+    hidden_at: float = -math.inf  # the highest score, or bias, that a key outside `visible` has been given
     normalised: bool = False
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from accel.decoder.dense import DenseModel
 from accel.decoder.model import Model, Packed
 from accel.decoder.probe import length_inputs
 from accel.package import Decoder
@@ -36,7 +38,40 @@ def verify(decoder: Decoder, model: Model, length: int) -> Verification:
     with jax.enable_x64(False):
         expected = _uncached(decoder, tokens)
         found = _cached(model, tokens)[-len(expected) :]  # a graph may give the last position alone
-    expected = expected[:, : model.vocab_size]
+    return _compare(decoder, model, found, expected[:, : model.vocab_size])
+
+
+def verify_padding(model: DenseModel) -> Verification:
+    """One step deep into the context, over a made-up cache, against the graph given that cache with no padding.
+
+    A short run cannot show a mask that counts from the cache's first index, as one in chunks of many tokens does.
+    """
+    decoder, past, random = model.decoder, model.max_len * 5 // 8 | 1, np.random.default_rng(0)
+    past, exact, padded = min(past, model.max_len - 1), {}, {}
+    for port in decoder.caches:
+        axis, capacity = port.sequence_axis, port.shape[port.sequence_axis]
+        shape = [size or past for size in port.shape]
+        # Noise alone averages out over many keys. A drift along the sequence makes it matter which are seen.
+        ends = random.standard_normal((2, *shape[:axis], *shape[axis + 1 :]), np.float32)
+        cache = np.linspace(*ends, shape[axis], axis=axis) + random.standard_normal(shape, np.float32) / 2
+        exact[port.input] = cache = cache.astype(port.dtype)
+        padding = [(0, 0)] * cache.ndim
+        if capacity is None:
+            padding[axis] = (model.max_len - 1 - past, 0) if model.left_padded else (0, model.max_len - past)
+        padded[port.cell] = np.pad(cache, padding)[None]
+
+    @jax.jit
+    def both(weights: dict[str, jax.Array], exact: Any, padded: Any, packed: Packed) -> tuple[jax.Array, Any]:
+        inputs = weights | exact | length_inputs(decoder, past, 1) | {decoder.tokens: packed.tokens[None]}
+        return model.trunk(weights, padded, packed)[0], evaluate(decoder.graph, inputs)[decoder.logits]
+
+    one, position = np.ones(1, np.int32), np.full(1, past, np.int32)
+    with jax.enable_x64(False):
+        logits = both(split_weights(decoder.graph), exact, padded, Packed(one, position, one, position, ()))
+    return _compare(decoder, model, *(np.asarray(x, np.float32).reshape(1, -1) for x in logits))
+
+
+def _compare(decoder: Decoder, model: Model, found: np.ndarray, expected: np.ndarray) -> Verification:
     types = [model.dtype, *(port.dtype for port in decoder.caches)]
     tolerance = max(TOLERANCES.get(dtype.name, 0.0) for dtype in types)
     error, same = np.abs(found - expected).max(), (found.argmax(-1) == expected.argmax(-1)).sum()
