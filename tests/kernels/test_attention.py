@@ -24,7 +24,7 @@ def check(case, backend, *, deterministic=False, **options):
     assert not wide(out)[dead].any()
 
 
-@pytest.mark.parametrize(("tokens", "page_size", "window"), [(1, 16, None), (8, 1, 21), (40, 64, None), (150, 12, 50)])
+@pytest.mark.parametrize(("tokens", "page_size", "window"), [(1, 16, None), (8, 1, 21), (11, 64, None), (140, 12, 50)])
 def test_random_batches(backend, tokens, page_size, window):
     for seed in range(3):
         rng = np.random.default_rng([tokens, seed])

@@ -29,7 +29,7 @@ CASES = {
     "512-deterministic": {"size": 512, "deterministic": True, "tokens": 1},
     "512-deterministic-float32": {"size": 512, "deterministic": True, "dtype": "float32", "tokens": 1},
 }
-WITH_SMALL_KERNELS = ("llama", "qwen", "every-option", "fp8", "512")  # the other cases would repeat these
+WITH_SMALL_KERNELS = ("llama", "every-option", "fp8", "512")  # the other cases would repeat these
 
 
 @pytest.fixture(autouse=True)

@@ -66,7 +66,7 @@ def test_the_window_counts_the_query_itself(backend):
     np.testing.assert_allclose(out[5, :6], np.array([0, 0, 0, 1, 1, 1]) / 3, rtol=1e-6)
 
 
-@every_backend
+@pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize(("heads", "kv_heads"), [(14, 2), (10, 2), (6, 1), (32, 1)])
 def test_groups_that_are_not_powers_of_two(backend, heads, kv_heads):
     """flashinfer-ai/flashinfer#996."""

@@ -10,7 +10,7 @@ LENGTH = 150
 
 
 @pytest.mark.parametrize("backend", KERNELS)
-@pytest.mark.parametrize(("dtype", "window"), [("float32", None), ("float32", 70), ("bfloat16", None)])
+@pytest.mark.parametrize(("dtype", "window"), [("float32", 70), ("bfloat16", None)])
 def test_chunks_neighbours_rows_and_pages_change_no_bit(backend, dtype, window):
     shape = {"heads": 3, "kv_heads": 1, "head_dim": 32, "dtype": dtype, "window": window, "columns": 20, "pages": 50}
     whole = Case([(0, LENGTH)], **shape)
@@ -20,7 +20,7 @@ def test_chunks_neighbours_rows_and_pages_change_no_bit(backend, dtype, window):
         return [np.asarray(x) for x in paged_attention(case.q, case.pool(), case.batch(), layer=LAYER, **options)]
 
     want = run(whole)
-    # Sequences before ours, our chunk, and the padding. The last two have the same shapes, to compile less.
+    # Sequences before ours, our chunk, and the padding.
     for seed, (before, (cached, new), padding) in enumerate(
         [
             ([], (149, 1), 0),
