@@ -34,6 +34,15 @@ def follow(jaxpr: Any, strides: Sequence[int | None]) -> list[int | None]:
     return [found.get(id(var)) for var in jaxpr.outvars]
 
 
+def across(axis: int, shapes: Sequence[tuple[int, ...]], strides: Sequence[int | None], result: tuple[int, ...]) -> int:
+    """The token stride of an operator that moves elements along `axis` alone, and keeps their other coordinates."""
+    places = {_place("scatter", shape, stride) for shape, stride in zip(shapes, strides, strict=True) if stride}
+    (token_axis, within), *others = places
+    if others or token_axis == axis % len(result) or any(shape[token_axis] != result[token_axis] for shape in shapes):
+        raise Mixes("scatter")
+    return within * math.prod(result[token_axis + 1 :])
+
+
 def _equation(equation: Any, strides: list[int | None]) -> list[int | None]:
     name, params = equation.primitive.name, equation.params
     if name in ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call"):
@@ -75,7 +84,7 @@ def _result_axis(
     axis, *others = {axis for axis in axes if axis is not None}
     if others:
         return None
-    if name in ELEMENTWISE:
+    if name in ELEMENTWISE or name == "tile":  # copies of the whole axis keep each token's stride
         return axis
     if name == "broadcast_in_dim":
         return params["broadcast_dimensions"][axis]
@@ -93,7 +102,7 @@ def _result_axis(
         return None if axis in params["dimensions"] else axis
     if name == "pad":
         return None if any(params["padding_config"][axis]) else axis
-    if name in ("slice", "split", "concatenate", "tile"):
+    if name in ("slice", "split", "concatenate"):
         whole = all(shape[axis] == result[axis] for shape, at in zip(shapes, axes, strict=True) if at is not None)
         return axis if whole else None
     return None

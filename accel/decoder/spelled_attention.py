@@ -107,10 +107,16 @@ def _on_scores(probe: Probe, node: Node, scores: Scores, inputs: list[Any]) -> A
     def other(*sides: int) -> np.ndarray:
         return probe.known(next(node.inputs[side] for side in sides if inputs[side] is not scores), node)
 
+    if scores.is_peak:
+        return None
+    if not scores.normalised and (scores.sinks or scores.shifted or node.op in ("Concat", "ReduceMax", "Sub")):
+        return _before_softmax(probe, node, scores, inputs)
     if node.op == "Expand" and inputs[0] is scores:
         return scores if _moved_shape(probe, node) == scores.shape else None
     if node.op in ("Reshape", "Squeeze", "Unsqueeze", "Flatten") and inputs[0] is scores:
         shape = _moved_shape(probe, node)
+        if scores.shape[-1] != scores.keys.shape[-1]:  # the sinks' column is still there
+            return None
         visible = None if scores.visible is None else np.broadcast_to(scores.visible, scores.shape).reshape(shape)
         return replace(scores, shape=shape, visible=visible) if shape[-2:] == scores.shape[-2:] else None
     if sum(isinstance(value, Scores) for value in inputs) > 1:
@@ -124,6 +130,8 @@ def _on_scores(probe: Probe, node: Node, scores: Scores, inputs: list[Any]) -> A
     if scores.normalised:
         if node.op == "IsNaN":  # a guard against fully masked rows; a query always sees its own key
             return np.broadcast_to(np.False_, scores.shape)
+        if node.op == "Slice" and scores.sinks:
+            return _without_sinks(probe, node, scores)
         return _weigh_values(probe, node, scores, inputs[1]) if node.op == "MatMul" else None
 
     if node.op == "Add":
@@ -133,8 +141,7 @@ def _on_scores(probe: Probe, node: Node, scores: Scores, inputs: list[Any]) -> A
         floor = float(other(0, 1).astype(np.float32).max())
         return replace(scores, hidden_at=max(floor, scores.hidden_at)) if floor <= MASKED else None
     if node.op == "Softmax":
-        axis = node.attributes.get("axis", -1 if node.opset >= 13 else 1)
-        return replace(scores, normalised=True) if axis in (-1, len(scores.shape) - 1) else None
+        return _before_softmax(probe, node, scores, inputs)
     if node.op == "Tanh" and scores.softcap is None and scores.visible is None:
         return replace(scores, softcap=1.0)  # after a mask it would bring hidden keys back
     if node.op in ("Mul", "Div") and (factor := _factor(probe, node, inputs, scores)):
@@ -146,6 +153,37 @@ def _on_scores(probe: Probe, node: Node, scores: Scores, inputs: list[Any]) -> A
         )
         return replace(scores, scale=scale, softcap=softcap, hidden_at=hidden_at) if hidden_at <= UNDERFLOWS else None
     return None
+
+
+def _before_softmax(probe: Probe, node: Node, scores: Scores, inputs: list[Any]) -> Scores | None:
+    """The last steps, after which nothing may scale or mask: adding sinks, taking off the peak, softmax."""
+    *rows, keys = scores.shape
+    if inputs[0] is not scores:
+        return None
+    if node.op == "Sub":
+        is_peak = isinstance(inputs[1], Scores) and inputs[1].is_peak and inputs[1].shape == (*rows, 1)
+        return replace(scores, shifted=True) if is_peak else None
+    if node.op == "ReduceMax":
+        return replace(scores, shape=_moved_shape(probe, node), is_peak=True)
+    if node.attributes.get("axis", -1 if node.opset >= 13 else 1) not in (-1, len(rows)):
+        return None
+    if node.op == "Softmax":
+        return replace(scores, normalised=True)
+    if node.op != "Concat" or len(inputs) != 2 or scores.sinks or scores.shifted:
+        return None
+    column = probe.known(node.inputs[1], node)
+    if column.shape != (*rows, 1) or (column != column[..., :1, :]).any():
+        return None
+    probe.values[sinks := f"{node.outputs[0]}/sinks"] = column[..., 0, 0].reshape(-1).astype(np.float32)
+    visible = None if scores.visible is None else np.broadcast_to(scores.visible, scores.shape)
+    return replace(scores, shape=(*rows, keys + 1), visible=visible, sinks=sinks)
+
+
+def _without_sinks(probe: Probe, node: Node, scores: Scores) -> Scores | None:
+    keys = scores.keys.shape[-1]
+    columns = np.broadcast_to(np.arange(scores.shape[-1]), scores.shape)
+    (kept,) = apply_to_reads(node, [columns, *(probe.known(name, node) for name in node.reads[1:])])
+    return replace(scores, shape=kept.shape) if np.array_equal(kept, columns[..., :keys]) else None
 
 
 def _weigh_values(probe: Probe, node: Node, scores: Scores, values: Any) -> Traced | None:
@@ -168,4 +206,6 @@ def _weigh_values(probe: Probe, node: Node, scores: Scores, values: Any) -> Trac
     visible = np.ones((1, extent), bool) & (True if scores.visible is None else scores.visible)
     spec = AttentionSpec(heads, kv_heads, dim, v_dim, scores.scale, scores.softcap)
     shape = (*batch, probe.chunk, v_dim)
-    return record(probe, node, spec, Operands(scores.query), keys, values, visible, shape, heads_first=True)
+    return record(
+        probe, node, spec, Operands(scores.query, sinks=scores.sinks), keys, values, visible, shape, heads_first=True
+    )

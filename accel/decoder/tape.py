@@ -12,7 +12,7 @@ import numpy as np
 
 from accel.decoder.attention_call import DOMAIN, Operands, is_attention
 from accel.decoder.lookups import table_lookups
-from accel.decoder.mixing import CHUNK, Mixes, follow
+from accel.decoder.mixing import CHUNK, Mixes, across, follow
 from accel.decoder.probe import Probe, longest_accepted, run_probe
 from accel.decoder.values import NotPageable, Traced, apply_to_reads, is_static, signature, trace_node
 from accel.errors import RequestError
@@ -285,6 +285,10 @@ def _follow_node(node: Node, reads: list[Any], incoming: list[int | None]) -> li
             raise Mixes(node.op)
         if node.op in ROW_WISE and incoming[0] and not any(incoming[1:]) and incoming[0] % reads[0].shape[-1] == 0:
             return [[incoming[0] // reads[0].shape[-1] * outputs[0].shape[-1]]]
+        if node.op == "ScatterElements":  # as a router does with its weights; the jaxpr spells out every coordinate
+            traced = iter(incoming)
+            strides = [next(traced) if isinstance(read, Traced) else None for read in reads]
+            return [[across(node.attributes.get("axis", 0), [x.shape for x in reads], strides, outputs[0].shape)]]
         found = iter(follow(jaxpr, incoming))
     except Mixes as primitive:
         raise NotPageable(f"{node} may mix the tokens of a sequence outside attention ({primitive})") from None

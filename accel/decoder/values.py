@@ -61,6 +61,9 @@ class Scores:
     softcap: float | None = None
     visible: np.ndarray | None = None
     hidden_at: float = -math.inf  # the highest score, or bias, that a key outside `visible` has been given
+    sinks: str = ""  # the value that holds, for each head, one more score that no key has
+    is_peak: bool = False  # only each query's highest score
+    shifted: bool = False  # less that peak, which softmax alone cannot tell
     normalised: bool = False
 
 

@@ -96,6 +96,16 @@ def test_scores_in_primitives(tmp_path, case):
     assert_matches(plan(tmp_path, graph), graph)
 
 
+def test_sinks_in_primitives(tmp_path):
+    def with_sinks(g, scores):
+        column = g.Expand(SINKS.reshape(1, HEADS, 1, 1), g.Concat(g.Shape(scores, end=3), [1], axis=0))
+        scores = g.Concat(scores, column, axis=-1)
+        return g.Slice(g.Softmax(g.Sub(scores, g.ReduceMax(scores, [-1])), axis=-1), [0], [-1], [-1])
+
+    graph = decoder(partial(spelled, softmax=with_sinks))
+    assert_matches(plan(tmp_path, graph), graph)
+
+
 def in_chunks(g, scores, size):
     queries, keys = graphs.indices(g)
     return masked(g, scores, g.And(graphs.causal(g), g.Equal(g.Div(keys, size), g.Div(queries, size))))

@@ -63,6 +63,17 @@ def test_a_weight_may_be_repeated_for_each_token(tmp_path):
     assert_matches(plan(tmp_path, graph), graph)
 
 
+def scattered(g, x, axis):
+    """Each row's two largest channels, put back along `axis`."""
+    g.TopK(x, [2], out=["largest", "places"])
+    return g.Add(x, g.ScatterElements(g.Expand(0.0, g.Shape(x)), "places", "largest", axis=axis))
+
+
+def test_a_router_may_scatter_within_a_token(tmp_path):
+    graph = decoder(before=lambda g, x: scattered(g, x, 2))
+    assert_matches(plan(tmp_path, graph), graph)
+
+
 def shifted(g, x):
     return g.Add(x, g.Slice(g.Pad(x, [0, 1, 0, 0, 0, 0]), [0], [-1], [1]))
 
@@ -73,6 +84,7 @@ UNPAGEABLE = {
         lambda g, x: g.Reshape(g.CumSum(g.Reshape(x, [-1, HIDDEN // 2]), 0), g.Shape(x)),
         "may mix the tokens",
     ),
+    "a scatter over the tokens": (lambda g, x: scattered(g, x, 1), "may mix the tokens"),
     "a shift": (shifted, "may mix the tokens"),
     "the first token": (lambda g, x: g.Add(x, g.Gather(x, np.array([0]), axis=1)), "may mix the tokens"),
     "a running sum of a repeated weight": (
