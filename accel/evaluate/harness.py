@@ -88,8 +88,13 @@ class AccelLM(TemplateLM):
         return self._scorer.provenance()
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        settings = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
-        render: Any = partial(self.tokenizer.apply_chat_template, tokenize=False, **settings, **self._template_args)
+        render = partial(
+            self.tokenizer.apply_chat_template,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+            **self._template_args,
+        )
         try:
             return render(chat_history)
         except AccelError as error:
