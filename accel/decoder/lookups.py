@@ -32,8 +32,8 @@ def table_lookups(one: Probe, other: Probe) -> dict[Node, Graph]:
 
     def is_fixed(node: Node) -> bool:
         """Whether the node picks, from a shape, sizes that are not the length."""
-        sizes = [probe.values.get(node.outputs[0]) for probe in (one, other)]
-        return node.op in ("Gather", "Slice") and np.array_equal(*sizes)
+        name = node.outputs[0]
+        return node.op in ("Gather", "Slice") and np.array_equal(one.values[name], other.values.get(name, ()))
 
     def only_gathered(name: str) -> bool:
         """Whether every use of a prefix of a table picks rows from it, so that the whole table serves as well."""
@@ -70,9 +70,9 @@ def _is_table_slice(node: Node, *probes: Probe) -> bool:
     """Whether the node cuts something that depends on no token off at the sequence's length."""
 
     def holds(probe: Probe) -> bool:
-        table, _, end, _, step = (probe.values.get(name) for name in (*node.inputs, "", "")[:5])
+        table, _, end, _, step = (probe.values.get(name, [1]) for name in (*node.inputs, "", "")[:5])
         is_table = is_static(table) or not getattr(table, "from_tokens", True)
-        return is_table and np.array_equal(end, [probe.past + 1]) and (step is None or np.array_equal(step, [1]))
+        return is_table and np.array_equal(end, [probe.past + 1]) and np.array_equal(step, [1])
 
     return node.op == "Slice" and all(node.outputs[0] in probe.values and holds(probe) for probe in probes)
 

@@ -85,7 +85,11 @@ def _dense(decoder: Decoder, backend: Backend, limit: int, limit_reason: str, re
         if (capacity := port.shape[port.sequence_axis]) is not None and capacity < limit:
             limit, limit_reason = capacity, f"cache '{port.input}' holds {capacity} positions"
     memo: dict[Hashable, Any] = {}
-    limit, limit_reason = longest_accepted(lambda n: run_as_written(decoder, n - 1, memo), 2, limit, limit_reason)
+
+    def attempt(length: int) -> None:
+        run_as_written(decoder, length - 1, memo)
+
+    limit, limit_reason = longest_accepted(attempt, DENSE_CHECK, limit, limit_reason)
     failures = []
     for left_padded in (True, False):
         model = DenseModel(decoder, left_padded, backend, limit, limit_reason, reason)

@@ -22,8 +22,8 @@ TRANSPARENT = frozenset({"Identity", "Cast", "CastLike", "Dropout"})
 
 def step(probe: Probe, node: Node) -> list[Any]:
     """The outputs of a node that reads a cache or scores."""
-    inputs = [probe.values[name] if name else None for name in node.inputs]
-    subject = next((value for value in inputs if isinstance(value, Scores)), None)
+    inputs: list[Any] = [probe.values[name] if name else None for name in node.inputs]
+    subject: Any = next((value for value in inputs if isinstance(value, Scores)), None)
     subject = subject or next((value for value in inputs if isinstance(value, Cache)), None)
     if node.op == "CastLike" and inputs[0] is not subject:  # only the type is read
         probe.values[like := f"{node.outputs[0]}/like"] = np.zeros((), inputs[1].dtype)

@@ -235,8 +235,11 @@ def _check_tokens_apart(reading: _Reading, decoder: Decoder) -> None:
             continue
         _check_constants(reading, node)
         if is_attention(node):
-            *expected, result = calls[node.outputs[0]].attributes["strides"]
-            for name, stride in zip(node.inputs, Operands(*expected, None, None, 1, *[None] * 4), strict=True):
+            query, keys, new_values, result = calls[node.outputs[0]].attributes["strides"]
+            expected = Operands._make([None] * len(node.inputs))._replace(
+                query=query, key=keys, value=new_values, positions=1
+            )
+            for name, stride in zip(node.inputs, expected, strict=True):
                 if name and strides.get(name, [None]) != [stride]:
                     raise NotPageable(f"{node}: input '{name}' does not hold one row for each token")
             strides[node.outputs[0]] = [result]

@@ -104,7 +104,8 @@ def trace_node(node: Node, reads: Sequence[Any]) -> tuple[Any, list[Any]]:
 
     def call(*arrays: jax.Array) -> list[jax.Array]:
         fill = iter(arrays)
-        results = apply_to_reads(node, tree.unflatten([next(fill) if isinstance(x, Traced) else x for x in leaves]))
+        filled = [next(fill) if isinstance(leaf, Traced) else leaf for leaf in leaves]
+        results = apply_to_reads(node, jax.tree.unflatten(tree, filled))
         outputs.extend(jax.tree.map(describe, results))
         return [leaf for leaf in jax.tree.leaves(results) if not isinstance(leaf, np.ndarray)]
 

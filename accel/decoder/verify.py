@@ -52,8 +52,8 @@ def verify_padding(model: DenseModel) -> Verification:
         axis, capacity = port.sequence_axis, port.shape[port.sequence_axis]
         shape = [size or past for size in port.shape]
         # Noise alone averages out over many keys. A drift along the sequence makes it matter which are seen.
-        ends = random.standard_normal((2, *shape[:axis], *shape[axis + 1 :]), np.float32)
-        cache = np.linspace(*ends, shape[axis], axis=axis) + random.standard_normal(shape, np.float32) / 2
+        first, last = random.standard_normal((2, *shape[:axis], *shape[axis + 1 :]), np.float32)
+        cache = np.linspace(first, last, shape[axis], axis=axis) + random.standard_normal(shape, np.float32) / 2
         exact[port.input] = cache = cache.astype(port.dtype)
         padding = [(0, 0)] * cache.ndim
         if capacity is None:
@@ -65,7 +65,7 @@ def verify_padding(model: DenseModel) -> Verification:
         inputs = weights | exact | length_inputs(decoder, past, 1) | {decoder.tokens: packed.tokens[None]}
         return model.trunk(weights, padded, packed)[0], evaluate(decoder.graph, inputs)[decoder.logits]
 
-    one, position = np.ones(1, np.int32), np.full(1, past, np.int32)
+    one, position = jnp.ones(1, jnp.int32), jnp.full(1, past, jnp.int32)
     with jax.enable_x64(False):
         logits = both(split_weights(decoder.graph), exact, padded, Packed(one, position, one, position, ()))
     return _compare(decoder, model, *(np.asarray(x, np.float32).reshape(1, -1) for x in logits))
