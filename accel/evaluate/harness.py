@@ -88,7 +88,7 @@ class AccelLM(TemplateLM):
         return self._scorer.provenance()
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        render = partial(
+        render: Any = partial(
             self.tokenizer.apply_chat_template,
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
