@@ -63,6 +63,10 @@ sweeps:
     - matmul_nbits:model=qwen2.5-0.5b,rows=1/32/256
     - token_logprobs:model=smollm2-135m,rows=256
 
+  quick:
+    - paged_attention:model=qwen2.5-0.5b,batch=32,context=1024
+    - matmul_nbits:model=qwen2.5-0.5b,rows=32
+
   static: # the default of --static
     - paged_attention:model=qwen2.5-0.5b/llama-3.1-8b,batch=1,context=1024
     - paged_attention:model=llama-3.1-8b,batch=256,context=2048,kv_dtype=same/float8_e4m3fn
