@@ -89,7 +89,7 @@ class Sequences:
                     if end == len(histories[row].tokens):
                         histories[row] = replace(histories[row], logits=logits[slot].copy())
                     first += end - start
-        self._histories.update(zip(rows, histories, strict=True))
+            self._histories.update(zip(rows, histories, strict=True))  # here, lest Ctrl-C keep stale tables
         return [{name: np.concatenate(parts) for name, parts in row.items() if parts} for row in pieces]
 
     def read(self, handle: Any) -> list[list[np.ndarray]]:

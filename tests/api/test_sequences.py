@@ -234,11 +234,12 @@ def test_a_closed_handle_is_refused(llm, tmp_path):
             use(sequence)
 
 
-def test_generate_leaves_open_sequences_their_pages(llm, reference):
+def test_other_calls_leave_open_sequences_their_pages(llm, reference):
     sequence = llm.sequence(ids(200))
     with pytest.raises(RequestError, match="open sequences hold 50"):
         llm.generate([ids(200, 1)], use_tqdm=False)
     llm.generate([ids(60, n) for n in range(1, 7)], SamplingParams(max_tokens=20), use_tqdm=False)
+    llm.score([(ids(50, n), ids(10)) for n in range(7, 13)])
     sequence.append(1)
     assert_fresh(sequence, reference, [*ids(200), 1])
 
