@@ -46,7 +46,7 @@ def inspect_package(package: Package, options: loading.EngineOptions, check: boo
         decoder = find_decoder(package)
         model = loading.plan(package, decoder, options, dense=not package.has_loop)
         rows = manifest if package.has_loop else builtin_manifest(manifest, decoder)
-        program = compile_rows(rows, decoder, package.graph, model.vocab_size, options.run_sampler_graph)
+        program = compile_rows(rows, decoder, package.graph, model, options.run_sampler_graph)
         engine = loading.build_engine(model, program, options)
     except UnsupportedError as error:
         for name, part in manifest.workflow.components.items():  # an unsupported operator rules out every path

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from accel.api import loading, machine
+from accel.api import loading, machine, scoring, sequences
 from accel.api.completion import Completion
 from accel.api.descriptor import Descriptor, describe
 from accel.api.outputs import CompletionOutput, RequestOutput
@@ -98,6 +98,7 @@ class LLM:
 
         eos = package.eos_token_ids or (() if loaded is None or loaded.eos_token_id is None else (loaded.eos_token_id,))
         self._maker = RequestMaker(self._engine, loaded, eos, enable_prefix_caching and planned.prefix_reusable)
+        self._sequences: Any = None  # the store behind the handles, once one is opened
         self._seeds = random.Random(seed)  # for requests that bring none
 
     @property
@@ -191,9 +192,12 @@ class LLM:
         """Results as they finish, for any number of prompts or (prompt, params) pairs, in bounded memory.
 
         `request_id` is the prompt's index. One that cannot run gives a result with `error`, and the rest go on.
+        Prompts are read ahead, so their source must not wait for results.
         """
+        sequences.release_dropped(self)
         default = sampling_params or self.get_default_sampling_params()
-        source, refused = enumerate([prompts] if isinstance(prompts, str) else prompts), deque[RequestOutput]()
+        items: Iterable[Any] = [prompts] if isinstance(prompts, str | bytes | Mapping) else prompts
+        source, refused = enumerate(items), deque[RequestOutput]()
 
         def checked() -> Iterator[_Checked]:
             for index, item in source:
@@ -221,21 +225,26 @@ class LLM:
             while refused:
                 yield refused.popleft()
 
-    def score(self, pairs: Any, **options: Any) -> Any:
+    def score(
+        self, pairs: Any, *, truncate: bool = False, use_tqdm: bool = True, **unknown: Any
+    ) -> list[scoring.ScoreOutput]:
         """The log-likelihood of each (context, continuation) pair, either side text or ids. See docs/evaluation.md."""
-        from accel.api.scoring import score
+        refuse_options("score", unknown)
+        sequences.release_dropped(self)
+        scorer = scoring.Scorer(self)
+        return scorer.outputs(scorer.pair_spans(pairs, truncate), use_tqdm)
 
-        return score(self, pairs, **options)
-
-    def sequence(self, *arguments: Any, **options: Any) -> Any:
+    def sequence(
+        self, content: Any = None, *, load: str | os.PathLike[str] | None = None, **unknown: Any
+    ) -> sequences.Sequence:
         """A handle on one sequence in the engine's pool, for stepwise use. See docs/sequences.md."""
-        from accel.api.sequences import open_sequence
-
-        return open_sequence(self, *arguments, **options)
+        refuse_options("sequence", unknown)
+        return sequences.open_sequence(self, content, load)
 
     def _generate(
         self, prompts: list[Any], params: Any, use_tqdm: bool, add_special_tokens: bool
     ) -> list[RequestOutput]:
+        sequences.release_dropped(self)
         params = self.get_default_sampling_params() if params is None else params
         if not isinstance(params, Sequence):
             self._maker.check_params(params)

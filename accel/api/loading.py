@@ -117,7 +117,7 @@ def plan(package: Package, decoder: Decoder, options: EngineOptions, dense: bool
 
 def own_loop(package: Package, decoder: Decoder, model: Model, options: EngineOptions) -> RowProgram:
     """Raises `NotServable` unless the package's own loop can run around the shared forward pass."""
-    return compile_rows(package.manifest, decoder, package.graph, model.vocab_size, options.run_sampler_graph)
+    return compile_rows(package.manifest, decoder, package.graph, model, options.run_sampler_graph)
 
 
 def generation_loop(package: Package, decoder: Decoder, model: Model, options: EngineOptions) -> RowProgram:
@@ -128,7 +128,7 @@ def generation_loop(package: Package, decoder: Decoder, model: Model, options: E
         except NotServable as reason:
             source = package.manifest.source
             log.warning("%s: using the built-in loop; accel.Workflow runs the package's own, but %s", source, reason)
-    return compile_rows(builtin_manifest(package.manifest, decoder), decoder, package.graph, model.vocab_size)
+    return compile_rows(builtin_manifest(package.manifest, decoder), decoder, package.graph, model)
 
 
 def build_engine(model: Model, program: RowProgram, options: EngineOptions) -> Engine:

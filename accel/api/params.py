@@ -5,12 +5,14 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any, Self
 
 from accel.errors import RequestError, UnsupportedError
 from accel.text.constraint import StructuredOutputsParams
+
+COMMAND_LINE_TOKENS = 256
 
 
 @dataclass(kw_only=True)
@@ -45,13 +47,13 @@ class SamplingParams:
     def __post_init__(self) -> None:
         """Also run when a request is made, since the fields may be assigned to."""
         check_number("n", self.n, 1, integer=True)
-        check_number("temperature", self.temperature, 0)
+        check_number("temperature", self.temperature, 0, 1e30)
         check_number("top_p", self.top_p, 0, 1, above=True)
         check_number("top_k", self.top_k, -1, integer=True)
         check_number("min_p", self.min_p, 0, 1)
         check_number("presence_penalty", self.presence_penalty, -2, 2)
         check_number("frequency_penalty", self.frequency_penalty, -2, 2)
-        check_number("repetition_penalty", self.repetition_penalty, 0, above=True)
+        check_number("repetition_penalty", self.repetition_penalty, 1e-30, 1e30)  # it is used in float32
         if self.max_tokens is not None:
             check_number("max_tokens", self.max_tokens, 1, integer=True)
         check_number("min_tokens", self.min_tokens, 0, self.max_tokens or 2**31 - 1, integer=True)
@@ -60,7 +62,7 @@ class SamplingParams:
         if self.logprobs is not None:
             check_number("logprobs", self.logprobs, 0, integer=True)
         for name in ("ignore_eos", "include_stop_str_in_output", "detokenize", "skip_special_tokens"):
-            if getattr(self, name) not in (True, False):
+            if not isinstance(getattr(self, name), bool):
                 raise RequestError(f"{name} must be true or false, not {getattr(self, name)!r:.60}")
 
         self.stop = [self.stop] if isinstance(self.stop, str) else _as_list("stop", self.stop)
@@ -82,6 +84,13 @@ class SamplingParams:
 
     def clone(self) -> SamplingParams:
         return copy.deepcopy(self)
+
+
+def over_config(config: SamplingParams, given: Mapping[str, Any]) -> SamplingParams:
+    """The command line's settings: `given` over a generation config and 256 tokens. A filter turns sampling on."""
+    samples = config.temperature == 0 and given.keys() & {"top_k", "top_p", "min_p"}
+    settings: dict[str, Any] = {"max_tokens": COMMAND_LINE_TOKENS, **({"temperature": 1.0} if samples else {}), **given}
+    return replace(config, **settings)
 
 
 def refuse_options(owner: str, names: Iterable[str]) -> None:
@@ -115,5 +124,5 @@ def _checked_bias(bias: Any) -> dict[int, float]:
         check_number("each key of logit_bias", token, 0, integer=True)
         if isinstance(value, bool) or not isinstance(value, Real) or value != value:
             raise RequestError(f"logit_bias[{key!r}] must be a number, not {value!r:.60}")
-        checked[int(token)] = float(min(max(value, -100), 100))  # type: ignore[type-var]
+        checked[int(token)] = float(min(max(value, -100), 100))  # type: ignore
     return checked

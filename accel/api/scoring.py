@@ -13,7 +13,6 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress as Bar
 
-from accel.api.params import refuse_options
 from accel.api.requests import token_array
 from accel.engine.scoring import Progress, compare_spans, score_spans
 from accel.engine.scoring_plan import Span, common_prefix
@@ -31,12 +30,6 @@ class ScoreOutput:
     is_greedy: bool  # whether every token is the model's likeliest
     token_ids: list[int]  # of the continuation
     token_logprobs: list[float]
-
-
-def score(llm: LLM, pairs: Any, *, truncate: bool = False, use_tqdm: bool = True, **unknown: Any) -> list[ScoreOutput]:
-    refuse_options("score", unknown)
-    scorer = Scorer(llm)
-    return scorer.outputs(scorer.pair_spans(pairs, truncate), use_tqdm)
 
 
 class Scorer:

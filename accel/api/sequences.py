@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import jax.numpy as jnp
 import numpy as np
 
-from accel.api.params import check_number, refuse_options
+from accel.api.params import check_number
 from accel.api.requests import token_array
 from accel.engine import sequences_file
 from accel.engine.sequences import Sequences
@@ -120,11 +120,8 @@ class Sequence:
         return self._store.read(self)
 
 
-def open_sequence(
-    llm: LLM, content: Any = None, *, load: str | os.PathLike[str] | None = None, **unknown: Any
-) -> Sequence:
+def open_sequence(llm: LLM, content: Any, load: str | os.PathLike[str] | None) -> Sequence:
     """A new sequence: empty or as saved in the file `load`, then with `content` appended."""
-    refuse_options("sequence", unknown)
     store = _store(llm)
     sequence, empty = Sequence(store), History.empty(store.sizes)
     if load is None:
@@ -170,14 +167,14 @@ def advance(llm: LLM, rows: Any, *, activations: str | Iterable[str] = ()) -> np
 
 def release_dropped(llm: LLM) -> None:
     """Frees the pages of handles that were garbage-collected without being closed."""
-    if "_sequences" in vars(llm):
-        _store(llm).release()
+    if llm._sequences is not None:
+        llm._sequences.release()
 
 
 def _store(llm: LLM) -> _Store:
-    if "_sequences" not in vars(llm):
-        vars(llm)["_sequences"] = _Store(llm)
-    return vars(llm)["_sequences"]
+    if llm._sequences is None:
+        llm._sequences = _Store(llm)
+    return llm._sequences
 
 
 def _check_not_empty(history: History) -> None:

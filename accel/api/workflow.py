@@ -93,12 +93,15 @@ def _request(engine: Engine, bound: Mapping[str, np.ndarray], row: int, shares: 
         axis = declared.contract.batch_layout.axis
         values[name] = bound[name] if axis is None else np.take(bound[name], [row], axis)
 
+    if changed := [name for name in program.assumed if not np.array_equal(values[name], program.defaults[name])]:
+        raise RequestError(f"input '{changed[0]}' decides the model's mask or positions, so it must keep its default")
+
     prompt = values[program.roles["prompt_tokens"]][0]
-    if name := program.roles.get("prompt_lengths"):
-        if (length := values[name].item()) > len(prompt):
-            raise RequestError(f"row {row}: '{name}' is {length}, but the prompts are {len(prompt)} wide")
+    if lengths := program.roles.get("prompt_lengths"):
+        if (length := values[lengths].item()) > len(prompt):
+            raise RequestError(f"row {row}: '{lengths}' is {length}, but the prompts are {len(prompt)} wide")
         prompt = prompt[:length] if length > 0 else prompt
-        values[name] = np.full_like(values[name], len(prompt))
+        values[lengths] = np.full_like(values[lengths], len(prompt))
     if not len(prompt):
         raise RequestError(f"row {row}: the prompt is empty")
     prompt = token_array(prompt, engine.model.vocab_size, f"row {row}")

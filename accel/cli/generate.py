@@ -23,8 +23,9 @@ def generate(
 ) -> None:
     """Generate text for each prompt."""
     from accel import LLM, SamplingParams
+    from accel.api.params import over_config
 
-    SamplingParams(**{"max_tokens": 256, **sampling})  # refuse a bad flag before loading anything
+    over_config(SamplingParams(), sampling)  # refuse a bad flag before loading anything
     if ids and (chat or system is not None):
         raise RequestError("--ids cannot be combined with --chat or --system")
     if "" in prompts:
@@ -32,7 +33,7 @@ def generate(
     batch = [_token_ids(index, prompt) if ids else prompt for index, prompt in enumerate(prompts)]
 
     llm = LLM(model, **engine)
-    params = options.sampling_params(llm, sampling)
+    params = over_config(llm.get_default_sampling_params(), sampling)
     with options.profiling(profile):
         if chat or system is not None:
             opening = [] if system is None else [{"role": "system", "content": system}]

@@ -87,12 +87,3 @@ def profiling(folder: Path | None) -> AbstractContextManager[None]:
     from accel.bench.profile import profiled
 
     return nullcontext() if folder is None else profiled(folder)
-
-
-def sampling_params(llm: Any, flags: dict[str, Any]) -> Any:
-    """The model's generation config and 256 tokens, under the given flags. A filter alone turns sampling on."""
-    import dataclasses
-
-    config = llm.get_default_sampling_params()
-    samples = config.temperature == 0 and flags.keys() & {"top_k", "top_p", "min_p"}
-    return dataclasses.replace(config, **{"max_tokens": 256, **({"temperature": 1.0} if samples else {}), **flags})

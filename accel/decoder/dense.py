@@ -38,6 +38,7 @@ class DenseModel:
     groups: tuple[CacheGroup, ...] = ()
     max_chunk: int = 1
     prefix_reusable: bool = False
+    widest: int = 0  # it has no pool to size
 
     @property
     def dtype(self) -> np.dtype:

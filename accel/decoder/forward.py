@@ -77,11 +77,12 @@ def _with_layer_weights(state: Pass, node: Node, reads: list[Any]) -> list[Any]:
 
 def _run_node(state: Pass, node: Node, reads: list[Any]) -> list[Any]:
     scope = dict(zip(node.reads, reads, strict=True))
-    inputs, attributes = [scope.get(name) for name in node.inputs], node.attributes
+    inputs: list[Any] = [scope.get(name) for name in node.inputs]
+    attributes = node.attributes
     if is_attention(node):
         return [_attention(state, node, Operands(*inputs))]
     if is_linear(node):
-        return [_linear(*inputs, exact=state.logits in node.outputs)]
+        return [_linear(inputs[0], inputs[1], inputs[2], exact=state.logits in node.outputs)]
     if node.domain == DOMAIN and node.op == "Embed":
         ids, table = inputs
         rows = jnp.take(table, ids, attributes["axis"], mode="wrap")
@@ -138,7 +139,7 @@ def on_every_device(function: Any, mesh: Mesh | None) -> Any:
 def _attention(state: Pass, node: Node, operands: Operands) -> jax.Array:
     spec: AttentionSpec = node.attributes["spec"]
     group, rows, dtype = node.attributes["group"], len(state.positions), operands.query.dtype
-    query, key, value = (x if x is None else x.astype(node.attributes["dtype"]) for x in operands[:3])
+    query, key, value = jax.tree.map(lambda x: x.astype(node.attributes["dtype"]), operands[:3])
     if spec.packed and state.mesh is None:
         query = query.reshape(rows, -1)
     elif spec.packed:
@@ -182,7 +183,12 @@ def _append_and_attend(
             norm_eps=spec.norm_eps,
             backend=backend,
         )
-    settings = {"scale": spec.scale, "window": spec.window, "softcap": spec.softcap, "deterministic": deterministic}
+    settings: dict[str, Any] = {
+        "scale": spec.scale,
+        "window": spec.window,
+        "softcap": spec.softcap,
+        "deterministic": deterministic,
+    }
     return kernels.paged_attention(query, pool, batch, layer=x.layer, sinks=x.sinks, backend=backend, **settings), pool
 
 

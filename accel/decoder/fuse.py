@@ -126,7 +126,7 @@ def fuse_attention_inputs(program: Program) -> Program:
 
     def fuse(node: Node) -> Node:
         operands, spec = Operands(*node.inputs), node.attributes["spec"]
-        if operands.key and not operands.query_norm:
+        if operands.key and not (operands.query_norm or operands.key_norm):
             query, key = (head_norm(name, spec.head_dim) for name in operands[:2])
             epsilons = {norm.attributes.get("epsilon", 1e-5) for norm in (query, key) if norm}
             if query and key and len(epsilons) == 1:

@@ -98,7 +98,8 @@ def _form(program: Program, layer: Layer) -> list[Hashable]:
 def _roll(program: Program, layers: list[Layer], rest: Layer, added: dict[str, Weight]) -> Node | None:
     """One node for `layers`, of which the last is an attention call alone. None if they are not wired alike."""
     body, made = layers[0], [_made(layer) for layer in layers]
-    carried, stacked, chosen, stacks = {}, {}, {}, {}
+    stacked: dict[str, str] = {}
+    carried, chosen, stacks = {}, {}, {}
     results = {made[-1][0]: made[0][0]}
     for uses in zip_longest(*map(_taken, layers)):
         name, *later = names = tuple(filter(None, uses))
@@ -107,7 +108,8 @@ def _roll(program: Program, layers: list[Layer], rest: Layer, added: dict[str, W
         if name in program.weights:
             parts = [program.weights[name] for name in names]
             if math.prod(parts[0].shape) <= STACK_LIMIT:
-                stacked[name] = f"{name}/stack{len(parts)}"
+                if stacked.setdefault(name, stack := f"{name}/stack{len(parts)}") != stack:
+                    return None
                 stacks[stacked[name]] = joined(parts, np.stack, 0, (len(parts), *parts[0].shape))
             elif name in body[0].inputs:  # attention under a switch would copy the pool
                 return None

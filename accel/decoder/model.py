@@ -61,6 +61,8 @@ class Model(Protocol):
     @property
     def max_chunk(self) -> int | None: ...  # the most tokens of one sequence in one step
     @property
+    def widest(self) -> int: ...  # elements in the largest value that the trunk computes for a token
+    @property
     def prefix_reusable(self) -> bool: ...
 
     def weight_shapes(self) -> dict[str, jax.ShapeDtypeStruct]: ...

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -43,6 +44,11 @@ class PagedModel:
     reason: str
     path: str = "served"
     max_chunk: int | None = None
+
+    @property
+    def widest(self) -> int:
+        shapes = (self.program.shapes.get(name) for node in self._stages[0] for name in node.outputs)
+        return max(math.prod(value.shape) for value in jax.tree.leaves(list(shapes)) if value.from_tokens)
 
     def _sharding(self, spec: PartitionSpec | None) -> NamedSharding | None:
         return None if self.mesh is None else NamedSharding(self.mesh, spec or PartitionSpec())
@@ -122,8 +128,8 @@ class PagedModel:
         if not fuse.is_linear(node) or node.attributes["widths"] != (self.vocab_size,):
             return None
         values = self._finish(weights, hidden)
-        x, matrix, bias = (values.get(name) for name in node.inputs)
-        return x.reshape(len(x), -1), matrix, bias
+        x, matrix, bias = node.inputs
+        return values[x].reshape(len(values[x]), -1), values[matrix], values[bias] if bias else None
 
     def activations(self, weights: Any, hidden: Any) -> dict[str, jax.Array]:
         """The values that the tape was asked to keep: for each row, in the shape that the graph gives one token."""
@@ -170,7 +176,7 @@ def _vocab_size(program: Program) -> int:
     """Ids that have both a logit and an embedding."""
     sizes = [program.shapes[program.logits].shape[-1]]
     for node in program.nodes:
-        if node.domain == DOMAIN and node.op == "Embed" and node.inputs[0] == program.tokens:
+        if node.domain == DOMAIN and node.op == "Embed" and node.attributes["of_tokens"]:
             sizes.append(program.weights[node.inputs[1]].shape[node.attributes["axis"]])
     return min(sizes)
 

@@ -114,7 +114,7 @@ def _fold(
 ) -> dict[str, Weight] | None:
     """The node's outputs as weights, if it reads only weights and would not inflate them (as dequantising does)."""
     sources = [weights[name] for name in node.reads if name in weights]
-    results = {name: shapes.get(name) for name in node.outputs if name}
+    results: dict[str, Any] = {name: shapes.get(name) for name in node.outputs if name}
     if not sources or not all(name in weights or name in constants for name in node.reads):
         return None
     if not all(isinstance(result, Traced) for result in results.values()):

@@ -32,6 +32,7 @@ from accel.errors import RequestError
 from accel.workflow.served import RowProgram
 
 WATCHED_STEPS = 16
+READ_SECONDS = 0.25
 # Puts the loops, and not only their bodies, into one CUDA graph.
 WHOLE_LOOP = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
@@ -93,6 +94,7 @@ class Engine:
         self.epoch = 0  # counts the times that the pools were made afresh
         self.pinned = (0,) * len(sizes.pages)  # pages of each group that requests cannot have
         self._automata = Automata(model.vocab_size)
+        self.scoring: Any = None  # the programs of `engine.scoring`, once made
         self._options = WHOLE_LOOP if capture_loop else None
         self._weights: Any = None
         self._compiled: Any = None
@@ -208,7 +210,10 @@ class Engine:
 
     def _read_ahead(self, run: _Run, queues: int) -> None:
         most, words = queues * self.sizes.queue_length, queues * queue_capacity(self.sizes, self.program)
+        deadline = time.monotonic() + READ_SECONDS
         while not run.exhausted and len(run.pending) < most and run.pending_words < words:
+            if run.pending and time.monotonic() > deadline and (self._call is None or self._call.done()):
+                return  # a slow source must not keep the device idle
             if (request := next(run.source, None)) is None:
                 run.exhausted = True
             else:

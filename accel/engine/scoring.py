@@ -58,12 +58,12 @@ class Programs(NamedTuple):
 
 def programs(engine: Engine) -> Programs:
     """Kept on the engine, so that they live just as long."""
-    if "scoring" not in vars(engine):
+    if engine.scoring is None:
         model = engine.model
         shardings = model.mesh and (None, jax.tree.map(lambda x: x.sharding, engine.state.cache))
         trunk = jax.jit(partial(run_steps, model), donate_argnums=1, out_shardings=shardings)
-        vars(engine)["scoring"] = Programs(trunk, jax.jit(partial(score_rows, model)))
-    return vars(engine)["scoring"]
+        engine.scoring = Programs(trunk, jax.jit(partial(score_rows, model)))
+    return engine.scoring
 
 
 def score_spans(engine: Engine, spans: Sequence[Span], progress: Progress) -> Scored:

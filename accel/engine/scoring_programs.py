@@ -88,7 +88,6 @@ def score_rows(model: Model, weights: Any, hidden: Any, rows: jax.Array, targets
     tiled = model.mesh is None and hasattr(model, "head_product")  # XLA cannot partition the kernel
     if product := tiled and model.head_product(weights, _pick(hidden, rows)):  # type: ignore[attr-defined]
         x, matrix, bias = product
-        bias = bias if getattr(bias, "ndim", 0) == 1 else None
         result = kernels.token_logprobs(
             x.astype(matrix.dtype), matrix, targets, bias, vocabulary_axis=1, backend=model.backend
         )

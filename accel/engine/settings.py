@@ -68,6 +68,7 @@ def choose_sizes(
     if page_size & (page_size - 1):
         raise RequestError(f"page_size must be a power of two, not {page_size}")
 
+    budgets: tuple[int, ...]
     if deterministic or model.max_chunk:
         budgets = (min(max_tokens, 2 * slots) if cpu else max_tokens,)  # one shape for every product
     else:
@@ -104,8 +105,7 @@ def _pool_bytes(model: Model, sizes: Sizes, memory_share: float) -> int:
     devices = model.mesh.size if model.mesh else 1
     shapes = model.weight_shapes().values()
     weights = sum(x.size * x.dtype.itemsize for x in shapes)
-    widest = max(max(x.shape) for x in shapes if x.ndim == 2 and model.vocab_size not in x.shape)
-    temporaries = 16 * (sizes.budgets[-1] * widest + 2 * sizes.slots * model.vocab_size) + (1 << 30)
+    temporaries = 32 * (sizes.budgets[-1] * model.widest + sizes.slots * model.vocab_size) + (1 << 30)
     free = int(stats["bytes_limit"] * memory_share) - stats["bytes_in_use"] - temporaries
     if free * devices <= weights:
         raise RequestError(

@@ -12,7 +12,7 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from accel.api.params import SamplingParams
+from accel.api.params import COMMAND_LINE_TOKENS, SamplingParams, over_config
 from accel.errors import RequestError
 from accel.jobs import resume
 from accel.jobs.inputs import Input, open_input
@@ -33,7 +33,7 @@ from accel.jobs.progress import reporting
 from accel.jobs.requests import Recipe, make_recipe, setting_fields
 from accel.jobs.results import Result
 from accel.jobs.rows import Row, names_prompt
-from accel.jobs.worker import DEFAULT_MAX_TOKENS, Work, Worker
+from accel.jobs.worker import Work, Worker
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ def run_here(work: Work, rows: Iterable[Row], count: int) -> Generator[Result, N
 
 def run_job(job: Job, runner: Runner = run_here) -> Tally:
     recipe = make_recipe(job.column, job.template, job.system, job.chat)
-    SamplingParams(**{"max_tokens": DEFAULT_MAX_TOKENS, **job.sampling})  # refuse a bad flag before reading anything
+    over_config(SamplingParams(), job.sampling)  # refuse a bad flag before reading anything
     if os.path.isfile(job.input) and os.path.exists(job.output) and os.path.samefile(job.input, job.output):
         raise RequestError(f"{job.output} is the input; choose another output")
     if job.retry_errors and is_stream(job.output):
@@ -121,7 +121,7 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
 def _settings(job: Job, engine: dict[str, Any]) -> dict[str, Any]:
     flags = {name: getattr(job, name) for name in ("column", "template", "system", "chat", "truncate")}
     flags["shard"] = None if job.shard[1] == 1 else "{}/{}".format(*job.shard)
-    return resume.job_settings(engine, {"max_tokens": DEFAULT_MAX_TOKENS, "seed": 0, **job.sampling, **flags})
+    return resume.job_settings(engine, {"max_tokens": COMMAND_LINE_TOKENS, "seed": 0, **job.sampling, **flags})
 
 
 def _begin(job: Job, journal: Journal, source: Input, state: State) -> tuple[State, bytearray]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from accel.api import batching
 from accel.api.llm import LLM
-from accel.api.params import SamplingParams
+from accel.api.params import SamplingParams, over_config
 from accel.errors import AccelError
 from accel.jobs import prompts
 from accel.jobs.requests import Recipe, read_request
@@ -22,7 +22,6 @@ from accel.jobs.rows import Row
 
 log = logging.getLogger(__name__)
 
-DEFAULT_MAX_TOKENS = 256
 # Rows are sorted by their tokens within a window, so that those with one prefix run while its pages are cached.
 WINDOW_ROWS, WINDOW_TOKENS = 1024, 1 << 21
 
@@ -84,11 +83,8 @@ class Worker:
             log.info("%s", batching.summary(self._llm, time.perf_counter() - began))
 
     def _params(self, own: dict[str, Any]) -> SamplingParams:
-        """The row over the flags over the model's generation config. A filter alone turns sampling on."""
-        given = {"max_tokens": DEFAULT_MAX_TOKENS, **self._work.sampling, **own}
-        if self._config.temperature == 0 and given.keys() & {"top_k", "top_p", "min_p"}:
-            given.setdefault("temperature", 1.0)
-        return replace(self._config, **given)
+        """The row over the flags over the model's generation config."""
+        return over_config(self._config, {**self._work.sampling, **own})
 
     def _prepare(self, row: Row) -> _Task:
         try:

@@ -14,7 +14,7 @@ from accel.package.flow import LAYOUT, Edges, Flow
 from accel.package.graph import Port
 
 _FEWEST_POSITIONS = 8  # a shorter table is of segments or modalities
-_LOOKUPS = {"Gather": (1,), "GatherBlockQuantized": (1,)}
+_LOOKUPS = {"Gather": (1,), "GatherElements": (1,), "GatherBlockQuantized": (1,)}
 _AS_INDEX: Edges = {**LAYOUT, "Add": None, "Clip": (0,), "Max": None, "Min": None, "Where": (1, 2)}
 _AS_ANGLE: Edges = {**LAYOUT, **dict.fromkeys(("Mul", "Div", "MatMul", "Einsum", "Concat"))}
 _AS_FLAG: Edges = {**LAYOUT, "Mul": None, "Add": None, "Gather": (0,), "GatherND": (0,), "Concat": None}

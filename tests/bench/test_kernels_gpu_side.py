@@ -10,10 +10,11 @@ import pytest
 import typer
 
 from accel.bench.kernels import command, measure, shapes, timing
+from accel.bench.offline import compile_for_h100, thunk_kinds
 from accel.cli import build_app
 from accel.errors import UnsupportedError
 from accel_kernels import compile_for, settings
-from tests.offline_gpu import compile_for_h100, needs_cuda_plugin, thunk_kinds
+from tests.offline_gpu import needs_cuda_plugin
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "gpu.sh"
 

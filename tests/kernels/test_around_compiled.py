@@ -5,8 +5,9 @@ import functools
 import jax
 import pytest
 
+from accel.bench.offline import compile_for_h100, thunk_kinds
 from accel_kernels import add_rms_norm, gated_activation, matmul_nbits, sample, token_logprobs
-from tests.offline_gpu import compile_for_h100, needs_cuda_plugin, thunk_kinds
+from tests.offline_gpu import needs_cuda_plugin
 
 static = pytest.importorskip("accel_kernels.static")
 pytestmark = pytest.mark.lowering

@@ -11,9 +11,10 @@ import pytest
 from google.protobuf import empty_pb2, unknown_fields
 from jax.extend.mlir import ir
 
+from accel.bench.offline import compile_for_h100, thunk_kinds
 from accel_kernels import compile_for, make_pool, paged_attention, ragged_batch, rope_append, settings
 from tests.kernels.paged_cases import KERNELS, LAYER, Case
-from tests.offline_gpu import compile_for_h100, needs_cuda_plugin, thunk_kinds
+from tests.offline_gpu import needs_cuda_plugin
 
 HEADS, KV_HEADS, SIZE, PAGE, SEQUENCES = 8, 2, 64, 64, 8
 

@@ -6,10 +6,11 @@ import pytest
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
+from accel.bench.offline import compile_for_h100, thunk_kinds  # noqa: E402
 from accel_kernels.backend import compile_for  # noqa: E402
 from accel_kernels.launch import launch  # noqa: E402
 from accel_kernels.static import analyse  # noqa: E402
-from tests.offline_gpu import compile_for_h100, needs_cuda_plugin, thunk_kinds  # noqa: E402
+from tests.offline_gpu import needs_cuda_plugin  # noqa: E402
 
 
 @triton.jit

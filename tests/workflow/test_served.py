@@ -54,6 +54,8 @@ def test_the_carry_is_the_live_cells_and_no_length_compiles_anything(shared):
         for case in cases[1:-1]:
             workflow(inputs_of(case))
     assert compiled == []
+    with pytest.raises(RequestError, match=r"'package\.one_token' decides the model's mask or positions"):
+        workflow(inputs_of(cases[0]) | {"package.one_token": [2]})
     assert workflow({"request.input_ids": [[2, 4]], "request.max_iterations": [0]}) == {}
 
 
@@ -100,6 +102,14 @@ def forget_the_mask(workflow, _):
     workflow["steps"][0]["steps"][-2]["inputs"]["attention_mask"] = "attention_mask"
 
 
+def offset_positions_by_the_seed(workflow, _):
+    setup = workflow["steps"][0]["setup"]
+    given = {"left": "initializer.cache_lengths", "right": "request.seed"}
+    given |= {"active": "package.active", "done": "package.not_done"}
+    setup.append({"kind": "invoke", "component": "cache_length_update", "inputs": given, "outputs": {"total": "moved"}})
+    workflow["state"]["cache_lengths"]["initializer"] = "moved"  # the same as before at the default seed, 0
+
+
 def read_first_logits(_, folder):
     path = folder / "policies" / "last_token_logits.onnx.textproto"
 
@@ -115,6 +125,7 @@ def read_first_logits(_, folder):
     [
         (shift_positions, "input 'position_ids' is not that of 1 new token"),
         (forget_the_mask, "input 'attention_mask' is not that of 1 new token"),
+        (offset_positions_by_the_seed, "mask or positions depend on 'request.seed'"),
         (read_first_logits, "logits before its last token"),
     ],
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from types import MappingProxyType
 from typing import Any
 
@@ -13,12 +13,14 @@ from accel.workflow.served.cut import CutLoop, NotServable, Stage, emitted_value
 from accel.workflow.served.sampler import SAMPLE, likeliest
 
 PROMPT, TRIPS = 3, 3
+LONG_PROMPT = 1024
+SHAPES = frozenset({"Shape", "Size"})
 OPERATORS = MappingProxyType({SAMPLE: likeliest})
 
 
 def check_loop(cut: CutLoop, decoder: Decoder, inputs: Mapping[str, np.ndarray], prompt: str, logits: Any) -> None:
-    """`inputs` ask for `TRIPS` tokens after `PROMPT`. `logits` has the shape and type of one position's."""
-    rng = np.random.default_rng(0)
+    """`inputs` ask for more than `TRIPS` tokens. `logits` has the shape and type of one position's."""
+    rng, length = np.random.default_rng(0), inputs[prompt].shape[1]
 
     def made_up(positions: int) -> np.ndarray:
         return rng.normal(size=(1, positions, logits.shape[-1])).astype(logits.dtype)
@@ -27,9 +29,9 @@ def check_loop(cut: CutLoop, decoder: Decoder, inputs: Mapping[str, np.ndarray],
     live = [*cut.from_setup, *(cut.initial[cell] for cell in cut.live_cells), *emitted_values(cut.setup.emits)]
     wanted = [*live, *cut.initial.values(), *cut.setup.call.inputs.values()]
     values = cut.setup.run(wanted, {**inputs, cut.setup.logits: prompt_logits}, OPERATORS)
-    if not np.array_equal(values[cut.setup.call.inputs[decoder.tokens]], inputs[prompt]):
+    if not _is_copy(cut.setup, cut.setup.call.inputs[decoder.tokens], prompt):
         raise NotServable("its setup does not give the model the prompt as it is")
-    _check_ports(cut.setup, decoder, values, 0, PROMPT)
+    _check_ports(cut.setup, decoder, values, 0, length)
 
     # The engine keeps one position's logits, and a prompt in a buffer of fixed width.
     padded = np.pad(inputs[prompt], [(0, 0), (0, 2)])
@@ -53,13 +55,41 @@ def check_loop(cut: CutLoop, decoder: Decoder, inputs: Mapping[str, np.ndarray],
             scope = cut.body.run([*ports, *cut.next.values()], scope, OPERATORS)
         except KeyError as name:
             raise NotServable(f"it reads {name}, which paging does not keep") from None
-        _check_ports(cut.body, decoder, scope, PROMPT + trip, 1)
+        _check_ports(cut.body, decoder, scope, length + trip, 1)
         cells = {cell: scope[name] for cell, name in cut.next.items()}
+
+
+def inputs_behind_ports(cut: CutLoop, decoder: Decoder, stops: Set[str]) -> set[str]:
+    """The free values whose contents reach the ports that were cut. A probe vouches for the ports only at those values.
+
+    The walk ends at shapes, and at the `stops` cells, which are constant for as long as a row runs.
+    """
+    sources = {name: node.reads for node in (*cut.setup.nodes, *cut.body.nodes) for name in node.outputs}
+    sources |= {name: () for node in (*cut.setup.nodes, *cut.body.nodes) if node.op in SHAPES for name in node.outputs}
+    sources |= {cell: () if cell in stops else (cut.initial[cell], cut.next[cell]) for cell in cut.next}
+    sources |= dict.fromkeys([*cut.setup.constants, *cut.body.constants], ())
+    kept = {decoder.tokens, *(port.input for port in decoder.caches)}
+    pending = [
+        name for call in (cut.setup.call, cut.body.call) for port, name in call.inputs.items() if port not in kept
+    ]
+    seen = set()
+    while pending:
+        if (name := pending.pop()) not in seen:
+            seen.add(name)
+            pending += sources.get(name, ())
+    return seen - set(sources) - {cut.loop.iteration.value if cut.loop.iteration else ""}
+
+
+def _is_copy(stage: Stage, name: str, original: str) -> bool:
+    copies = {node.outputs[0]: node.inputs[0] for node in stage.nodes if node.op in ("Identity", "Cast")}
+    while name in copies:
+        name = copies[name]
+    return name == original
 
 
 def _check_ports(stage: Stage, decoder: Decoder, values: Mapping[str, Any], past: int, new: int) -> None:
     """The model must be told just what the engine will tell it: a prefix mask, and positions equal to cache indices."""
-    expected = {
+    expected: dict[str | None, Any] = {
         decoder.positions: np.arange(past, past + new),
         decoder.write_indices: [past],
         decoder.kv_lengths: [past + new],

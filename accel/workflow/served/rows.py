@@ -6,7 +6,7 @@ Logits are sampled in the step that makes them, so they are never carried, and a
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from accel.decoder import Model
 from accel.errors import AccelError
 from accel.package import Decoder
 from accel.package import manifest as m
@@ -54,6 +55,7 @@ class RowProgram:
     defaults: dict[str, np.ndarray]  # every input but the prompt, for one row
     logits: jax.ShapeDtypeStruct
     is_builtin: bool
+    assumed: tuple[str, ...] = ()  # inputs behind the cut ports, which must keep their defaults
 
     @cached_property
     def layout(self) -> Layout:
@@ -193,7 +195,7 @@ def compile_rows(
     manifest: m.Manifest,
     decoder: Decoder,
     graph_of: Callable[[str], Graph],
-    vocab: int,
+    model: Model,
     run_sampler_graph: bool = False,
 ) -> RowProgram:
     """Raises `NotServable` with the reason."""
@@ -208,7 +210,7 @@ def compile_rows(
     defaults = {name: _default(name, declared) for name, declared in workflow.inputs.items() if name != prompt}
     is_builtin = any(isinstance(part.implementation, m.Builtin) for part in workflow.components.values())
     port = next(port for port in decoder.graph.outputs if port.name == decoder.logits)
-    logits = jax.ShapeDtypeStruct((1, 1, vocab), np.float32 if is_builtin else port.dtype)
+    logits = jax.ShapeDtypeStruct((1, 1, model.vocab_size), np.float32 if is_builtin else port.dtype)
     program = RowProgram(manifest, cut, roles, defaults, logits, is_builtin)
 
     emits = [*cut.setup.emits, *cut.body.emits]
@@ -216,17 +218,24 @@ def compile_rows(
         raise NotServable("it does not emit once for each call of the model")
     if any(emit.mode != "append" or emit.output != emits[0].output or emit.axis not in (None, -1, 1) for emit in emits):
         raise NotServable("its emits do not append to one output")
-    if not is_builtin:
-        said = {"prompt_lengths": check.PROMPT, "max_iterations": check.TRIPS + 1, "eos_token_ids": -1}
-        inputs = defaults | {roles[k]: np.full_like(defaults[roles[k]], v) for k, v in said.items() if k in roles}
-        inputs[prompt] = np.arange(1, check.PROMPT + 1, dtype=workflow.inputs[prompt].contract.numpy_dtype)[None]
-        try:
+    if is_builtin:
+        return program
+
+    stops = {cut.loop.continue_when, *((workflow.serving.active, workflow.serving.done) if workflow.serving else ())}
+    assumed = check.inputs_behind_ports(cut, decoder, stops) - {roles.get("prompt_lengths"), roles["max_iterations"]}
+    if varying := sorted(name for name in assumed if name not in defaults or name in roles.values()):
+        raise NotServable(f"the model's mask or positions depend on '{varying[0]}'")
+    try:
+        for length in {check.PROMPT, max(min(model.max_len - check.TRIPS - 1, check.LONG_PROMPT), check.PROMPT)}:
+            said = {"prompt_lengths": length, "max_iterations": check.TRIPS + 1, "eos_token_ids": -1}
+            inputs = defaults | {roles[k]: np.full_like(defaults[roles[k]], v) for k, v in said.items() if k in roles}
+            ids = np.arange(1, length + 1) % model.vocab_size
+            inputs[prompt] = ids.astype(workflow.inputs[prompt].contract.numpy_dtype)[None]
             check.check_loop(cut, decoder, inputs, prompt, logits)
-            program.empty_state(1)
-        except NotServable:
-            raise
-        except AccelError as error:
-            raise NotServable(str(error)) from None
+        program = replace(program, assumed=tuple(sorted(assumed)))
+        program.empty_state(1)
+    except AccelError as error:
+        raise NotServable(str(error)) from None
     return program
 
 
