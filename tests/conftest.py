@@ -1,4 +1,5 @@
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,10 @@ TINY_OPTIONS = {"max_num_seqs": 4, "max_num_batched_tokens": 8, "page_size": 8, 
 # Tests run on the CPU unless a platform is named: `JAX_PLATFORMS=cuda,cpu pytest -m gpu` runs those for a GPU.
 if os.environ.setdefault("JAX_PLATFORMS", "cpu") == "cpu":
     # Most of the suite's time is LLVM's, on programs that then run for milliseconds. XLA's own passes still run.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    flags = "--xla_backend_optimization_level=0"
+    if version("jaxlib").startswith("0.10."):  # it still has the older, quicker code generator
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", flags)
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,8 @@ import typer
 from accel.cli import options
 from accel.errors import RequestError
 
+FEW = 8
+
 
 @options.flag_groups(sampling=options.SAMPLING, engine=options.LLM)
 def generate(
@@ -32,6 +34,9 @@ def generate(
         raise RequestError(f"prompt {prompts.index('')}: the prompt is empty")
     batch = [_token_ids(index, prompt) if ids else prompt for index, prompt in enumerate(prompts)]
 
+    samples = len(prompts) * sampling.get("n", 1)
+    if samples <= FEW and not engine.get("deterministic"):  # a short job compiles only the budgets that it needs
+        engine.setdefault("max_num_seqs", 1 if samples == 1 else min(FEW, engine.get("max_num_batched_tokens", FEW)))
     llm = LLM(model, **engine)
     params = over_config(llm.get_default_sampling_params(), sampling)
     with options.profiling(profile):

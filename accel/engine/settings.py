@@ -91,9 +91,10 @@ def choose_sizes(
 
 def _budgets(slots: int, max_tokens: int, cpu: bool, one_row: bool) -> tuple[int, ...]:
     """A small one for the tail, one for a full batch of decode tokens, one just above that, and one for prompts."""
-    sizes = {slots // 4, slots // 2, slots, 2 * slots} if cpu else {8, slots // 4, slots // 2, slots, 2 * slots}
-    # XLA:CPU multiplies a single row quickly only in float32; a few rows cost the same as eight.
-    sizes = {size for size in sizes if size >= min(8, slots)} | ({1} if one_row else set())
+    sizes = {slots // 4, slots // 2, slots, 2 * slots} | (set() if cpu else {8})
+    # Up to eight rows cost about the same, except that XLA:CPU has a faster product for a single float32 row.
+    sizes = {size for size in sizes if size >= 8} | ({max(slots, 8)} if slots > 1 else set())
+    sizes |= {1} if one_row and max_tokens > 8 else {8} if slots == 1 else set()
     return tuple(sorted({size for size in sizes if size < max_tokens} | {max_tokens}))
 
 

@@ -1,5 +1,7 @@
 """Per-request settings, against NumPy over onnxruntime's logits."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,10 @@ from accel.engine import engine as host
 from tests.conftest import TINY_OPTIONS
 from tests.engine.checks import greedy, ids, output_logits, random_prompts
 from tests.tiny_models import Reference
+
+# As outside the tests: vectorised and fused.
+PRODUCTION = {"xla_backend_optimization_level": 3}
+PRODUCTION |= {"xla_cpu_use_fusion_emitters": True} if "fusion_emitters" in os.environ.get("XLA_FLAGS", "") else {}
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +126,7 @@ def test_everything_ends_at_a_stop_string_within_a_device_call(tiny_llm):
 
 def test_deterministic_results_are_bit_identical(tiny):
     tiny_llm = LLM(tiny, **TINY_OPTIONS | {"max_num_batched_tokens": 16, "max_num_seqs": 8})
-    tiny_llm._engine._options = {"xla_backend_optimization_level": 3}  # as outside the tests: vectorised and fused
+    tiny_llm._engine._options = PRODUCTION
     (stem,) = random_prompts(1, [70], vocab=320)
     prompts = [
         stem[:length] + tail for length, tail in zip(range(0, 70, 7), random_prompts(2, range(1, 11)), strict=True)
