@@ -2,7 +2,8 @@
 
     python benchmarks/batch_scale.py [--rows 10000 100000] [--json FILE]
 
-The exit status is 1 if the larger job needs 10% more memory, or 25% more time for each row, than the smaller.
+The exit status is 1 if the larger job needs 10% more memory than the smaller, or its second half 25% more time than its
+first.
 """
 
 from __future__ import annotations
@@ -16,7 +17,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 MOST_MEMORY, MOST_TIME = 1.10, 1.25
 ACCEL = [sys.executable, "-m", "accel"]
@@ -36,7 +39,7 @@ def write_requests(path: Path, count: int) -> None:
             print(line[:-9] if index % 1000 == 999 else line, file=file)
 
 
-def measure(folder: Path, count: int) -> dict[str, float]:
+def measure(folder: Path, count: int) -> dict[str, Any]:
     source, output, log = folder / "requests.jsonl", folder / "results.jsonl", folder / "log.txt"
     write_requests(source, count)
     output.unlink(missing_ok=True)
@@ -44,7 +47,11 @@ def measure(folder: Path, count: int) -> dict[str, float]:
     with log.open("w") as errors:
         command = [*ACCEL, "batch", folder / "tiny", source, "-o", output, "--max-model-len=128"]
         process = subprocess.Popen(command, stderr=errors)
-        _, status, usage = os.wait4(process.pid, 0)
+        sizes = []  # of the output over time, to show whether the job slows as it goes
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            sizes.append((time.perf_counter() - began, output.stat().st_size if output.exists() else 0))
+            time.sleep(0.05)
+        _, status, usage = ended
     seconds, process.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
     if process.returncode != (count >= 1000) or not output.exists():
         sys.exit(log.read_text())
@@ -53,7 +60,9 @@ def measure(folder: Path, count: int) -> dict[str, float]:
     if numbers != list(range(1, count + 1)):
         sys.exit(f"of {count} rows, some are missing or repeated")
     peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"rows": count, "seconds": round(seconds, 2), "peak_mib": round(peak_bytes / 2**20, 1)}
+    total = output.stat().st_size
+    tenths = [round(next((at for at, size in sizes if size > total * part / 10), seconds), 2) for part in range(11)]
+    return {"rows": count, "seconds": round(seconds, 2), "peak_mib": round(peak_bytes / 2**20, 1), "tenths_at": tenths}
 
 
 def main() -> None:
@@ -73,10 +82,13 @@ def main() -> None:
     print(f"{machine}\n{'rows':>10} {'seconds':>9} {'peak MiB':>9}")
     for run in runs:
         print(f"{run['rows']:>10,} {run['seconds']:>9.1f} {run['peak_mib']:>9.1f}")
+    print("seconds for each tenth of the larger job:", *(f"{b - a:.1f}" for a, b in pairwise(large["tenths_at"])))
     print("memory x{memory_ratio:.3f}; time for each row, start-up apart, x{time_per_row_ratio:.3f}".format(**ratios))
     if arguments.json:
         arguments.json.write_text(json.dumps({"machine": machine, "runs": runs, **ratios}, indent=2) + "\n")
-    sys.exit(int(ratios["memory_ratio"] >= MOST_MEMORY or ratios["time_per_row_ratio"] >= MOST_TIME))
+    # Start-up varies by as much as the smaller job's rows take, so linearity is judged within the larger job.
+    first, middle, last = large["tenths_at"][::5]
+    sys.exit(int(ratios["memory_ratio"] >= MOST_MEMORY or last - middle >= MOST_TIME * (middle - first)))
 
 
 if __name__ == "__main__":

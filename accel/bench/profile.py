@@ -73,6 +73,7 @@ def _place(scope: str) -> tuple[str, str]:
 
 def _seconds_by_scope(trace: bytes) -> dict[str, float]:
     scopes, seconds = _scopes(trace), defaultdict[str, float](float)
+    by_size = sorted(scopes.values(), key=len, reverse=True)
     profile = jax.profiler.ProfileData.from_serialized_xspace(trace)
     devices = [plane for plane in profile.planes if plane.name.startswith("/device:")]
     for line in (line for plane in devices or profile.planes for line in plane.lines):
@@ -80,8 +81,10 @@ def _seconds_by_scope(trace: bytes) -> dict[str, float]:
             stats = dict(event.stats)
             if "hlo_op" in stats:
                 # In a CUDA graph the operation is the whole graph, but a kernel bears the name of its own.
-                program = scopes.get(int(stats.get("program_id", -1)), {})
-                scope = program.get(_plain(event.name), program.get(_plain(stats["hlo_op"]), ""))
+                # A program from the compilation cache runs under the number that it had when it was compiled.
+                names = _plain(event.name), _plain(stats["hlo_op"])
+                programs = scopes.get(int(stats.get("program_id", -1)), {}), *by_size
+                scope = next((program[name] for program in programs for name in names if name in program), "")
                 if scope is not None or devices:
                     seconds[scope or ""] += event.duration_ns / 1e9
     return seconds

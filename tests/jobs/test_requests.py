@@ -216,7 +216,8 @@ def test_a_chat_has_only_the_bos_that_its_template_writes(tiny, tmp_path):
     description = json.loads((folder / "tokenizer.json").read_text())
     bos = load_tokenizer(tiny).bos_token_id
     first, text = {"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
-    description["post_processor"] = {"type": "TemplateProcessing", "single": [first, text], "pair": [first, text]}
+    pair = [first, text, {"Sequence": {"id": "B", "type_id": 1}}]
+    description["post_processor"] = {"type": "TemplateProcessing", "single": [first, text], "pair": pair}
     description["post_processor"]["special_tokens"] = {"<s>": {"id": "<s>", "ids": [bos], "tokens": ["<s>"]}}
     (folder / "tokenizer.json").write_text(json.dumps(description))
     for make in (lambda cap: "text", lambda cap: USER):
