@@ -52,7 +52,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         several = key in ("cells", "groups", "missing_features")
         for index, item in enumerate(value if several else [value]):
             if item not in ([], ""):
-                yield f"{'' if index else key.replace('_', ' '):22}{_text(item)}"
+                yield f"{'' if index else key.replace('_', ' '):23} {_text(item)}"
 
 
 def _text(value: Any) -> str:

@@ -71,9 +71,9 @@ def test_a_decode_step_is_one_graph_of_few_launches(converted):
 
 
 @needs_cuda_plugin
-@pytest.mark.parametrize("name", ["exports/gemma4-mobius", "exports/llama-mobius-static", "exports/llama-optimum"])
+@pytest.mark.parametrize("name", ["gemma4-mobius", "llama-dynamo-opset23", "llama-mobius-static", "llama-optimum"])
 def test_every_attention_form_compiles(shared, name):
-    compile_loop(shared / name)
+    compile_loop(shared / "exports" / name)
 
 
 @needs_cuda_plugin

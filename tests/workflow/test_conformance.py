@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
+from accel import Workflow
 from accel.errors import RequestError
 from accel.package import locate, open_package
 from accel.workflow.literal import LiteralWorkflow
@@ -27,7 +28,11 @@ def expectations(folder):
 
 @cache
 def load(folder):
-    return LiteralWorkflow(open_package(locate(folder)))
+    if folder.name == "decoder-gqa":  # `Workflow` would serve it
+        return LiteralWorkflow(open_package(locate(folder)))
+    workflow = Workflow(folder)
+    assert workflow.path == "literal"
+    return workflow
 
 
 def tensor(fields):
