@@ -2,8 +2,8 @@
 
 optimum pins an older transformers, so it gets an environment of its own:
 
-    python -m venv /tmp/optimum && /tmp/optimum/bin/pip install optimum-onnx onnxruntime
-    python benchmarks/gpt2.py /tmp/gpt2-onnx --optimum-cli /tmp/optimum/bin/optimum-cli
+    python -m venv .venv-optimum && .venv-optimum/bin/pip install optimum-onnx onnxruntime
+    python benchmarks/gpt2.py build/gpt2-onnx --optimum-cli .venv-optimum/bin/optimum-cli
 
 The environment that runs this script needs torch and transformers. An export that is already in the folder is reused.
 """
