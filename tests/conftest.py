@@ -16,6 +16,8 @@ if os.environ.setdefault("JAX_PLATFORMS", "cpu") == "cpu":
     if version("jaxlib").startswith("0.10."):  # it still has the older, quicker code generator
         flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)
+# Compiler options that undo that choice. The older generator also turns -0 into NaN in the FNUZ float8 types.
+USUAL_GENERATOR = {"xla_cpu_use_fusion_emitters": True} if "fusion_emitters" in os.environ.get("XLA_FLAGS", "") else {}
 
 
 @pytest.fixture(scope="session")

@@ -1,19 +1,15 @@
 """Per-request settings, against NumPy over onnxruntime's logits."""
 
-import os
-
 import numpy as np
 import pytest
 
 from accel import LLM, SamplingParams
 from accel.engine import engine as host
-from tests.conftest import TINY_OPTIONS
+from tests.conftest import TINY_OPTIONS, USUAL_GENERATOR
 from tests.engine.checks import greedy, ids, output_logits, random_prompts
 from tests.tiny_models import Reference
 
-# As outside the tests: vectorised and fused.
-PRODUCTION = {"xla_backend_optimization_level": 3}
-PRODUCTION |= {"xla_cpu_use_fusion_emitters": True} if "fusion_emitters" in os.environ.get("XLA_FLAGS", "") else {}
+PRODUCTION = {"xla_backend_optimization_level": 3} | USUAL_GENERATOR  # as outside the tests: vectorised and fused
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ from accel.package.onnx_file import graph_from_model
 from accel.tracer import DynamicShapeError, check_supported, evaluate, needs_64_bits, shape_deciding
 from accel.tracer.registry import OPERATORS
 from accel.tracer.values import describe, fits_32_bits, is_float, narrow
+from tests.conftest import USUAL_GENERATOR
 from tests.tracer.models import run_onnxruntime
 from tests.tracer.node_cases import DISPUTED, STANDARD, WITH_CASES, as_value, cases_by_operator, reason_to_leave_out
 from tests.tracer.operators_page import PAGE, render
@@ -112,7 +113,8 @@ def run_as_one_program(cases):
         results = [evaluate(graph, feed | given) for (_, graph, feed, _), given in zip(cases, arguments, strict=True)]
         return [narrow(list(result.values())) for result in results]
 
-    results = jax.jit(program, compiler_options={"xla_backend_optimization_level": 0})(arguments) if cases else []
+    options = {"xla_backend_optimization_level": 0} | USUAL_GENERATOR
+    results = jax.jit(program, compiler_options=options)(arguments) if cases else []
     return [mismatch(item[0], actual, narrow(item[3])) for item, actual in zip(cases, results, strict=True)]
 
 
