@@ -14,7 +14,7 @@ from accel.engine import Engine
 from accel.errors import AccelError, UnsupportedError
 from accel.package import Package, find_decoder, missing_features
 from accel.package.manifest import Loop, Onnx, walk
-from accel.workflow.served import NotServable, builtin_manifest, compile_rows
+from accel.workflow.served import NotServable
 
 VERIFIED_TOKENS, LONGEST_VERIFIED = 40, 1024
 
@@ -45,8 +45,10 @@ def inspect_package(package: Package, options: loading.EngineOptions, check: boo
     try:
         decoder = find_decoder(package)
         model = loading.plan(package, decoder, options, dense=not package.has_loop)
-        rows = manifest if package.has_loop else builtin_manifest(manifest, decoder)
-        program = compile_rows(rows, decoder, package.graph, model, options.run_sampler_graph)
+        if package.has_loop:
+            program = loading.own_loop(package, decoder, model, options)
+        else:
+            program = loading.builtin_loop(package, decoder, model)
         engine = loading.build_engine(model, program, options)
     except UnsupportedError as error:
         for name, part in manifest.workflow.components.items():  # an unsupported operator rules out every path
@@ -57,7 +59,12 @@ def inspect_package(package: Package, options: loading.EngineOptions, check: boo
         reason = f"its loop cannot be served: {error}" if isinstance(error, NotServable) else str(error)
         return report | {"path": "literal", "reason": reason, "descriptor": asdict(describe(package, None))}
 
-    report |= {"path": model.path, "reason": model.reason, "cells": _cells(rows, engine), **_engine(package, engine)}
+    report |= {
+        "path": model.path,
+        "reason": model.reason,
+        "cells": _cells(program.manifest, engine),
+        **_engine(package, engine),
+    }
     if check:
         windows = [group.window for group in model.groups if group.window]
         result = verify(decoder, model, min(VERIFIED_TOKENS + max(windows, default=0), LONGEST_VERIFIED))

@@ -120,6 +120,10 @@ def own_loop(package: Package, decoder: Decoder, model: Model, options: EngineOp
     return compile_rows(package.manifest, decoder, package.graph, model, options.run_sampler_graph)
 
 
+def builtin_loop(package: Package, decoder: Decoder, model: Model) -> RowProgram:
+    return compile_rows(builtin_manifest(package.manifest, decoder), decoder, package.graph, model)
+
+
 def generation_loop(package: Package, decoder: Decoder, model: Model, options: EngineOptions) -> RowProgram:
     """The package's own loop if it has one that can be served, else the built-in one."""
     if package.has_loop:
@@ -128,7 +132,7 @@ def generation_loop(package: Package, decoder: Decoder, model: Model, options: E
         except NotServable as reason:
             source = package.manifest.source
             log.warning("%s: using the built-in loop; accel.Workflow runs the package's own, but %s", source, reason)
-    return compile_rows(builtin_manifest(package.manifest, decoder), decoder, package.graph, model)
+    return builtin_loop(package, decoder, model)
 
 
 def build_engine(model: Model, program: RowProgram, options: EngineOptions) -> Engine:
