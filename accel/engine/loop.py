@@ -15,12 +15,13 @@ import accel_kernels as kernels
 from accel.decoder import Model
 from accel.decoder.forward import on_every_device
 from accel.engine.logits import adjust, log_probabilities, needs_extras, next_state
-from accel.engine.packing import choose_budget, pack, runs, share_budget
+from accel.engine.packing import choose_budget, pack, share_budget
 from accel.engine.scheduler import schedule, wants_admission
 from accel.engine.settings import Sizes
 from accel.engine.state import HEADER, Constraints, Counters, Log, Queue, Slots, State, empty_log
 from accel.workflow.served import RowProgram
 from accel_kernels.backend import on_cpu
+from accel_kernels.ragged import owner
 
 CPU_SAMPLED_ROWS = 4
 
@@ -101,7 +102,7 @@ class Loop:
             slots = state.slots._replace(cached=state.slots.cached + counts)
             sampled = (counts > 0) & (slots.cached == slots.known)
             place = jnp.cumsum(sampled)
-            picked = runs(place, sizes.slots)  # the sampled slots, moved to the front: only they get logits
+            picked = owner(place, jnp.arange(sizes.slots))  # the sampled slots, at the front: only they get logits
             last_rows = jnp.maximum(jnp.cumsum(counts)[picked] - 1, 0)
 
         def forward(rows: int, cache: Any) -> tuple[Any, jax.Array]:

@@ -8,13 +8,9 @@ import jax.numpy as jnp
 from accel.decoder import Packed
 from accel.engine.settings import Sizes
 from accel.engine.state import Slots, State
+from accel_kernels.ragged import owner
 
 FULL_ENOUGH = 0.85
-
-
-def runs(ends: jax.Array, length: int) -> jax.Array:
-    """For each index below `length`, which of the runs that end at `ends` holds it; the last one beyond them."""
-    return jnp.minimum((jnp.arange(length)[:, None] >= ends).sum(-1), len(ends) - 1)
 
 
 def _wanted(sizes: Sizes, slots: Slots) -> jax.Array:
@@ -43,7 +39,7 @@ def share_budget(sizes: Sizes, slots: Slots, rows: jax.Array) -> jax.Array:
 
 def pack(state: State, counts: jax.Array, rows: int) -> Packed:
     slots, ends, row = state.slots, jnp.cumsum(counts), jnp.arange(rows)
-    slot, live = runs(ends, rows), row < ends[-1]
+    slot, live = owner(ends, row), row < ends[-1]
     positions = jnp.where(live, row + (slots.cached + counts - ends)[slot], 0)
     tokens = jnp.where(live, slots.tokens[slot, positions], 0)
     return Packed(tokens, positions, counts, slots.cached, tuple(group.table for group in state.pages))
