@@ -16,6 +16,7 @@ from jax.custom_batching import sequential_vmap
 from accel.api.params import SamplingParams
 from accel.api.requests import RequestMaker
 from accel.decoder import Model, Packed
+from accel.decoder.paged import PagedModel
 from accel.engine import Engine
 from accel.engine.automata import Automata
 from accel.engine.request import encode
@@ -40,10 +41,13 @@ class Functional(NamedTuple):
 
 def functional(llm: LLM) -> Functional:
     """The model of `llm` as its weights and two pure functions. They have pools of their own, sized by their inputs."""
-    weights = llm._engine.weights
+    engine = llm._engine
+    if isinstance(engine.model, PagedModel) and (plain := engine.model.unpacked()) is not engine.model:
+        engine = Engine(plain, engine.program, engine.sizes)
+    weights = engine.weights
     # Layer numbers and the like describe the program. Left out, they do not stand in the way of a gradient.
     indices = {name: x for name, x in weights.items() if x.dtype == np.int32 and x.ndim <= 1}
-    pure = _Pure(llm._maker, indices)
+    pure = _Pure(replace(llm._maker, engine=engine), indices)
     return Functional({name: x for name, x in weights.items() if name not in indices}, pure.score, pure.generate)
 
 
@@ -145,6 +149,7 @@ def _generate(maker: RequestMaker, params: SamplingParams, weights: Weights, *ro
     budgets = tuple(sorted({top, *[size for size in sizes.budgets if slots <= size < top][:1]}))
     pages = tuple(slots * ceil_div(width, sizes.page_size) for _ in sizes.pages)
     sizes = replace(sizes, slots=slots, budgets=budgets, pages=pages, width=width, max_chunk=min(sizes.max_chunk, top))
+    sizes = replace(sizes, decode_budgets=tuple(size for size in sizes.decode_budgets if size < top))
     engine = Engine(maker.engine.model, maker.engine.program, sizes)
     queue = _queue(replace(maker, engine=engine, shares_prefixes=False), params, *rows)
 

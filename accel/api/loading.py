@@ -19,7 +19,7 @@ from accel.errors import PackageError, RequestError
 from accel.package import Decoder, Package, locate, open_package
 from accel.tracer import check_supported
 from accel.workflow.served import NotServable, RowProgram, builtin_manifest, compile_rows
-from accel_kernels.backend import Backend, on_cpu, resolve
+from accel_kernels.backend import Backend, on_cpu, resolve, why_not_faster
 
 log = logging.getLogger(__name__)
 
@@ -108,10 +108,10 @@ def plan(package: Package, decoder: Decoder, options: EngineOptions, dense: bool
         deterministic=options.deterministic,
         dense=dense,
     )
-    if on_cpu() and options.compute_type == np.float16:
+    if on_cpu() and model.backend != "native" and options.compute_type == np.float16:
         log.warning("float16 products are several times slower than float32 on a CPU; dtype='auto' avoids them")
-    if not on_cpu() and options.backend == "auto" and model.backend != "triton":
-        log.warning("Using the slower xla backend: the Triton kernels need an NVIDIA GPU of compute capability 8.0")
+    if options.backend == "auto" and (reason := why_not_faster()):
+        log.warning("Using the slower xla backend: %s", reason)
     return model
 
 

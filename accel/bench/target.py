@@ -12,6 +12,7 @@ import jax
 from accel.api import loading
 from accel.bench import offline
 from accel.engine import Engine
+from accel.engine.settings import SMALL_STEP
 from accel.errors import RequestError, UnsupportedError
 from accel.package import Package, find_decoder
 from accel_kernels import compile_for
@@ -33,7 +34,8 @@ def target_report(package: Package, options: loading.EngineOptions, target: str)
         decoder = find_decoder(package)
         model = loading.plan(package, decoder, sized, dense=False)
         engine = loading.build_engine(model, loading.generation_loop(package, decoder, model, sized), sized)
-        engine = Engine(model, engine.program, replace(engine.sizes, budgets=(batch,)))
+        decoding = (batch,) if batch > SMALL_STEP else ()
+        engine = Engine(model, engine.program, replace(engine.sizes, budgets=(batch,), decode_budgets=decoding))
         arguments = engine.arguments()
         compiled, listing = offline.compile_for_h100(engine.loop, arguments, donate_argnums=1)
     report = step_report(engine, arguments, compiled, listing)

@@ -20,7 +20,7 @@ SOURCE = {
     "revision": (str, "Branch, tag or commit of a hub id."),
 }
 ENGINE = {
-    "backend": (str, "auto, triton, interpret or xla."),
+    "backend": (str, "auto, triton, native, xla or interpret."),
     "dtype": (str, "auto, float32, float16 or bfloat16."),
     "max_model_len": (int, "The most tokens of prompt and output together."),
     "max_num_seqs": (int, "Requests that run at once."),

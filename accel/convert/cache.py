@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import logging
-import os
 import shutil
 from pathlib import Path
 
@@ -16,15 +15,9 @@ from accel.convert.sources import read_checkpoint
 from accel.convert.tokenizer import TEXT_FILES
 from accel.convert.weights import weight_files
 from accel.errors import PackageError
+from accel_kernels.native.build import cache_folder
 
 log = logging.getLogger(__name__)
-
-
-def cache_folder() -> Path:
-    """`$ACCEL_CACHE`, else `$XDG_CACHE_HOME/accel`, else `~/.cache/accel`. It may not exist yet."""
-    if folder := os.environ.get("ACCEL_CACHE"):
-        return Path(folder).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "accel"
 
 
 def cached_conversion(checkpoint_folder: str | Path) -> Path:

@@ -85,12 +85,12 @@ class DenseModel:
         logits = jnp.asarray(outputs[decoder.logits], jnp.float32)
         return logits.reshape(-1, logits.shape[-1])[-1], updated
 
-    def trunk(self, weights: Any, cache: Any, packed: Packed) -> tuple[Any, Any]:
+    def trunk(self, weights: Any, cache: Any, packed: Packed, decoding: bool = False) -> tuple[Any, Any]:
         live, ends = packed.counts > 0, jnp.cumsum(packed.counts)
         tokens = packed.tokens[jnp.maximum(ends - 1, 0)]
         logits, updated = jax.vmap(self._one_token, (None, 0, 0, 0))(weights, cache, tokens, packed.cached * live)
         cache = jax.tree.map(lambda new, old: jax.vmap(jnp.where)(live, new, old), updated, cache)
         return logits[jnp.searchsorted(ends, jnp.arange(len(packed.tokens)), side="right")], cache
 
-    def head(self, weights: Any, hidden: Any) -> jax.Array:
+    def head(self, weights: Any, hidden: Any, live_rows: jax.Array | None = None) -> jax.Array:
         return hidden

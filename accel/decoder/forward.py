@@ -20,15 +20,17 @@ import accel_kernels as kernels
 from accel.decoder.attention_call import DOMAIN, AttentionSpec, Operands, is_attention
 from accel.decoder.fuse import is_linear
 from accel.decoder.layers import Repeat, is_repeat
+from accel.decoder.packed import is_packed
 from accel.decoder.shard import AXIS
 from accel.decoder.values import apply_to_reads
 from accel.package.graph import Node
+from accel_kernels import panels
 from accel_kernels.backend import Backend, on_cpu
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The weight of layer `index`. Its reader runs under a switch, because indexing a stack would copy the weight."""
+    """The weight of layer `index`. Indexing a stack would copy it, so a switch or the kernel itself picks it."""
 
     index: jax.Array
     options: tuple[jax.Array, ...]
@@ -48,6 +50,7 @@ class Pass:
     batches: Sequence[kernels.RaggedBatch] = ()
     logits: str = ""  # the one product whose float32 sums are not rounded to the graph's type
     embeddings: jax.Array | None = None
+    live_rows: jax.Array | None = None  # the rest are padding, which a kernel may skip
 
 
 def run_nodes(state: Pass, nodes: Iterable[Node]) -> None:
@@ -57,7 +60,7 @@ def run_nodes(state: Pass, nodes: Iterable[Node]) -> None:
         else:
             with jax.named_scope(node.name or node.op):
                 outputs = _with_layer_weights(state, node, [state.values[name] for name in node.reads])
-        if is_linear(node):  # cut outside any switch over the layers, so that the cut is compiled once
+        if is_linear(node) and len(node.outputs) > 1:  # cut outside any switch over the layers, so that the cut is compiled once
             outputs = jnp.split(outputs[0], np.cumsum(node.attributes["widths"])[:-1].tolist(), axis=-1)
         state.values.update(zip(node.outputs, outputs, strict=True))
         if node.op == "Position" or not state.mapped.isdisjoint(node.reads):
@@ -65,12 +68,14 @@ def run_nodes(state: Pass, nodes: Iterable[Node]) -> None:
 
 
 def _with_layer_weights(state: Pass, node: Node, reads: list[Any]) -> list[Any]:
-    choices = [read for read in reads if isinstance(read, Choice)]
+    left_to_kernel = node.inputs[1] if is_linear(node) and is_packed(node) else None
+    switched = {name: x for name, x in zip(node.reads, reads, strict=True) if isinstance(x, Choice) and name != left_to_kernel}
+    choices = list(switched.values())
     if not choices:
         return _run_node(state, node, reads)
 
     def branch(layer: int) -> list[Any]:
-        return _run_node(state, node, [x.options[layer] if isinstance(x, Choice) else x for x in reads])
+        return _run_node(state, node, [switched[name].options[layer] if name in switched else x for name, x in zip(node.reads, reads, strict=True)])
 
     return lax.switch(choices[0].index, [partial(branch, layer) for layer in range(len(choices[0].options))])
 
@@ -82,14 +87,13 @@ def _run_node(state: Pass, node: Node, reads: list[Any]) -> list[Any]:
     if is_attention(node):
         return [_attention(state, node, Operands(*inputs))]
     if is_linear(node):
-        return [_linear(inputs[0], inputs[1], inputs[2], exact=state.logits in node.outputs)]
+        return [_linear(state, node, *inputs)]
     if node.domain == DOMAIN and node.op == "Embed":
-        ids, table = inputs
-        rows = jnp.take(table, ids, attributes["axis"], mode="wrap")
-        rows = (jnp.moveaxis(rows, 0, -1) if attributes["axis"] else rows).astype(attributes["dtype"])
-        if state.embeddings is not None and attributes["of_tokens"]:
-            rows = jnp.where(ids[..., None] < 0, state.embeddings.reshape(rows.shape).astype(rows.dtype), rows)
-        return [rows]
+        return [_embed(state, node, *inputs)]
+    if node.domain == DOMAIN and node.op == "AddNorm":
+        return list(kernels.add_rms_norm(*inputs, eps=attributes["epsilon"], backend=state.backend))
+    if node.domain == DOMAIN and node.op == "Gate":
+        return [kernels.gated_activation(*inputs, activation=attributes["activation"], backend=state.backend)]
     if node.domain == DOMAIN and node.op == "Position":
         positions = (state.positions + attributes["offset"]).reshape(-1, *attributes["shape"])
         return [positions.astype(jax.dtypes.canonicalize_dtype(attributes["dtype"]))]
@@ -106,14 +110,35 @@ def _run_node(state: Pass, node: Node, reads: list[Any]) -> list[Any]:
     return jax.vmap(one_token)(*(scope[name] for name in mapped))
 
 
-def _linear(x: jax.Array, matrix: jax.Array, bias: jax.Array | None, exact: bool) -> jax.Array:
-    # A GPU sums 16-bit products in float32 whatever type it returns. XLA:CPU is fast only when asked for float32.
-    result = jnp.float32 if exact or on_cpu() else matrix.dtype
-    precision = lax.Precision.HIGHEST if matrix.dtype == jnp.float32 else None
-    rows = x.reshape(-1, x.shape[-1]).astype(matrix.dtype)
-    y = jnp.dot(rows, matrix, precision=precision, preferred_element_type=result)
+def _linear(state: Pass, node: Node, x: jax.Array, matrix: Any, bias: jax.Array | None) -> jax.Array:
+    rows, exact = x.reshape(-1, x.shape[-1]), state.logits in node.outputs
+    if is_packed(node):
+        index, options = (matrix.index, matrix.options) if isinstance(matrix, Choice) else (0, (matrix,))
+        bits, block_size = node.attributes.get("codes", (0, 0))
+        per_token = state.live_rows is not None and node.inputs[0] in state.mapped
+        live = state.live_rows * (len(rows) // len(x)) if per_token else None  # type: ignore[operator]
+        width = node.attributes["packed"][1]
+        y = panels.matmul(rows, options, width, index=index, live_rows=live, bits=bits, block_size=block_size)
+    else:
+        # A GPU sums 16-bit products in float32 whatever type it returns. XLA:CPU is fast only when asked for float32.
+        result = jnp.float32 if exact or on_cpu() else matrix.dtype
+        precision = lax.Precision.HIGHEST if matrix.dtype == jnp.float32 else None
+        y = jnp.dot(rows.astype(matrix.dtype), matrix, precision=precision, preferred_element_type=result)
     y = (y if bias is None else y + bias).astype(jnp.float32 if exact else x.dtype)
     return y.reshape(*x.shape[:-1], -1)
+
+
+def _embed(state: Pass, node: Node, ids: jax.Array, table: jax.Array) -> jax.Array:
+    if is_packed(node):
+        shape = node.attributes["packed"]
+        rows = panels.columns(table, shape, jnp.where(ids < 0, ids + shape[1], ids))
+    else:
+        rows = jnp.take(table, ids, node.attributes["axis"], mode="wrap")
+        rows = jnp.moveaxis(rows, 0, -1) if node.attributes["axis"] else rows
+    rows = rows.astype(node.attributes["dtype"])
+    if state.embeddings is not None and node.attributes["of_tokens"]:
+        rows = jnp.where(ids[..., None] < 0, state.embeddings.reshape(rows.shape).astype(rows.dtype), rows)
+    return rows
 
 
 def _is_plain_quantised(state: Pass, node: Node) -> bool:

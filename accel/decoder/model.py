@@ -71,8 +71,11 @@ class Model(Protocol):
 
     def make_cache(self, pages: Sequence[int], page_size: int, slots: int) -> Any: ...
 
-    def trunk(self, weights: Any, cache: Any, packed: Packed) -> tuple[Any, Any]:
-        """Runs all that touches the cache. -> a pytree of (rows, ...) arrays for `head`, and the new cache."""
+    def trunk(self, weights: Any, cache: Any, packed: Packed, decoding: bool = False) -> tuple[Any, Any]:
+        """Runs all that touches the cache. -> a pytree of (rows, ...) arrays for `head`, and the new cache.
 
-    def head(self, weights: Any, hidden: Any) -> jax.Array:
-        """(rows, vocabulary) float32 logits for any selection of the trunk's rows."""
+        `decoding` promises that no slot has more than one token.
+        """
+
+    def head(self, weights: Any, hidden: Any, live_rows: jax.Array | None = None) -> jax.Array:
+        """(rows, vocabulary) float32 logits for any selection of the trunk's rows. Past `live_rows`, any numbers."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,22 +15,26 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import accel_kernels as kernels
-from accel.decoder import fuse, shard
+from accel.decoder import fuse, pointwise, shard
 from accel.decoder.attention_call import DOMAIN, Operands, is_attention
 from accel.decoder.forward import Pass, run_nodes
 from accel.decoder.layers import is_repeat, roll_layers
 from accel.decoder.model import CacheGroup, Packed
+from accel.decoder.packed import is_packed, pack_matrices, with_exact_types
 from accel.decoder.program import FLOAT, HALVES, Program, Weight, from_tape, narrowed, widened
 from accel.decoder.tape import Tape
 from accel.decoder.values import NotPageable
 from accel.package import Decoder
 from accel.package.graph import Node
-from accel_kernels.backend import Backend, on_cpu
+from accel.package.tensors import page_releaser
+from accel_kernels.backend import TRITON, Backend, on_cpu
 
 
 @dataclass(frozen=True)
 class PagedModel:
     program: Program
+    source: Program  # before it was laid out for a CPU
+    release: Callable[[], None]  # gives back the memory of the mapped files' pages that have been read
     groups: tuple[CacheGroup, ...]
     partition: dict[str, PartitionSpec]
     backend: Backend
@@ -50,6 +54,10 @@ class PagedModel:
         shapes = (self.program.shapes.get(name) for node in self._stages[0] for name in node.outputs)
         return max(math.prod(value.shape) for value in jax.tree.leaves(list(shapes)) if value.from_tokens)
 
+    def unpacked(self) -> PagedModel:
+        """The same model over plain matrices, which can be differentiated and whose types do not follow their values."""
+        return replace(self, program=roll_layers(self.source)) if _packs(self.backend, self.mesh) else self
+
     def _sharding(self, spec: PartitionSpec | None) -> NamedSharding | None:
         return None if self.mesh is None else NamedSharding(self.mesh, spec or PartitionSpec())
 
@@ -66,7 +74,9 @@ class PagedModel:
         """
 
         def load(name: str, weight: Weight) -> jax.Array:
-            return jax.device_put(weight.load(), self._sharding(self.partition.get(name))).block_until_ready()
+            array = jax.device_put(weight.load(), self._sharding(self.partition.get(name))).block_until_ready()
+            self.release()
+            return array
 
         return {k: loaded[k] if loaded and k in loaded else load(k, w) for k, w in self.program.weights.items()}
 
@@ -93,14 +103,13 @@ class PagedModel:
             values, set(rows), positions, self.backend, self.mesh, self.deterministic, logits=self.program.logits
         )
 
-    def trunk(self, weights: Any, cache: Any, packed: Packed) -> tuple[Any, Any]:
+    def trunk(self, weights: Any, cache: Any, packed: Packed, decoding: bool = False) -> tuple[Any, Any]:
         trunk, head = self._stages
         state = self._start(weights, {self.program.tokens: packed.tokens.reshape(-1, 1, 1)}, packed.positions)
-        state.pools, state.embeddings = list(cache), packed.embeddings
+        state.pools, state.embeddings, state.live_rows = list(cache), packed.embeddings, packed.counts.sum()
+        sizes: dict[str, Any] = {"num_tokens": len(packed.tokens), "max_query_len": 1 if decoding else None}
         state.batches = [
-            kernels.ragged_batch(
-                table, packed.counts, packed.cached, num_tokens=len(packed.tokens), page_size=pool.k.shape[3]
-            )
+            kernels.ragged_batch(table, packed.counts, packed.cached, page_size=pool.page_size, **sizes)
             for table, pool in zip(packed.tables, cache, strict=True)
         ]
         run_nodes(state, trunk)
@@ -108,8 +117,8 @@ class PagedModel:
         hidden = {name: state.values[name] for name in sorted(needed & state.mapped)}
         return (hidden, packed.positions), tuple(state.pools)
 
-    def _finish(self, weights: Any, hidden: Any) -> dict[str, Any]:
-        (trunk, head), state = self._stages, self._start(weights, *hidden)
+    def _finish(self, weights: Any, hidden: Any, live_rows: jax.Array | None = None) -> dict[str, Any]:
+        (trunk, head), state = self._stages, replace(self._start(weights, *hidden), live_rows=live_rows)
         unmapped = set(self.program.constants | weights)
         for node in trunk:  # values that are the same for every token, such as a dequantised table
             if node.op != "Position" and unmapped.issuperset(node.reads):
@@ -118,14 +127,14 @@ class PagedModel:
         run_nodes(state, head)
         return state.values
 
-    def head(self, weights: Any, hidden: Any) -> jax.Array:
-        logits = self._finish(weights, hidden)[self.program.logits]
+    def head(self, weights: Any, hidden: Any, live_rows: jax.Array | None = None) -> jax.Array:
+        logits = self._finish(weights, hidden, live_rows)[self.program.logits]
         return logits.reshape(len(logits), -1)[:, : self.vocab_size].astype(jnp.float32)
 
     def head_product(self, weights: Any, hidden: Any) -> tuple[jax.Array, jax.Array, jax.Array | None] | None:
         """(x, matrix, bias) where the logits are just `x @ matrix + bias`, so that a caller can take them in tiles."""
         node = self.program.producers()[self.program.logits]
-        if not fuse.is_linear(node) or node.attributes["widths"] != (self.vocab_size,):
+        if not fuse.is_linear(node) or is_packed(node) or node.attributes["widths"] != (self.vocab_size,):
             return None
         values = self._finish(weights, hidden)
         x, matrix, bias = node.inputs
@@ -141,16 +150,22 @@ def build_paged(
     decoder: Decoder, tape: Tape, backend: Backend, dtype: np.dtype | None, mesh: Mesh | None, deterministic: bool
 ) -> PagedModel:
     """`dtype` None is float32 on a CPU, which has no fast 16-bit path for every shape, and the stored type on a GPU."""
-    program = fuse.find_matrices(from_tape(tape))
+    program, release = fuse.find_matrices(from_tape(tape)), page_releaser(tape.constants.values())
     calls = list(filter(is_attention, program.nodes))
     native = program.shapes[calls[0].outputs[0]].dtype
     if dtype is None:
         dtype = FLOAT if on_cpu() else _stored_type(program, native)
     if dtype != native:
         program = widened(program)
+    if _packs(backend, mesh) and dtype == FLOAT:
+        program = with_exact_types(program, release)
     program = fuse.fuse_attention_inputs(program)
     if mesh is None:
         program = fuse.pack_attention_inputs(fuse.merge_linears(program))
+        if backend in ("native", *TRITON):  # on a GPU, XLA makes two launches of a norm
+            program = pointwise.fuse_norms(program)
+        if backend == "native":
+            program = pointwise.fuse_gates(program)
     else:
         program = shard.separate_linears(program)
     if dtype in HALVES:
@@ -159,12 +174,19 @@ def build_paged(
     program, groups = _assign_pools(program, decoder, dtype)
     vocab_size = _vocab_size(program)
     partition = {} if mesh is None else shard.partition(program, mesh.size)
+    source = program
     if on_cpu() and mesh is None:
-        program = roll_layers(program)
+        program = roll_layers(pack_matrices(program) if _packs(backend, mesh) else program)
     reusable = all(port.prefix_reusable for port in decoder.caches)
     reason = f"all {len(calls)} attention calls are causal or windowed, and tokens meet nowhere else"
     limits = vocab_size, tape.limit, tape.limit_reason
-    return PagedModel(program, groups, partition, backend, dtype, mesh, deterministic, *limits, reusable, reason)
+    settings = backend, dtype, mesh, deterministic
+    return PagedModel(program, source, release, groups, partition, *settings, *limits, reusable, reason)
+
+
+def _packs(backend: Backend, mesh: Mesh | None) -> bool:
+    """Over several devices the products are left to XLA, which partitions them."""
+    return backend == "native" and mesh is None
 
 
 def _stored_type(program: Program, native: np.dtype) -> np.dtype:

@@ -21,13 +21,20 @@ def _wanted(sizes: Sizes, slots: Slots) -> jax.Array:
 
 def choose_budget(sizes: Sizes, slots: Slots, choices: tuple[int, ...]) -> jax.Array:
     """The smallest that holds every pending token, or the one below if that would be mostly empty; 0 if idle."""
-    budgets, wanted = jnp.array(choices), _wanted(sizes, slots)
+    wanted = _wanted(sizes, slots)
     total, decoding = wanted.sum(), (wanted == 1).sum()
-    index = jnp.minimum((budgets < total).sum(), len(budgets) - 1)
-    below = budgets[index - 1]
-    # Stepping down must leave prompts a fair share, and not cut one into many small steps.
-    down = (index > 0) & (total < FULL_ENOUGH * budgets[index]) & (below >= 2 * decoding) & (4 * below >= total)
-    return jnp.where(total > 0, budgets[index - down], 0)
+
+    def among(budgets: jax.Array) -> jax.Array:
+        index = jnp.minimum((budgets < total).sum(), len(budgets) - 1)
+        below = budgets[index - 1]
+        # Stepping down must leave prompts a fair share, and not cut one into many small steps.
+        down = (index > 0) & (total < FULL_ENOUGH * budgets[index]) & (below >= 2 * decoding) & (4 * below >= total)
+        return budgets[index - down]
+
+    rows, for_prompts = among(jnp.array(choices)), [size for size in choices if size not in sizes.decode_budgets]
+    if 0 < len(for_prompts) < len(choices):
+        rows = jnp.where(total > decoding, among(jnp.array(for_prompts)), rows)
+    return jnp.where(total > 0, rows, 0)
 
 
 def share_budget(sizes: Sizes, slots: Slots, rows: jax.Array) -> jax.Array:

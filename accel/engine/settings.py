@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 
@@ -15,6 +15,7 @@ MAX_LOGPROBS = 20
 MAX_LOGIT_BIAS = 300
 KEY_WORDS = 4  # a page of a prompt is known by 128 bits of a hash chained over all pages up to it
 CPU_POOL_BYTES = 1 << 30
+SMALL_STEP = 64  # rows; up to here a GPU treats every token as a decode token anyway
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Sizes:
     width: int  # the most tokens that one request can ever hold
     max_chunk: int
     steps: int = 48  # of one device call, at most; returns keep progress and Ctrl-C live
+    decode_budgets: tuple[int, ...] = ()  # those that take no prompt chunk, and so launch no prefill kernel
 
     @property
     def columns(self) -> int:
@@ -86,7 +88,8 @@ def choose_sizes(
         for n, window in zip(counts, windows, strict=True)
         if n < sizes.pages_needed(window, model.max_len)
     ]
-    return Sizes(slots, budgets, page_size, counts, windows, min([model.max_len, *limits]), chunk)
+    decoding = () if cpu else tuple(rows for rows in budgets[:-1] if SMALL_STEP < rows <= slots)
+    return replace(sizes, pages=counts, width=min([model.max_len, *limits]), decode_budgets=decoding)
 
 
 def _budgets(slots: int, max_tokens: int, cpu: bool, one_row: bool) -> tuple[int, ...]:

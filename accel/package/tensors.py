@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import mmap
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,22 @@ def external_location(tensor: TensorProto) -> str | None:
     if tensor.data_location != TensorProto.EXTERNAL:
         return None
     return next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+
+
+def page_releaser(arrays: Iterable[object]) -> Callable[[], None]:
+    """A function that takes the files behind `arrays` out of the process's memory. They are read again on demand."""
+    files = set()
+    for owner in arrays:
+        while isinstance(owner, np.ndarray | memoryview):
+            owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+        if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            files.add(owner)
+
+    def release() -> None:
+        for file in files:
+            file.madvise(mmap.MADV_DONTNEED)
+
+    return release
 
 
 class TensorReader:

@@ -9,7 +9,10 @@ from typing import Any, Literal, get_args
 
 import jax
 
-Backend = Literal["auto", "triton", "interpret", "xla", "reference"]
+from accel_kernels import native
+
+Backend = Literal["auto", "triton", "interpret", "native", "xla", "reference"]
+TRITON = "triton", "interpret"  # the backends that run the Triton source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,19 +80,35 @@ def on_cpu() -> bool:
     return _chosen.value is None and _default_device().platform == "cpu"
 
 
+def _runs_triton() -> bool:
+    return (device := gpu()) is not None and device.arch >= 80
+
+
+def why_not_faster() -> str | None:
+    """Why `auto` is the slower `xla` here; None if it is not."""
+    if on_cpu():
+        return (reason := native.unavailable()) and f"the C++ kernels could not be built: {reason}"
+    return None if _runs_triton() else "the Triton kernels need an NVIDIA GPU of compute capability 8.0 or later"
+
+
 def resolve(backend: Backend) -> Backend:
-    """Checks `backend` and settles `auto`: `triton` on an NVIDIA GPU (Ampere or later), else `xla`."""
+    """Checks `backend` and settles `auto`: `triton` on an NVIDIA GPU (Ampere or later), `native` on a CPU.
+
+    Elsewhere, and on a CPU whose kernels cannot be built, it is `xla`; `why_not_faster` has the reason.
+    """
     if backend not in get_args(Backend):
         raise ValueError(f"backend must be one of {', '.join(get_args(Backend))}; got {backend!r}")
     if backend in ("xla", "reference"):
         return backend
-    device = gpu()
-    supported = device is not None and device.arch >= 80
     if backend == "auto":
-        if not supported:
+        if why_not_faster():
             return "xla"
-        backend = "triton"
-    if backend == "triton" and not supported:
+        backend = "native" if on_cpu() else "triton"
+    if backend == "native":
+        if reason := native.unavailable() if on_cpu() else "they run on a CPU, and that is not JAX's default device":
+            raise ValueError(f"backend='native' needs the C++ kernels: {reason}")
+        return backend
+    if backend == "triton" and not _runs_triton():
         raise ValueError(
             "backend='triton' needs an NVIDIA GPU of compute capability 8.0 or later, and JAX's default device is "
             f"{_default_device().device_kind}; use 'xla', or 'interpret' to run the same kernels on a CPU"

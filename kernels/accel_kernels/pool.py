@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from accel_kernels.arguments import FLOATS, check_array, check_count
-from accel_kernels.backend import Backend, on_cpu, resolve
+from accel_kernels.backend import TRITON, Backend, on_cpu, resolve
 
 MAX_HEAD_DIM = 512
 QUANTISED = {"int8": (-128.0, 127.0), "float8_e4m3fn": (-448.0, 448.0)}  # the range that values are clamped to
@@ -65,7 +65,7 @@ def make_pool(
     name = jnp.dtype(dtype).name
     if name not in (*FLOATS, *QUANTISED):
         raise TypeError(f"dtype must be one of {', '.join((*FLOATS, *QUANTISED))}; got {name}")
-    storage = _BITS.get(name, name) if resolve(backend) in ("xla", "reference") and on_cpu() else name
+    storage = _BITS.get(name, name) if resolve(backend) not in TRITON and on_cpu() else name
 
     def half(size_name: str, size: int, scale_name: str, scale: Any) -> tuple[jax.Array, jax.Array | None]:
         if check_count(size_name, size) > MAX_HEAD_DIM:

@@ -35,7 +35,7 @@ class RaggedBatch:
     lengths: jax.Array  # (S,) keys after this step; 0 for an idle or disabled sequence
     pages: jax.Array  # (T,) the page that a token is appended to; -1 where not live
     tokens: jax.Array  # a work list with one item for each row
-    singles: jax.Array  # a work list of the sequences that have one row, longest first
+    singles: jax.Array  # a work list of the sequences that have one row, longest first; in pure decoding, of all rows
     spans: jax.Array  # a work list of all other rows, cut every SPAN tokens, last first
     page_size: int = dataclasses.field(metadata={"static": True})
     max_query_len: int = dataclasses.field(metadata={"static": True})
@@ -127,6 +127,13 @@ def owner(ends: jax.Array, index: jax.Array) -> jax.Array:
     return (index[..., None] >= ends[:-1]).sum(-1, dtype=jnp.int32)
 
 
+def _falling(key: jax.Array, count: int) -> jax.Array:
+    """The indices of the `count` largest keys, in order, without a sort."""
+    index = iota(len(key))
+    rank = ((key > key[:, None]) | ((key == key[:, None]) & (index < index[:, None]))).sum(1, dtype=jnp.int32)
+    return jnp.where(rank == iota(count)[:, None], index, 0).sum(1, dtype=jnp.int32)
+
+
 @functools.partial(jax.jit, static_argnums=(4, 5, 6))
 def _build(
     table: Any, query: Any, cached: Any, enabled: Any, num_tokens: int, page_size: int, longest: int
@@ -158,10 +165,11 @@ def _build(
     sequence, positions, live = tokens[:, SEQUENCE], tokens[:, POSITION], tokens[:, LENGTH] > 0
 
     # A GPU starts programs in order, so the longest go first and the short ones fill the tail.
-    index, key = iota(sequences + 1), jnp.where(counts == 1, lengths, -1)
-    rank = ((key > key[:, None]) | ((key == key[:, None]) & (index < index[:, None]))).sum(1, dtype=jnp.int32)
-    who = jnp.where(rank == iota(min(sequences + 1, num_tokens))[:, None], index, 0).sum(1, dtype=jnp.int32)
-    singles = work_list(who, 0, 1, (counts == 1).sum(dtype=jnp.int32))
+    if longest == 1:
+        singles = tokens[_falling(tokens[:, LENGTH], num_tokens)]
+    else:
+        who = _falling(jnp.where(counts == 1, lengths, -1), min(sequences + 1, num_tokens))
+        singles = work_list(who, 0, 1, (counts == 1).sum(dtype=jnp.int32))
 
     pieces = jnp.where(counts > 1, (counts + SPAN - 1) // SPAN, 0)
     piece_ends = running_total(pieces)

@@ -15,8 +15,12 @@ GARBAGE = np.array([-1, 2**31 - 1, -(2**31), 10**6], np.int32)
 TOLERANCE = {"float32": 5e-6, "float16": 2**-9, "bfloat16": 2**-6}
 
 _needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")]
-_needs_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the interpreter works on CPU buffers")
-KERNELS = ["xla", pytest.param("interpret", marks=_needs_cpu), pytest.param("triton", marks=_needs_gpu)]
+_needs_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="works on CPU buffers")
+KERNELS = [
+    "xla",
+    *(pytest.param(name, marks=_needs_cpu) for name in ("native", "interpret")),
+    pytest.param("triton", marks=_needs_gpu),
+]
 every_backend = pytest.mark.parametrize("backend", ["reference", *KERNELS])
 
 

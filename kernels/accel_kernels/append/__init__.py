@@ -5,10 +5,10 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from accel_kernels.append import reference, xla
+from accel_kernels.append import native, reference, xla
 from accel_kernels.append.options import Rotation
 from accel_kernels.arguments import FLOATS, INTEGERS, check_array, check_count, check_layer, check_positive
-from accel_kernels.backend import Backend, resolve
+from accel_kernels.backend import TRITON, Backend, resolve
 from accel_kernels.pool import KVPool
 from accel_kernels.ragged import RaggedBatch, check_batch
 
@@ -104,10 +104,12 @@ def _run(
     backend: Backend,
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     with jax.named_scope("rope_append"):
-        if backend in ("triton", "interpret"):
+        if backend in TRITON:
             from accel_kernels.append import kernel
 
             return kernel.run(pool, batch, (q, k, v), layer, rotation, num_heads, backend)
+        if backend == "native":
+            return native.run(pool, batch, (q, k, v), layer, rotation, num_heads)
 
         implementation = xla if backend == "xla" else reference
         if q.ndim == 2:

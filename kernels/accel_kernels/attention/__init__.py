@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from accel_kernels.arguments import FLOATS, check_array, check_count, check_layer, check_positive
-from accel_kernels.attention import reference, xla
+from accel_kernels.attention import native, reference, xla
 from accel_kernels.attention.options import Options
-from accel_kernels.backend import Backend, resolve
+from accel_kernels.backend import TRITON, Backend, resolve
 from accel_kernels.pool import KVPool
 from accel_kernels.ragged import RaggedBatch, check_batch
 
@@ -89,11 +89,11 @@ def paged_attention(
 @functools.partial(jax.jit, static_argnames="backend")
 def _run(q: jax.Array, pool: KVPool, batch: RaggedBatch, layer: jax.Array, options: Options, backend: Backend) -> Any:
     with jax.named_scope("paged_attention"):
-        if backend in ("triton", "interpret"):
+        if backend in TRITON:
             from accel_kernels.attention import plan
 
             out, lse = plan.attend(q, pool, batch, layer, options, backend)
         else:
-            implementation = xla if backend == "xla" else reference
+            implementation = {"native": native, "xla": xla, "reference": reference}[backend]
             out, lse = implementation.attend(q, pool, batch, jnp.clip(layer, 0, len(pool.k) - 1), options)
         return (out, lse) if options.return_lse else out

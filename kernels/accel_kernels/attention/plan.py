@@ -1,7 +1,7 @@
 """Which launches make up one call of `paged_attention`. Only static sizes decide; lengths stay on the device.
 
 1. Prefill: tall tiles over `batch.spans`. Left out when the batch is small or promises pure decoding.
-2. Decode: short tiles over `batch.singles`, or over every token when there is no prefill launch.
+2. Decode: short tiles over `batch.singles`, or over every token when the batch is small.
 3. Merge: only if the decode launch is too small to fill the GPU, and so may split its keys.
 """
 
@@ -42,10 +42,11 @@ def attend(
         results.update(zip(results, written, strict=False))
         return written[len(results) :]
 
-    work = batch.tokens
+    large = tokens > decode["max_tokens"]
+    work = batch.singles if large else batch.tokens
     sizes: dict[str, Any]
-    if batch.max_query_len > 1 and tokens > decode["max_tokens"]:
-        work, rows = batch.singles, prefill["block_rows"]
+    if batch.max_query_len > 1 and large:
+        rows = prefill["block_rows"]
         # A program for each task of one long prompt, and a wave more for the ragged ends of many.
         programs = triton.cdiv(tokens, SPAN) * triton.cdiv(SPAN * group, rows) * kv_heads + multiprocessors
         sizes = {"SPAN": SPAN, "BLOCK_ROWS": rows, "BLOCK_KEYS": prefill["block_keys"]}

@@ -5,7 +5,7 @@ import functools
 import jax
 
 from accel_kernels.arguments import FLOATS, check_array, check_positive
-from accel_kernels.backend import Backend, resolve
+from accel_kernels.backend import TRITON, Backend, resolve
 from accel_kernels.logprobs import reference, xla
 from accel_kernels.logprobs.reference import Head, TokenLogprobs
 from accel_kernels.rows import over_rows
@@ -42,8 +42,8 @@ def token_logprobs(
     softcap = None if softcap is None else check_positive("softcap", softcap)
 
     head = Head(weight, bias, vocabulary_axis, softcap)
-    if backend in ("xla", "reference"):
-        return (xla if backend == "xla" else reference).token_logprobs(hidden, tokens, head)
+    if backend not in TRITON:
+        return (reference if backend == "reference" else xla).token_logprobs(hidden, tokens, head)
     from accel_kernels.logprobs import kernel
 
     return over_rows(functools.partial(kernel.token_logprobs, backend=backend), [hidden, tokens], [head])

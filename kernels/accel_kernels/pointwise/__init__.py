@@ -1,13 +1,13 @@
 """The norm and the activation between a layer's matrix products."""
 
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 
 from accel_kernels.arguments import FLOATS, check_array, check_positive
 from accel_kernels.backend import Backend, resolve
-from accel_kernels.pointwise import reference
+from accel_kernels.pointwise import native, reference
 from accel_kernels.rows import check_any_rank, over_rows
 
 
@@ -25,10 +25,8 @@ def add_rms_norm(
     eps = check_positive("eps", eps, or_zero=True)
     if backend in ("xla", "reference"):
         return reference.add_rms_norm(x, residual, weight, eps)
-    from accel_kernels.pointwise import kernel
-
     rows = [array.reshape(-1, x.shape[-1]) for array in (x, residual)]
-    normed, total = over_rows(functools.partial(kernel.add_rms_norm, eps=eps, backend=backend), rows, [weight])
+    normed, total = over_rows(_kernel("add_rms_norm", backend, eps=eps), rows, [weight])
     return normed.reshape(x.shape), total.reshape(x.shape)
 
 
@@ -41,7 +39,7 @@ def gated_activation(
 ) -> jax.Array:
     """`activation(gate) * up` for two arrays [..., F], computed in float32 and rounded to their type.
 
-    Without `up`, `gate` is [..., 2F] and holds both, the gate first. `auto` means `xla` on a GPU too: XLA makes one
+    Without `up`, `gate` is [..., 2F] and holds both, the gate first. `auto` means `xla` everywhere: XLA makes one
     launch of this as well, and may fuse it with its neighbours.
     """
     backend = resolve("xla" if backend == "auto" else backend)
@@ -54,8 +52,14 @@ def gated_activation(
         raise ValueError(f"activation must be one of {', '.join(reference.ACTIVATIONS)}; got {activation!r}")
     if backend in ("xla", "reference"):
         return reference.gated_activation(gate, up, activation)
+    rows = [None if array is None else array.reshape(-1, gate.shape[-1]) for array in (gate, up)]
+    gated = over_rows(_kernel("gated_activation", backend, activation=activation), rows)
+    return gated.reshape(*gate.shape[:-1], -1)
+
+
+def _kernel(name: str, backend: Backend, **settings: Any) -> Any:
+    if backend == "native":
+        return functools.partial(getattr(native, name), **settings)
     from accel_kernels.pointwise import kernel
 
-    rows = [None if array is None else array.reshape(-1, gate.shape[-1]) for array in (gate, up)]
-    gated = over_rows(functools.partial(kernel.gated_activation, activation=activation, backend=backend), rows)
-    return gated.reshape(*gate.shape[:-1], -1)
+    return functools.partial(getattr(kernel, name), backend=backend, **settings)

@@ -5,7 +5,7 @@ import functools
 import jax
 
 from accel_kernels.arguments import FLOATS, check_array
-from accel_kernels.backend import Backend, resolve
+from accel_kernels.backend import TRITON, Backend, resolve
 from accel_kernels.quantized import layout, reference, xla
 from accel_kernels.rows import check_any_rank, over_rows
 
@@ -42,8 +42,8 @@ def matmul_nbits(
         check_array("bias", bias, codes.shape[:1], FLOATS)
 
     rows = x.reshape(-1, x.shape[-1])
-    if backend in ("xla", "reference"):
-        product = (xla if backend == "xla" else reference).matmul(rows, weight, bias)
+    if backend not in TRITON:
+        product = (reference if backend == "reference" else xla).matmul(rows, weight, bias)
     else:
         from accel_kernels.quantized import kernel
 

@@ -5,7 +5,7 @@ import functools
 import jax
 
 from accel_kernels.arguments import FLOATS, check_array
-from accel_kernels.backend import Backend, on_cpu, resolve
+from accel_kernels.backend import TRITON, Backend, on_cpu, resolve
 from accel_kernels.rows import over_rows
 from accel_kernels.sampling import reference, xla
 
@@ -49,9 +49,9 @@ def sample(
     check_array("counter", counter, (rows, 2), ("uint32",))
 
     arguments = logits, reference.Controls(temperature, top_k, top_p, min_p, seed, counter)
-    if backend == "xla" and on_cpu():
+    if backend in ("native", "xla") and on_cpu():
         return over_rows(xla.sample, arguments)
-    if backend in ("xla", "reference"):  # off the CPU each turn of an XLA search would wait for the host
+    if backend not in TRITON:  # off the CPU each turn of an XLA search would wait for the host
         return reference.sample(*arguments)
     from accel_kernels.sampling import kernel
 

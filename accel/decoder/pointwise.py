@@ -1,0 +1,73 @@
+"""Finds the norms and gated activations between a layer's products, for backends that have a kernel for each."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from accel.decoder.attention_call import DOMAIN
+from accel.decoder.fuse import RMS_NORMS, is_linear, linear
+from accel.decoder.program import FLOAT, HALVES, Program
+from accel.package.graph import Node
+
+
+def _alike(program: Program, *names: str) -> bool:
+    """Whether these are all floats of one shape and type, computed for each token."""
+    first, *rest = values = [program.shapes.get(name) for name in names]
+    per_token = all(getattr(value, "from_tokens", False) for value in values)
+    return per_token and first.dtype in (FLOAT, *HALVES) and bool(first.shape) and all(x == first for x in rest)  # type: ignore[union-attr]
+
+
+def fuse_norms(program: Program) -> Program:
+    """An RMS norm of a sum becomes an AddNorm: (x, residual, weight) -> (normed, sum)."""
+    producers, readers = program.producers(), program.readers()
+    changed: dict[Node, Node | None] = {}
+    for node in program.nodes:
+        normed, *statistics, total = (*node.outputs, "", "", "")[:4]
+        if node.op == "SkipSimplifiedLayerNormalization" and not any(node.inputs[3:]):
+            add, inputs, epsilon, axis = node, node.inputs[:3], node.attributes.get("epsilon", 1e-12), -1
+        elif node.op in RMS_NORMS and (add := producers.get(node.inputs[0], node)).op == "Add" and add not in changed:
+            inputs, total = (*add.inputs, node.inputs[1]), node.inputs[0]
+            epsilon, axis = node.attributes.get("epsilon", 1e-5), node.attributes.get("axis", -1)
+        else:
+            continue
+        if not _alike(program, *inputs[:2], normed) or any(readers[name] for name in statistics if name):
+            continue
+        shape, weight = program.shapes[normed].shape, program.weights.get(inputs[2])
+        if weight is not None and weight.shape == shape[-1:] and axis in (-1, len(shape) - 1) and epsilon >= 0:
+            # It stands where the sum was made, since other nodes may read that before the norm.
+            changed[node] = None
+            changed[add] = Node("AddNorm", inputs, (normed, total), {"epsilon": epsilon}, DOMAIN, 1, node.name)
+    return program.rewritten(filter(None, (changed.get(node, node) for node in program.nodes)), {})
+
+
+def fuse_gates(program: Program) -> Program:
+    """`activation(gate) * up` becomes a Gate: (gate, up), or the unsplit result of the Linear that makes both."""
+    producers, readers = program.producers(), program.readers()
+    changed, shapes = {}, dict(program.shapes)
+
+    def activation(name: str) -> tuple[str, str, set[Node]] | None:
+        """Its kind, its input, and the nodes that compute it."""
+        if (node := producers.get(name)) is None or len(readers[name]) > 1:
+            return None
+        if node.op == "FastGelu" and not any(node.inputs[1:]) or node.op == "Gelu" and node.attributes.get("approximate") == "tanh":
+            return "gelu_tanh", node.inputs[0], {node}
+        if node.op in ("Swish", "QuickGelu") and node.attributes.get("alpha", node.op == "Swish") == 1:
+            return "silu", node.inputs[0], {node}
+        for x, other in (node.inputs, node.inputs[::-1]) if node.op == "Mul" else ():
+            if (inner := producers.get(other)) and inner.op == "Sigmoid" and inner.inputs == (x,):
+                return ("silu", x, {node, inner}) if len(readers[other]) == 1 else None
+        return None
+
+    for node in program.nodes:
+        for activated, up in (node.inputs, node.inputs[::-1]) if node.op == "Mul" else ():
+            if not (found := activation(activated)) or not _alike(program, found[1], up, node.outputs[0]):
+                continue
+            kind, gate, parts = found
+            inputs, product = (gate, up), producers.get(gate, node)
+            if is_linear(product) and product.outputs == inputs and {*readers[gate], *readers[up]} == {node, *parts}:
+                (*rows, width), inputs = shapes[gate].shape, (f"{gate}+{up}", "")
+                shapes[inputs[0]] = replace(shapes[gate], shape=(*rows, 2 * width))
+                changed[product] = linear(product, product.inputs, inputs[:1], (2 * width,))
+            changed[node] = Node("Gate", inputs, node.outputs, {"activation": kind}, DOMAIN, 1, node.name)
+            break
+    return program.rewritten((changed.get(node, node) for node in program.nodes), {}, shapes=shapes)

@@ -1,0 +1,320 @@
+// `paged_attention` on a CPU. Keys and values are read where they lie, a block at a time, under an online softmax.
+//
+// An item of work is one key/value head of one sequence, and some of its queries. A query is a (token, head) pair.
+// - Prefill puts a query in each vector lane. Both products then broadcast elements of the pool, and the softmax needs
+//   no sum across lanes. Lanes never meet and blocks start at multiples of their size, so this form is deterministic.
+// - A decode token has too few queries to fill the lanes, which hold a head's channels instead.
+
+#include "native/threads.h"
+
+namespace attention {
+
+constexpr int BLOCK = 64;  // keys
+constexpr int WIDEST = REGISTERS / 8;  // vectors of queries in a prefill tile
+constexpr int TOGETHER = 4;  // keys, or channels of the values, whose sums a tile keeps in registers
+constexpr int MAX_HEAD_DIM = 512;
+constexpr float FLOOR = -1e30f;  // as in options.py
+
+struct Problem {
+  Tensor q, k, v, k_scale, v_scale, table, starts, lengths, sinks, bias, query_scale, out, lse;
+  int64_t layer, heads, kv_heads, group, window;
+  float scale, softcap;
+  bool causal;
+
+  explicit Problem(Call call)
+      : q(call.input(0)), k(call.input(1)), v(call.input(2)), k_scale(call.input(3)), v_scale(call.input(4)),
+        table(call.input(5)), starts(call.input(6)), lengths(call.input(7)), sinks(call.input(8)), bias(call.input(9)),
+        query_scale(call.input(10)), out(call.output(0)), lse(call.output(1)),
+        layer(call.input(11).index_below(k.shape[0])), heads(q.shape[1]), kv_heads(k.shape[2]), group(heads / kv_heads),
+        window(call.setting("window")), scale(call.setting<float>("scale")), softcap(call.setting<float>("softcap")),
+        causal(call.setting("causal")) {}
+};
+
+// Queries `first` to `first + count` of a sequence's new tokens, counted head by head within each token.
+struct Item {
+  int sequence, kv_head, first, count;
+  bool decodes;
+};
+
+struct Query {
+  int64_t row, head;
+  int low, high;  // the first key that it sees, and one past the last
+};
+
+// An item's place in the problem, and the steps that both forms share.
+struct Work {
+  const Problem& p;
+  Item item;
+  int head_dim, v_head_dim, k_width, v_width;  // the widths are whole vectors
+
+  Work(const Problem& p, Item item)
+      : p(p), item(item), head_dim(p.k.shape[4]), v_head_dim(p.v.shape[4]),
+        k_width(round_up(head_dim, LANES)), v_width(round_up(v_head_dim, LANES)) {}
+
+  Query query(int index) const {
+    const int64_t flat = item.first + index, row = p.starts.ints()[item.sequence] + flat / p.group;
+    const int64_t length = p.lengths.ints()[item.sequence], next = length - p.starts.ints()[item.sequence + 1] + row + 1;
+    const int64_t high = std::min(p.causal ? next : length, p.bias ? p.bias.shape[2] : length);
+    const int64_t low = p.window ? std::max<int64_t>(next - p.window, 0) : 0;
+    return {row, item.kv_head * p.group + flat % p.group, int(low), int(high)};
+  }
+
+  // With every factor of its scores folded in.
+  void read_query(Query query, float* to) const {
+    p.q.read((query.row * p.heads + query.head) * head_dim, head_dim, to);
+    const float scale = p.query_scale ? p.scale * p.query_scale.floats()[query.row] : p.scale;
+    for (int d = 0; d < head_dim; d++) to[d] *= scale;
+    if (p.k_scale) multiply(to, p.k_scale, head_dim);
+  }
+
+  void multiply(float* row, Tensor scales, int size) const {
+    for (int d = 0; d < size; d++) row[d] *= scales.floats()[(p.layer * p.kv_heads + item.kv_head) * size + d];
+  }
+
+  // Where `count` rows of a pool lie. An entry of the table that is no page reads some other page.
+  void locate(Tensor pool, int key, int count, const char** rows) const {
+    const int64_t page_size = pool.shape[3], bytes = pool.at(pool.shape[4]) - pool.data;
+    for (int j = 0, column = key / page_size, slot = key % page_size; j < count; column++, slot = 0) {
+      const int64_t entry = p.table.ints()[item.sequence * p.table.shape[1] + column];
+      const int64_t page = p.layer * pool.shape[1] + std::clamp<int64_t>(entry, 0, pool.shape[1] - 1);
+      const char* base = pool.data + (page * p.kv_heads + item.kv_head) * page_size * bytes;
+      for (; slot < page_size && j < count; slot++) rows[j++] = base + slot * bytes;
+    }
+  }
+
+  // Those rows as float32 in whole vectors, copied to `space` only if they are not that already. The last one repeats
+  // to the end of the block, so that nothing is read which no query sees: it may be NaN.
+  void rows_of(Tensor pool, int key, int count, float* space, const float** rows) const {
+    const char* stored[BLOCK];
+    locate(pool, key, count, stored);
+    const int size = pool.shape[4], width = round_up(size, LANES);
+    const bool in_place = pool.type == XLA_FFI_DataType_F32 && size == width;
+    for (int j = 0; j < count; j++) {
+      if (!in_place) read_row(pool.type, stored[j], size, space + j * width);
+      rows[j] = in_place ? reinterpret_cast<const float*>(stored[j]) : space + j * width;
+    }
+    std::fill(rows + count, rows + BLOCK, rows[count - 1]);
+  }
+
+  Floats capped(Floats scores) const { return p.softcap ? p.softcap * tanh(scores / p.softcap) : scores; }
+
+  // Adds to one query's scores, which lie `stride` apart.
+  void add_bias(Query query, int key, int count, float* scores, int stride) const {
+    const int64_t* shape = p.bias.shape;
+    const float* bias = p.bias.floats() + (query.row % shape[0] * shape[1] + query.head % shape[1]) * shape[2] + key;
+    for (int j = 0; j < count; j++) scores[j * stride] = bias[j] == -INFINITY ? -INFINITY : scores[j * stride] + bias[j];
+  }
+
+  // `weighted` and `total` are relative to exp(peak).
+  void finish(Query query, float* weighted, float peak, float total) const {
+    float factor = 1;
+    if (p.sinks) {
+      const float sink = p.sinks.floats()[query.head], higher = std::max(peak, sink);
+      factor = std::exp(peak - higher), total = total * factor + std::exp(sink - higher), peak = higher;
+    }
+    factor = total == 0 ? 0 : factor / total;
+    for (int d = 0; d < v_head_dim; d++) weighted[d] *= factor;
+    if (p.v_scale) multiply(weighted, p.v_scale, v_head_dim);
+    p.out.write((query.row * p.heads + query.head) * v_head_dim, v_head_dim, weighted);
+    if (p.lse) p.lse.floats()[query.row * p.heads + query.head] = peak + std::log(total);
+  }
+};
+
+// Calls step(key, count) for the keys from `low` to `high`, cut at multiples of BLOCK.
+template <class Step>
+INLINE void for_blocks(int low, int high, Step step) {
+  for (int key = low, end; key < high; key = end) step(key, (end = std::min<int>(round_up(key + 1, BLOCK), high)) - key);
+}
+
+// sums[i] += factor(i, n) * rows[n] over n, for TOGETHER values of i. A row is V vectors.
+template <int V, class Factor>
+INLINE void accumulate(Floats (&sums)[TOGETHER][V], const Floats (*rows)[V], int count, Factor factor) {
+  for (int n = 0; n < count; n++) {
+    UNROLL for (int i = 0; i < TOGETHER; i++) {
+      const Floats x = splat(factor(i, n));
+      UNROLL for (int v = 0; v < V; v++) sums[i][v] = fma(x, rows[n][v], sums[i][v]);
+    }
+  }
+}
+
+template <int V>
+void prefill(const Work& work) {
+  if constexpr (V > 1) {
+    if (work.item.count <= (V - 1) * LANES) return prefill<V - 1>(work);
+  }
+  using Row = Floats[V];  // a number for each query
+  constexpr int WIDTH = V * LANES;
+  const Problem& p = work.p;
+  float* space = scratch((work.k_width + work.v_width) * WIDTH + BLOCK * std::max(work.k_width, work.v_width));
+  Row* const q = reinterpret_cast<Row*>(space);
+  Row* const weighted = q + work.k_width;
+  space += (work.k_width + work.v_width) * WIDTH;
+
+  Row scores[BLOCK], peak, total = {}, decay;
+  Query queries[WIDTH];
+  int32_t lows[WIDTH], highs[WIDTH];
+  float head[MAX_HEAD_DIM];
+  for (int i = 0; i < WIDTH; i++) {  // spare lanes repeat the last query
+    if (i < work.item.count) work.read_query(queries[i] = work.query(i), head);
+    const Query query = queries[std::min(i, work.item.count - 1)];
+    lows[i] = query.low, highs[i] = query.high;
+    for (int d = 0; d < work.head_dim; d++) q[d][i / LANES][i % LANES] = head[d];
+  }
+  std::memset(weighted, 0, work.v_width * sizeof(Row));
+  std::fill_n(peak, V, splat(FLOOR));
+
+  for_blocks(lows[0], highs[WIDTH - 1], [&](int key, int count) {
+    const float* rows[BLOCK];
+    work.rows_of(p.k, key, count, space, rows);
+    for (int j = 0; j < count; j += TOGETHER) {
+      Floats sums[TOGETHER][V] = {};
+      accumulate(sums, q, work.head_dim, [&](int i, int d) INLINED { return rows[j + i][d]; });
+      UNROLL for (int i = 0; i < TOGETHER; i++) {
+        UNROLL for (int v = 0; v < V; v++) scores[j + i][v] = sums[i][v];
+      }
+    }
+    for (int j = 0; p.softcap && j < count; j++) {
+      for (Floats& part : scores[j]) part = work.capped(part);
+    }
+    for (int i = 0; p.bias && i < work.item.count; i++) {
+      work.add_bias(queries[i], key, count, reinterpret_cast<float*>(scores) + i, WIDTH);
+    }
+
+    for (int v = 0; v < V; v++) {
+      const Ints low = load<Ints>(lows + v * LANES) - key, high = load<Ints>(highs + v * LANES) - key;
+      Floats higher = peak[v], sum{};
+      for (int j = 0; j < count; j++) {
+        scores[j][v] = low <= j ? (j < high ? scores[j][v] : splat(-INFINITY)) : splat(-INFINITY);
+        higher = max(scores[j][v], higher);
+      }
+      for (int j = 0; j < count; j++) sum += scores[j][v] = exp(scores[j][v] - higher);
+      decay[v] = exp(peak[v] - higher), peak[v] = higher, total[v] = fma(total[v], decay[v], sum);
+    }
+
+    work.rows_of(p.v, key, count, space, rows);
+    for (int d = 0; d < work.v_head_dim; d += TOGETHER) {
+      Floats sums[TOGETHER][V] = {};
+      accumulate(sums, scores, count, [&](int i, int j) INLINED { return rows[j][d + i]; });
+      UNROLL for (int i = 0; i < TOGETHER; i++) {
+        UNROLL for (int v = 0; v < V; v++) weighted[d + i][v] = fma(weighted[d + i][v], decay[v], sums[i][v]);
+      }
+    }
+  });
+
+  for (int i = 0; i < work.item.count; i++) {
+    for (int d = 0; d < work.v_head_dim; d++) head[d] = weighted[d][i / LANES][i % LANES];
+    work.finish(queries[i], head, peak[i / LANES][i % LANES], total[i / LANES][i % LANES]);
+  }
+}
+
+// The next block of a pool, which is fetched from memory a few rows at a time while this one is worked on.
+struct Ahead {
+  const char* rows[BLOCK];
+  int count, bytes, done = 0;
+
+  Ahead(const Work& work, Tensor pool, int key, int high)
+      : count(std::clamp(high - key, 0, BLOCK)), bytes(pool.at(pool.shape[4]) - pool.data) {
+    work.locate(pool, key, count, rows);
+  }
+
+  INLINE void fetch_until(int end) {
+    for (; done < std::min(end, count); done++) {
+      for (int offset = 0; offset < bytes; offset += 64) prefetch(rows[done] + offset);
+    }
+  }
+};
+
+// weighted = weighted * decay + weights @ rows, for the channels from `d` on, V vectors at a time.
+template <int V = 8>
+INLINE void mix(float* weighted, float decay, const float* weights, const float* const* rows, int count, int d, int width) {
+  for (; d + V * LANES <= width; d += V * LANES) {
+    Floats sums[V] = {};
+    for (int j = 0; j < count; j++) {
+      UNROLL for (int v = 0; v < V; v++) sums[v] = fma(splat(weights[j]), load(rows[j] + d + v * LANES), sums[v]);
+    }
+    UNROLL for (int v = 0; v < V; v++) {
+      store(weighted + d + v * LANES, fma(load(weighted + d + v * LANES), splat(decay), sums[v]));
+    }
+  }
+  if constexpr (V > 1) mix<V / 2>(weighted, decay, weights, rows, count, d, width);
+}
+
+void decode(const Work& work) {
+  const Problem& p = work.p;
+  const int group = work.item.count, k_width = work.k_width, v_width = work.v_width;
+  float* const q = scratch(group * (k_width + v_width + BLOCK + 3) + BLOCK * std::max(k_width, v_width));
+  float *const weighted = q + group * k_width, *const weights = weighted + group * v_width;
+  float *const space = weights + group * BLOCK, *const peak = space + BLOCK * std::max(k_width, v_width);
+  float *const total = peak + group, *const decay = total + group;
+  for (int g = 0; g < group; g++) work.read_query(work.query(g), q + g * k_width), peak[g] = FLOOR, total[g] = 0;
+  std::fill_n(weighted, group * v_width, 0.0f);
+
+  const Query first = work.query(0);
+  for_blocks(first.low, first.high, [&](int key, int count) {
+    const float* rows[BLOCK];
+    work.rows_of(p.k, key, count, space, rows);
+    Ahead values(work, p.v, key, key + count), keys(work, p.k, key + count, first.high);
+    for (int j = 0; j < count; j += LANES) {
+      for (int g = 0; g < group; g++) {
+        values.fetch_until(j + LANES * (g + 1) / group);
+        Floats sums[LANES] = {};
+        for (int d = 0; d < k_width; d += LANES) {
+          const Floats channels = load(q + g * k_width + d);
+          UNROLL for (int i = 0; i < LANES; i++) sums[i] = fma(channels, load(rows[j + i] + d), sums[i]);
+        }
+        store(weights + g * BLOCK + j, work.capped(sum_each(sums)));
+      }
+    }
+
+    for (int g = 0; g < group; g++) {
+      float* const scores = weights + g * BLOCK;
+      if (p.bias) work.add_bias(work.query(g), key, count, scores, 1);
+      std::fill(scores + count, scores + round_up(count, LANES), -INFINITY);
+      Floats highest = splat(peak[g]), sum{};
+      for (int j = 0; j < count; j += LANES) highest = max(load(scores + j), highest);
+      const float higher = max_lanes(highest);
+      for (int j = 0; j < count; j += LANES) {
+        const Floats weight = exp(load(scores + j) - higher);
+        store(scores + j, weight), sum += weight;
+      }
+      decay[g] = exp(splat(peak[g] - higher))[0], peak[g] = higher, total[g] = total[g] * decay[g] + sum_lanes(sum);
+    }
+
+    work.rows_of(p.v, key, count, space, rows);
+    for (int g = 0; g < group; g++) {
+      keys.fetch_until(BLOCK * (g + 1) / group);
+      mix(weighted + g * v_width, decay[g], weights + g * BLOCK, rows, count, 0, v_width);
+    }
+  });
+  for (int g = 0; g < group; g++) work.finish(work.query(g), weighted + g * v_width, peak[g], total[g]);
+}
+
+void run(Call call) {
+  const Problem p(call);
+  const bool deterministic = call.setting("deterministic");
+  std::fill(p.out.data, p.out.at(p.out.size), 0);
+  std::fill_n(p.lse.floats(), p.lse.size, -INFINITY);
+
+  // Head by head, so that sequences which share pages find them in cache.
+  std::vector<Item> items;
+  for (int kv_head = 0; kv_head < p.kv_heads; kv_head++) {
+    for (int sequence = 0; sequence < p.lengths.size; sequence++) {
+      const int64_t start = p.starts.ints()[sequence], end = p.starts.ints()[sequence + 1];
+      const int64_t length = p.lengths.ints()[sequence], queries = (end - start) * p.group;
+      if (start < 0 || end > p.q.shape[0] || length < end - start || length > p.table.shape[1] * p.k.shape[3]) continue;
+      const bool decodes = end - start == 1 && !deterministic;
+      const int64_t size = decodes ? queries : WIDEST * LANES;
+      for (int first = 0; first < queries; first += size) {
+        items.push_back({sequence, kv_head, first, int(std::min(size, queries - first)), decodes});
+      }
+    }
+  }
+  Team::get().run(items.size(), [&](int64_t index) {
+    const Work work(p, items[index]);
+    work.item.decodes ? decode(work) : prefill<WIDEST>(work);
+  });
+}
+
+}  // namespace attention
+
+KERNEL(accel_paged_attention, attention::run)

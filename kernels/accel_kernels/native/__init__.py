@@ -1,0 +1,55 @@
+"""The `native` backend: C++ kernels for a CPU, built once for the processor at hand and called from inside XLA."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from accel_kernels.native.build import BuildError, built_library
+
+KERNELS = "panel_matmul", "panel_columns", "rope_append", "paged_attention", "add_rms_norm", "gated_activation"
+ABSENT = np.zeros(0, np.float32)  # what a kernel gets for an argument that is None
+
+
+@functools.cache
+def unavailable() -> str | None:
+    """Why the kernels cannot run on this machine. None once they are built, loaded and known to XLA."""
+    threads = thread_count()
+    try:
+        library = ctypes.CDLL(str(built_library()))
+    except (BuildError, OSError) as error:
+        return str(error)
+    library.accel_start_threads(threads)
+    for name in KERNELS:
+        jax.ffi.register_ffi_target(f"accel_{name}", jax.ffi.pycapsule(library[f"accel_{name}"]), platform="cpu")
+    return None
+
+
+def thread_count() -> int:
+    """`$ACCEL_NUM_THREADS`, else the cores that this process may use, within its container's quota."""
+    if chosen := os.environ.get("ACCEL_NUM_THREADS"):
+        if not (chosen.isdecimal() and 1 <= int(chosen) <= 1024):
+            raise ValueError(f"ACCEL_NUM_THREADS must be a whole number from 1 to 1024, not {chosen!r}")
+        return int(chosen)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, -(-int(quota) // int(period)))
+    except (OSError, ValueError):  # no such file, or a quota of "max"
+        return cores
+
+
+def call(
+    kernel: str, results: Any, inputs: Sequence[Any], in_place: Mapping[int, int] | None = None, **settings: Any
+) -> Any:
+    """Runs a kernel. `in_place` maps the index of an input to that of the result which takes over its memory."""
+    function = jax.ffi.ffi_call(
+        f"accel_{kernel}", results, vmap_method="sequential", input_output_aliases=dict(in_place or {})
+    )
+    numbers = {name: np.float32(x) if isinstance(x, float) else np.int64(x or 0) for name, x in settings.items()}
+    return function(*(ABSENT if value is None else value for value in inputs), **numbers)

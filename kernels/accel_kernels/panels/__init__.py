@@ -1,0 +1,64 @@
+"""Products with weights that were laid out once for the `native` backend. Arithmetic is float32 in every format."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accel_kernels import native
+from accel_kernels.arguments import FLOATS, check_array
+from accel_kernels.backend import resolve
+from accel_kernels.panels.layout import COLUMNS, pack, pack_quantised, packed_like, quantised_like
+
+__all__ = ["columns", "matmul", "pack", "pack_quantised", "packed_like", "quantised_like"]
+
+
+def matmul(
+    x: jax.Array,
+    matrices: Sequence[jax.Array],
+    width: int,
+    *,
+    index: int | jax.Array = 0,
+    live_rows: int | jax.Array | None = None,
+    bits: int = 0,
+    block_size: int = 0,
+) -> jax.Array:
+    """`x @ matrices[index]` as float32 (rows, width). A row's bits do not depend on the other rows.
+
+    Args:
+        matrices: packed, and of one shape. The kernel picks one, so a loop over layers copies no weight.
+        live_rows: rows from this one on cost nothing, and get zeros.
+        bits, block_size: those of quantised matrices.
+    """
+    resolve("native")
+    check_array("x", x, ("rows", "depth"), FLOATS)
+    rows, depth = x.shape
+    (padded,) = {_checked_depth(matrix, depth, width, bits, block_size) for matrix in matrices}
+    x = x.astype(jnp.float32) if padded == depth else jnp.pad(x.astype(jnp.float32), ((0, 0), (0, padded - depth)))
+    scalars = (jnp.asarray(value, jnp.int32) for value in (rows if live_rows is None else live_rows, index))
+    result = jax.ShapeDtypeStruct((rows, len(matrices[0]) * COLUMNS), jnp.float32)
+    return native.call("panel_matmul", result, [x, *scalars, *matrices], bits=bits, block_size=block_size)[:, :width]
+
+
+def columns(matrix: jax.Array, shape: tuple[int, int], ids: jax.Array) -> jax.Array:
+    """Columns `ids` of a packed float matrix of `shape`, as float32 (*ids.shape, depth): an embedding lookup."""
+    resolve("native")
+    result = jax.ShapeDtypeStruct((ids.size, _checked_depth(matrix, *shape, 0, 0)), jnp.float32)
+    found = native.call("panel_columns", result, [ids.astype(jnp.int32), matrix])
+    return found[:, : shape[0]].reshape(*ids.shape, -1)
+
+
+def _checked_depth(matrix: jax.Array, depth: int, width: int, bits: int, block_size: int) -> int:
+    """The rows that `matrix` holds, padding included. Refuses one that is not a packed (depth, width) matrix."""
+    if matrix.dtype == np.uint32:
+        if bits not in (2, 4, 8) or block_size < 16 or block_size.bit_count() != 1:
+            raise ValueError(f"bits and block_size must be those of `matmul_nbits`, got {bits} and {block_size}")
+        blocks = -(-depth // block_size)
+        shapes = [quantised_like(blocks, width, bits, block_size, offsets).shape for offsets in (False, True)]
+        check_array("matrix", matrix, list(zip(*shapes, strict=True)), ("uint32",))
+        return blocks * block_size
+    pairs = matrix.dtype == np.uint16
+    like = packed_like(depth, width, jnp.bfloat16 if pairs else matrix.dtype)
+    check_array("matrix", matrix, like.shape, ("float32", "float16", "uint16"))
+    return like.shape[1] * (1 + pairs)

@@ -1,0 +1,231 @@
+// Products with a matrix that is held in panels of 64 columns; layout.py describes them.
+//
+// Every sum is float32 and runs down its column in order, whatever the tile. So a row's bits depend neither on the rest
+// of the batch, nor on the threads, nor on which exact type the weights are held in.
+
+#include "native/threads.h"
+
+namespace panels {
+
+constexpr int COLUMNS = 64;
+constexpr int TILE_ROWS = 6;     // of x, whose sums stay in registers
+constexpr int SLAB = 128;        // rows of a panel that are widened at a time, and stay in cache for all tiles
+constexpr int BLOCK_ROWS = 264;  // of x in one item of work, at most
+constexpr int LINE = 64;         // bytes
+
+// A format's `walk` hands rows `from` to `to` of a panel to `use(k, row)`, as V vectors from `column` on.
+// LINES is how many cache lines a row takes, rounded up.
+
+struct Float32 {
+  static constexpr int LINES = 4;
+
+  template <int V, class Use>
+  INLINE void walk(const char* panel, int column, int from, int to, Use use) const {
+    for (int64_t k = from; k < to; k++) {
+      Floats row[V];
+      UNROLL for (int v = 0; v < V; v++) row[v] = load(panel + 4 * (k * COLUMNS + column + v * LANES));
+      use(k, row);
+    }
+  }
+};
+
+struct Float16 {
+  static constexpr int LINES = 2;
+
+  template <int V, class Use>
+  INLINE void walk(const char* panel, int column, int from, int to, Use use) const {
+    for (int64_t k = from; k < to; k++) {
+      Floats row[V];
+      UNROLL for (int v = 0; v < V; v++) row[v] = widen_half(panel + 2 * (k * COLUMNS + column + v * LANES));
+      use(k, row);
+    }
+  }
+};
+
+// Two rows share their words, so that each is one instruction from float32.
+struct BFloat16 {
+  static constexpr int LINES = 2;
+
+  template <int V, class Use>
+  INLINE void walk(const char* panel, int column, int from, int to, Use use) const {
+    for (int64_t k = from; k < to; k += 2) {
+      const char* pairs = panel + 2 * k * COLUMNS + 4 * column;
+      Floats row[V];
+      UNROLL for (int v = 0; v < V; v++) row[v] = bit_cast<Floats>(load<Words>(pairs + 4 * v * LANES) << 16);
+      use(k, row);
+      UNROLL for (int v = 0; v < V; v++) row[v] = bit_cast<Floats>(load<Words>(pairs + 4 * v * LANES) & 0xFFFF0000);
+      use(k + 1, row);
+    }
+  }
+};
+
+struct Quantised {
+  static constexpr int LINES = 1;
+  int bits, block_size, block_rows;  // a block is a row of scales, perhaps one of offsets, and rows of codes
+
+  template <int V, class Use>
+  INLINE void walk(const char* panel, int column, int from, int to, Use use) const {
+    const int per_word = 32 / bits, header = block_rows - block_size / per_word;
+    const int32_t mask = (1 << bits) - 1;
+    for (int64_t k = from; k < to;) {
+      const char* block = panel + 4 * (k / block_size * block_rows * COLUMNS + column);
+      const char* words = block + 4 * (header + k % block_size / per_word) * COLUMNS;
+      Floats scale[V], offset[V], row[V];
+      UNROLL for (int v = 0; v < V; v++) {
+        scale[v] = load(block + 4 * v * LANES);
+        offset[v] = header > 1 ? load(block + 4 * (COLUMNS + v * LANES)) : scale[v] * -float(1 << (bits - 1));
+      }
+      for (int64_t end = std::min<int64_t>(to, round_up(k + 1, block_size)); k < end; words += 4 * COLUMNS) {
+        Ints codes[V];
+        UNROLL for (int v = 0; v < V; v++) codes[v] = load<Ints>(words + 4 * v * LANES);
+        for (int i = 0; i < per_word; i++, k++) {
+          UNROLL for (int v = 0; v < V; v++) {
+            row[v] = fma(__builtin_convertvector(codes[v] & mask, Floats), scale[v], offset[v]);
+            codes[v] >>= Ints{} + bits;
+          }
+          use(k, row);
+        }
+      }
+    }
+  }
+};
+
+// The most vectors of a row that leave registers for the sums of R rows of x.
+constexpr int vectors_for(int rows) {
+  int vectors = COLUMNS / LANES;
+  while (rows * vectors + (rows > 1 ? vectors : 0) >= REGISTERS) vectors /= 2;
+  return vectors;
+}
+
+// Rows of x and of the result, at the panel's columns.
+struct Rows {
+  const float* x;
+  float* out;
+  int64_t x_stride, out_stride;
+
+  Rows after(int64_t rows) const { return {x + rows * x_stride, out + rows * out_stride, x_stride, out_stride}; }
+};
+
+// The weights that are needed next, fetched a little at a time while the arithmetic runs.
+struct Ahead {
+  const char* address;
+  int64_t step;
+};
+
+// out = x[:, from:to] @ panel[from:to] for R rows, added to what `out` holds unless `first`.
+template <int R, int LINES, class Format>
+__attribute__((noinline)) void tile(Format format, const char* panel, int from, int to, Rows rows, bool first, Ahead& ahead) {
+  constexpr int V = vectors_for(R), STRIPS = COLUMNS / (V * LANES), FETCHES = ceil_div(LINES, STRIPS);
+  const char* address = ahead.address;
+  const int64_t step = std::min<int64_t>(ceil_div(ahead.step, STRIPS * FETCHES), LINE);
+  for (int column = 0; column < COLUMNS; column += V * LANES) {
+    Floats sums[R][V];
+    UNROLL for (int r = 0; r < R; r++) {
+      UNROLL for (int v = 0; v < V; v++) sums[r][v] = first ? Floats{} : load(rows.after(r).out + column + v * LANES);
+    }
+    format.template walk<V>(panel, column, from, to, [&](int64_t k, const Floats* row) INLINED {
+      UNROLL for (int i = 0; i < FETCHES; i++) prefetch(address), address += step;
+      UNROLL for (int r = 0; r < R; r++) {
+        Floats x = splat(rows.after(r).x[k]);
+        UNROLL for (int v = 0; v < V; v++) sums[r][v] = fma(x, row[v], sums[r][v]);
+      }
+    });
+    UNROLL for (int r = 0; r < R; r++) {
+      UNROLL for (int v = 0; v < V; v++) store(rows.after(r).out + column + v * LANES, sums[r][v]);
+    }
+  }
+  ahead.address = address;
+}
+
+template <int LINES, int R = TILE_ROWS, class... Arguments>
+INLINE void tile_of(int count, Arguments&&... arguments) {
+  if (count == R) return tile<R, LINES>(arguments...);
+  if constexpr (R > 1) tile_of<LINES, R - 1>(count, arguments...);
+}
+
+template <class Format>
+void widen(Format format, const char* panel, int from, int to, float* slab) {
+  constexpr int V = vectors_for(TILE_ROWS);
+  for (int column = 0; column < COLUMNS; column += V * LANES) {
+    format.template walk<V>(panel, column, from, to, [&](int64_t k, const Floats* row) INLINED {
+      UNROLL for (int v = 0; v < V; v++) store(slab + (k - from) * COLUMNS + column + v * LANES, row[v]);
+    });
+  }
+}
+
+// One tile of rows widens the weights in its registers. Several share a widened slab.
+template <class Format>
+void multiply(Format format, const char* panel, int64_t panel_bytes, int depth, Rows rows, int count) {
+  const int tiles = ceil_div(count, TILE_ROWS);
+  for (int from = 0; from < depth; from += SLAB) {
+    const int to = std::min(from + SLAB, depth);
+    Ahead ahead{panel + panel_bytes * (from + SLAB) / depth, ceil_div(panel_bytes, int64_t(depth) * tiles)};
+    if (tiles == 1) {
+      tile_of<Format::LINES>(count, format, panel, from, to, rows, from == 0, ahead);
+      continue;
+    }
+    const char* slab = panel + 4 * int64_t(from) * COLUMNS;
+    if constexpr (!std::is_same_v<Format, Float32>) {
+      float* wide = scratch(SLAB * COLUMNS);
+      widen(format, panel, from, to, wide);
+      slab = reinterpret_cast<const char*>(wide);
+    }
+    for (int index = 0; index < tiles; index++) {
+      const int start = count * index / tiles, end = count * (index + 1) / tiles;
+      Rows part = rows.after(start);
+      part.x += from;
+      tile_of<1>(end - start, Float32{}, slab, 0, to - from, part, from == 0, ahead);
+    }
+  }
+}
+
+template <class Body>
+void with_format(Call call, Tensor matrix, Body body) {
+  switch (matrix.type) {
+    case XLA_FFI_DataType_F32: return body(Float32{});
+    case XLA_FFI_DataType_F16: return body(Float16{});
+    case XLA_FFI_DataType_U16: return body(BFloat16{});
+    default: return body(Quantised{int(call.setting("bits")), int(call.setting("block_size")), int(matrix.shape[2])});
+  }
+}
+
+// (x, live rows, which matrix, matrices...) -> (rows, panels * 64)
+void matmul(Call call) {
+  const Tensor x = call.input(0), matrix = call.input(3 + call.input(2).index_below(call.inputs() - 3));
+  const Tensor out = call.output(0);
+  const int64_t live = call.input(1).index_below(x.shape[0] + 1), depth = x.shape[1], panels = matrix.shape[0];
+  const int64_t width = panels * COLUMNS, panel_bytes = (matrix.at(matrix.size) - matrix.data) / panels;
+  std::fill(out.floats() + live * width, out.floats() + out.size, 0.0f);
+
+  // Few panels are also cut across, so that the threads finish together.
+  const int64_t tiles = ceil_div(live, TILE_ROWS), wanted = std::min(ceil_div(8 * Team::get().size(), panels), tiles / 4);
+  const int64_t blocks = std::max(ceil_div(live, BLOCK_ROWS), wanted);
+  with_format(call, matrix, [&](auto format) {
+    Team::get().run(panels * blocks, [&](int64_t item) {
+      const int64_t panel = item / blocks, block = item % blocks;
+      const int64_t start = tiles * block / blocks * TILE_ROWS, end = tiles * (block + 1) / blocks * TILE_ROWS;
+      const Rows rows{x.floats(), out.floats() + panel * COLUMNS, depth, width};
+      multiply(format, matrix.data + panel * panel_bytes, panel_bytes, depth, rows.after(start), std::min(end, live) - start);
+    });
+  });
+}
+
+// (column numbers, matrix) -> (count, depth)
+void columns(Call call) {
+  const Tensor ids = call.input(0), matrix = call.input(1), out = call.output(0);
+  const int64_t depth = out.shape[1], panels = matrix.shape[0];
+  const int64_t panel_bytes = (matrix.at(matrix.size) - matrix.data) / panels;
+  with_format(call, matrix, [&](auto format) {
+    Team::get().run(ids.size, [&](int64_t item) {
+      const int64_t id = std::clamp<int64_t>(ids.ints()[item], 0, panels * COLUMNS - 1), lane = id % LANES;
+      format.template walk<1>(
+          matrix.data + id / COLUMNS * panel_bytes, id % COLUMNS - lane, 0, depth,
+          [&](int64_t k, const Floats* row) INLINED { out.floats()[item * depth + k] = row[0][lane]; });
+    });
+  });
+}
+
+}  // namespace panels
+
+KERNEL(accel_panel_matmul, panels::matmul)
+KERNEL(accel_panel_columns, panels::columns)

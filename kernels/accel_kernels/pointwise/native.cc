@@ -1,0 +1,68 @@
+// The norm and the gated activation on a CPU, in float32. They use the same threads as the products on either side.
+
+#include "native/threads.h"
+
+namespace pointwise {
+
+// Calls body(row, space) for each row. `space` holds two rows of whole vectors.
+template <class Body>
+void for_rows(int64_t rows, int64_t width, Body body) {
+  const int64_t together = ceil_div(8192, width);  // enough work to be worth handing out
+  Team::get().run(ceil_div(rows, together), [&](int64_t item) {
+    float* const space = scratch(2 * round_up(width, LANES));
+    for (int64_t row = item * together; row < std::min(rows, (item + 1) * together); row++) body(row, space);
+  });
+}
+
+// (x, residual, weight) -> (normed, total)
+void add_rms_norm(Call call) {
+  const Tensor x = call.input(0), residual = call.input(1), weight = call.input(2);
+  const Tensor normed = call.output(0), total = call.output(1);
+  const int64_t width = weight.size, padded = round_up(width, LANES);
+  const float epsilon = call.setting<float>("eps");
+  for_rows(x.size / width, width, [&](int64_t row, float* a) {
+    float* const b = a + padded;
+    x.read(row * width, width, a), residual.read(row * width, width, b);
+    for (int i = 0; i < width; i += LANES) store(a + i, load(a + i) + load(b + i));
+    total.write(row * width, width, a), total.read(row * width, width, a);  // the norm is that of the rounded sum
+    weight.read(0, width, b);
+    const float factor = inverse_rms(a, width, epsilon);
+    for (int i = 0; i < width; i += LANES) store(a + i, load(a + i) * factor * load(b + i));
+    normed.write(row * width, width, a);
+  });
+}
+
+enum Activation { SILU, GELU, GELU_TANH, RELU };  // in the order of reference.py
+
+INLINE Floats sigmoid(Floats x) {
+  const Floats decay = exp(-max(-x, x));
+  return (x < 0.0f ? decay : splat(1)) / (1.0f + decay);
+}
+
+INLINE Floats activate(int64_t activation, Floats x) {
+  switch (activation) {
+    case SILU: return x * sigmoid(x);
+    case GELU_TANH: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));  // (1 + tanh(z)) / 2 is sigmoid(2z)
+    case RELU: return x < 0.0f ? Floats{} : x;
+  }
+  for (int i = 0; i < LANES; i++) x[i] *= 0.5f * std::erfc(-0.707106781f * x[i]);
+  return x;
+}
+
+// (gate, up) -> out. Without `up`, a row of `gate` holds both.
+void gated_activation(Call call) {
+  const Tensor gate = call.input(0), up = call.input(1), out = call.output(0);
+  const int64_t width = out.shape[1], activation = call.setting("activation");
+  for_rows(out.shape[0], width, [&](int64_t row, float* a) {
+    float* const b = a + round_up(width, LANES);
+    gate.read(row * gate.shape[1], width, a);
+    up ? up.read(row * width, width, b) : gate.read((2 * row + 1) * width, width, b);
+    for (int i = 0; i < width; i += LANES) store(a + i, activate(activation, load(a + i)) * load(b + i));
+    out.write(row * width, width, a);
+  });
+}
+
+}  // namespace pointwise
+
+KERNEL(accel_add_rms_norm, pointwise::add_rms_norm)
+KERNEL(accel_gated_activation, pointwise::gated_activation)
