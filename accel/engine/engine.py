@@ -30,6 +30,7 @@ from accel.engine.state import (
 )
 from accel.errors import RequestError
 from accel.workflow.served import RowProgram
+from accel_kernels.backend import on_cpu
 
 WATCHED_STEPS = 16
 READ_SECONDS = 0.25
@@ -145,12 +146,18 @@ class Engine:
     def compile(self) -> None:
         if self.is_compiled:
             return
-        weights, state, began = self.weights, self.state, time.perf_counter()
-        shardings = self.model.mesh and (jax.tree.map(lambda x: x.sharding, state), None, None)
-        jitted = jax.jit(self.loop, donate_argnums=1, out_shardings=shardings, compiler_options=self._options)
+        began, shardings = time.perf_counter(), None
         with jax.enable_x64(False):
-            self._compiled = jitted.lower(weights, state, self._queue(_Run(iter(())), 0)).compile()
-        self.compile_seconds = time.perf_counter() - began
+            if overlaps := on_cpu() and self.model.mesh is None:
+                arguments = self.arguments()
+            else:  # a GPU times its products while it compiles, and must be left in peace
+                arguments, began = (self.weights, self.state, self._queue(_Run(iter(())), 0)), time.perf_counter()
+                shardings = self.model.mesh and (jax.tree.map(lambda x: x.sharding, self.state), None, None)
+            jitted = jax.jit(self.loop, donate_argnums=1, out_shardings=shardings, compiler_options=self._options)
+            compiling = self._worker.submit(jitted.lower(*arguments).compile)
+        if overlaps:
+            _ = self.weights, self.state
+        self._compiled, self.compile_seconds = compiling.result(), time.perf_counter() - began
 
     def run(self, requests: Iterable[Request]) -> Iterator[Update]:
         """Draws on `requests` only as the queue has room. A later run ends an unfinished one, and keeps its cache."""

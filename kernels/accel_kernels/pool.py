@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from accel_kernels import native
 from accel_kernels.arguments import FLOATS, check_array, check_count
 from accel_kernels.backend import TRITON, Backend, on_cpu, resolve
 
@@ -15,6 +16,7 @@ MAX_HEAD_DIM = 512
 QUANTISED = {"int8": (-128.0, 127.0), "float8_e4m3fn": (-448.0, 448.0)}  # the range that values are clamped to
 # XLA:CPU widens a whole array of these types to write one element, so there a pool holds their bits.
 _BITS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8"}
+_LARGE = 1 << 22  # elements
 _MEANING = {bits: name for name, bits in _BITS.items()}
 
 
@@ -59,19 +61,23 @@ def make_pool(
         k_scale, v_scale: for an 8-bit pool, anything that broadcasts to (layers, kv_heads, head size).
             fp8 defaults to 1; int8 has no default.
         backend: the one that will use the pool. It decides only how the elements are held (see `KVPool.dtype`).
+            With `native` on Linux, a page takes memory once it is written.
     """
     sizes = {"layers": layers, "pages": pages, "kv_heads": kv_heads, "page_size": page_size}
     shape = tuple(check_count(name, size) for name, size in sizes.items())
     name = jnp.dtype(dtype).name
     if name not in (*FLOATS, *QUANTISED):
         raise TypeError(f"dtype must be one of {', '.join((*FLOATS, *QUANTISED))}; got {name}")
-    storage = _BITS.get(name, name) if resolve(backend) not in TRITON and on_cpu() else name
+    backend = resolve(backend)
+    storage = _BITS.get(name, name) if backend not in TRITON and on_cpu() else name
 
     def half(size_name: str, size: int, scale_name: str, scale: Any) -> tuple[jax.Array, jax.Array | None]:
         if check_count(size_name, size) > MAX_HEAD_DIM:
             raise ValueError(f"{size_name} must be at most {MAX_HEAD_DIM}, got {size}")
         scales = _scales(scale_name, scale, name, (layers, kv_heads, size))
-        return jnp.zeros((*shape, size), storage), scales
+        like = jax.ShapeDtypeStruct((*shape, size), storage)
+        lazily = backend == "native" and like.size >= _LARGE
+        return native.call("zeros", like, []) if lazily else jnp.zeros(like.shape, storage), scales
 
     k, k_scales = half("head_dim", head_dim, "k_scale", k_scale)
     v, v_scales = half("v_head_dim", head_dim if v_head_dim is None else v_head_dim, "v_scale", v_scale)

@@ -52,8 +52,8 @@ def test_types(backend, dtype, pool_dtype):
 
 
 def test_ampere_tiles_and_its_fp8_by_hand(backend):
-    if backend == "triton":
-        pytest.skip("a GPU runs only its own machine code")
+    if backend in ("triton", "native"):
+        pytest.skip("a device runs only its own machine code")
     with compile_for(80):  # which also gives the xla backend the sizes and types that it has on a GPU
         check(Case(MIXED, dtype="bfloat16", pool_dtype="float8_e4m3fn"), backend)
 

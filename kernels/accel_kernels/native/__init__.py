@@ -12,7 +12,7 @@ import numpy as np
 
 from accel_kernels.native.build import BuildError, built_library
 
-KERNELS = "panel_matmul", "panel_columns", "rope_append", "paged_attention", "add_rms_norm", "gated_activation"
+KERNELS = ("panel_matmul", "panel_columns", "rope_append", "paged_attention", "add_rms_norm", "gated_activation", "sample", "zeros")
 ABSENT = np.zeros(0, np.float32)  # what a kernel gets for an argument that is None
 
 

@@ -15,7 +15,7 @@ import jax
 log = logging.getLogger(__name__)
 
 ROOT = Path(__file__).parents[1]
-FLAGS = "-std=c++17", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden"
+FLAGS = "-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden"
 LINKING = "-shared", "-fPIC", "-pthread"
 
 
@@ -35,7 +35,7 @@ def built_library() -> Path:
     if os.name != "posix":
         raise BuildError("they are written for Linux and macOS")
     command, headers = _command(), Path(jax.ffi.include_dir())
-    kernels = sorted(ROOT.glob("*/native.cc"))
+    kernels = sorted(ROOT.glob("*/*.cc"))
     identity = hashlib.sha256(repr((command, platform.libc_ver())).encode())
     identity.update(_compile(command, "", "-dM", "-E").encode())  # the compiler's version and the processor's features
     for path in (*kernels, *sorted(ROOT.glob("native/*.h")), headers / "xla/ffi/api/c_api.h"):
@@ -61,9 +61,9 @@ def _command() -> list[str]:
     if not shutil.which(compiler):
         missing = f"CXX names {compiler!r}, which is not a program" if compiler else "no C++ compiler was found"
         raise BuildError(f"{missing}; install g++ or clang++")
-    processor = "-march=native" if platform.machine() in ("x86_64", "amd64") else "-mcpu=native"
-    return [compiler, *own, *FLAGS] if any(flag.startswith(("-march", "-mcpu")) for flag in own) else [
-        compiler, *own, *FLAGS, processor]
+    if not any(flag.startswith(("-march", "-mcpu")) for flag in own):
+        own.append("-march=native" if platform.machine() in ("x86_64", "amd64") else "-mcpu=native")
+    return [compiler, *FLAGS, *own]
 
 
 def _compile(command: list[str], source: str, *options: str) -> str:

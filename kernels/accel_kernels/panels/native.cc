@@ -9,15 +9,17 @@ namespace panels {
 
 constexpr int COLUMNS = 64;
 constexpr int TILE_ROWS = 6;     // of x, whose sums stay in registers
-constexpr int SLAB = 128;        // rows of a panel that are widened at a time, and stay in cache for all tiles
+// Rows of a panel that all tiles share at a time. Few tiles wait for memory, and start sooner on a shallow slab. Many
+// wait for arithmetic, and a deep one saves them reloading their sums.
+constexpr int SHALLOW_SLAB = 128, DEEP_SLAB = 640, FEW_TILES = 8;
 constexpr int BLOCK_ROWS = 264;  // of x in one item of work, at most
 constexpr int LINE = 64;         // bytes
 
 // A format's `walk` hands rows `from` to `to` of a panel to `use(k, row)`, as V vectors from `column` on.
-// LINES is how many cache lines a row takes, rounded up.
+// STREAMS is how many a lone tile fetches it in.
 
 struct Float32 {
-  static constexpr int LINES = 4;
+  static constexpr int STREAMS = 4;
 
   template <int V, class Use>
   INLINE void walk(const char* panel, int column, int from, int to, Use use) const {
@@ -30,7 +32,7 @@ struct Float32 {
 };
 
 struct Float16 {
-  static constexpr int LINES = 2;
+  static constexpr int STREAMS = 4;
 
   template <int V, class Use>
   INLINE void walk(const char* panel, int column, int from, int to, Use use) const {
@@ -44,7 +46,7 @@ struct Float16 {
 
 // Two rows share their words, so that each is one instruction from float32.
 struct BFloat16 {
-  static constexpr int LINES = 2;
+  static constexpr int STREAMS = 4;
 
   template <int V, class Use>
   INLINE void walk(const char* panel, int column, int from, int to, Use use) const {
@@ -60,7 +62,7 @@ struct BFloat16 {
 };
 
 struct Quantised {
-  static constexpr int LINES = 1;
+  static constexpr int STREAMS = 1;
   int bits, block_size, block_rows;  // a block is a row of scales, perhaps one of offsets, and rows of codes
 
   template <int V, class Use>
@@ -106,25 +108,34 @@ struct Rows {
   Rows after(int64_t rows) const { return {x + rows * x_stride, out + rows * out_stride, x_stride, out_stride}; }
 };
 
-// The weights that are needed next, fetched a little at a time while the arithmetic runs.
+// The next slab, which is fetched while the arithmetic runs. Memory serves several streams faster than one, but each
+// costs an instruction, so only a tile that waits for memory has them.
 struct Ahead {
   const char* address;
-  int64_t step;
+  int64_t stream_bytes, step;
+
+  Ahead(const char* start, int64_t bytes, int streams, int64_t fetches)
+      : address(start), stream_bytes(bytes / streams), step(std::min<int64_t>(ceil_div(stream_bytes, fetches), LINE)) {}
+
+  template <int STREAMS>
+  INLINE void fetch() {
+    UNROLL for (int i = 0; i < STREAMS; i++) prefetch(address + i * stream_bytes);
+    address += step;
+  }
 };
 
 // out = x[:, from:to] @ panel[from:to] for R rows, added to what `out` holds unless `first`.
-template <int R, int LINES, class Format>
-__attribute__((noinline)) void tile(Format format, const char* panel, int from, int to, Rows rows, bool first, Ahead& ahead) {
-  constexpr int V = vectors_for(R), STRIPS = COLUMNS / (V * LANES), FETCHES = ceil_div(LINES, STRIPS);
-  const char* address = ahead.address;
-  const int64_t step = std::min<int64_t>(ceil_div(ahead.step, STRIPS * FETCHES), LINE);
+template <int R, int STREAMS, class Format>
+__attribute__((noinline)) void tile(Format format, const char* panel, int from, int to, Rows rows, bool first, Ahead& shared) {
+  constexpr int V = vectors_for(R);
+  Ahead ahead = shared;  // in registers
   for (int column = 0; column < COLUMNS; column += V * LANES) {
     Floats sums[R][V];
     UNROLL for (int r = 0; r < R; r++) {
       UNROLL for (int v = 0; v < V; v++) sums[r][v] = first ? Floats{} : load(rows.after(r).out + column + v * LANES);
     }
     format.template walk<V>(panel, column, from, to, [&](int64_t k, const Floats* row) INLINED {
-      UNROLL for (int i = 0; i < FETCHES; i++) prefetch(address), address += step;
+      ahead.fetch<STREAMS>();
       UNROLL for (int r = 0; r < R; r++) {
         Floats x = splat(rows.after(r).x[k]);
         UNROLL for (int v = 0; v < V; v++) sums[r][v] = fma(x, row[v], sums[r][v]);
@@ -134,13 +145,13 @@ __attribute__((noinline)) void tile(Format format, const char* panel, int from, 
       UNROLL for (int v = 0; v < V; v++) store(rows.after(r).out + column + v * LANES, sums[r][v]);
     }
   }
-  ahead.address = address;
+  shared = ahead;
 }
 
-template <int LINES, int R = TILE_ROWS, class... Arguments>
+template <int STREAMS, int R = TILE_ROWS, class... Arguments>
 INLINE void tile_of(int count, Arguments&&... arguments) {
-  if (count == R) return tile<R, LINES>(arguments...);
-  if constexpr (R > 1) tile_of<LINES, R - 1>(count, arguments...);
+  if (count == R) return tile<R, STREAMS>(arguments...);
+  if constexpr (R > 1) tile_of<STREAMS, R - 1>(count, arguments...);
 }
 
 template <class Format>
@@ -157,16 +168,19 @@ void widen(Format format, const char* panel, int from, int to, float* slab) {
 template <class Format>
 void multiply(Format format, const char* panel, int64_t panel_bytes, int depth, Rows rows, int count) {
   const int tiles = ceil_div(count, TILE_ROWS);
-  for (int from = 0; from < depth; from += SLAB) {
-    const int to = std::min(from + SLAB, depth);
-    Ahead ahead{panel + panel_bytes * (from + SLAB) / depth, ceil_div(panel_bytes, int64_t(depth) * tiles)};
+  const int size = round_up(ceil_div(depth, ceil_div(depth, tiles > FEW_TILES ? DEEP_SLAB : SHALLOW_SLAB)), 16);
+  for (int from = 0; from < depth; from += size) {
+    const int to = std::min(from + size, depth);
+    const int strips = COLUMNS / (vectors_for(ceil_div(count, tiles)) * LANES);
+    const int streams = tiles > 1 ? 1 : Format::STREAMS;
+    Ahead ahead(panel + panel_bytes * to / depth, panel_bytes * size / depth, streams, size * tiles * strips);
     if (tiles == 1) {
-      tile_of<Format::LINES>(count, format, panel, from, to, rows, from == 0, ahead);
+      tile_of<Format::STREAMS>(count, format, panel, from, to, rows, from == 0, ahead);
       continue;
     }
     const char* slab = panel + 4 * int64_t(from) * COLUMNS;
     if constexpr (!std::is_same_v<Format, Float32>) {
-      float* wide = scratch(SLAB * COLUMNS);
+      float* wide = scratch(size * COLUMNS);
       widen(format, panel, from, to, wide);
       slab = reinterpret_cast<const char*>(wide);
     }

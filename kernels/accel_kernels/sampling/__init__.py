@@ -7,7 +7,7 @@ import jax
 from accel_kernels.arguments import FLOATS, check_array
 from accel_kernels.backend import TRITON, Backend, on_cpu, resolve
 from accel_kernels.rows import over_rows
-from accel_kernels.sampling import reference, xla
+from accel_kernels.sampling import native, reference, xla
 
 MAX_VOCABULARY = 2**20
 
@@ -50,7 +50,7 @@ def sample(
 
     arguments = logits, reference.Controls(temperature, top_k, top_p, min_p, seed, counter)
     if backend in ("native", "xla") and on_cpu():
-        return over_rows(xla.sample, arguments)
+        return over_rows((native if backend == "native" else xla).sample, arguments)
     if backend not in TRITON:  # off the CPU each turn of an XLA search would wait for the host
         return reference.sample(*arguments)
     from accel_kernels.sampling import kernel
