@@ -65,7 +65,9 @@ def pack_matrices(program: Program) -> Program:
         if not is_linear(node) and node.attributes["axis"] == 0:
             name, matrix = f"{name}/T", matrix.transposed()
         dtype = next((dtype for dtype in (matrix.dtype, matrix.stored) if dtype in HALVES), FLOAT)
-        name = add(f"{name}/panels", panels.packed_like(*matrix.shape, dtype), lambda: panels.pack(matrix.read(), dtype))
+        name = add(
+            f"{name}/panels", panels.packed_like(*matrix.shape, dtype), lambda: panels.pack(matrix.read(), dtype)
+        )
         return replace(node, inputs=(x, name, *rest), attributes={**node.attributes, "packed": matrix.shape})
 
     def quantised(node: Node) -> Node:
@@ -81,7 +83,9 @@ def pack_matrices(program: Program) -> Program:
 
         like = panels.quantised_like(blocks, width, bits, block_size, bool(names[2]))
         product = linear(node, (x, add(f"{'+'.join(names)}/panels", like, read), bias), node.outputs, (width,))
-        return replace(product, attributes={**product.attributes, "packed": (depth, width), "codes": (bits, block_size)})
+        return replace(
+            product, attributes={**product.attributes, "packed": (depth, width), "codes": (bits, block_size)}
+        )
 
     def packed(node: Node) -> Node:
         return floats(node) if _reads_matrix(node) else quantised(node) if node.op == "MatMulNBits" else node

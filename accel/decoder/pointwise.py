@@ -49,7 +49,12 @@ def fuse_gates(program: Program) -> Program:
         """Its kind, its input, and the nodes that compute it."""
         if (node := producers.get(name)) is None or len(readers[name]) > 1:
             return None
-        if node.op == "FastGelu" and not any(node.inputs[1:]) or node.op == "Gelu" and node.attributes.get("approximate") == "tanh":
+        if (
+            node.op == "FastGelu"
+            and not any(node.inputs[1:])
+            or node.op == "Gelu"
+            and node.attributes.get("approximate") == "tanh"
+        ):
             return "gelu_tanh", node.inputs[0], {node}
         if node.op in ("Swish", "QuickGelu") and node.attributes.get("alpha", node.op == "Swish") == 1:
             return "silu", node.inputs[0], {node}

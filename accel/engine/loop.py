@@ -107,7 +107,9 @@ class Loop:
 
         def forward(rows: int, cache: Any) -> tuple[Any, jax.Array]:
             with jax.named_scope("model"):
-                hidden, cache = self.model.trunk(weights, cache, pack(state, counts, rows), rows in sizes.decode_budgets)
+                hidden, cache = self.model.trunk(
+                    weights, cache, pack(state, counts, rows), rows in sizes.decode_budgets
+                )
                 return cache, self.model.head(weights, jax.tree.map(lambda x: x[last_rows[:rows]], hidden), place[-1])
 
         def advance(start: Any, logits: jax.Array, slots: Slots, log: Log) -> tuple[Slots, Log]:

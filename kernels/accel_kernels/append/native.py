@@ -22,7 +22,19 @@ def run(
     if q.ndim == 2:
         k, v, offsets = q, q, {"k_offset": heads * head_dim, "v_offset": (heads + kv_heads) * head_dim}
     cos, sin = (x if x is None or x.itemsize < 8 else x.astype(jnp.float32) for x in (rotation.cos, rotation.sin))
-    inputs = q, k, v, layer, batch.pages, batch.positions, cos, sin, rotation.positions, rotation.q_norm, rotation.k_norm
+    inputs = (
+        q,
+        k,
+        v,
+        layer,
+        batch.pages,
+        batch.positions,
+        cos,
+        sin,
+        rotation.positions,
+        rotation.q_norm,
+        rotation.k_norm,
+    )
     halves = () if k is None else (pool.k, pool.v)
     q, *written = native.call(
         "rope_append",

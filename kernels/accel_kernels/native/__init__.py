@@ -12,21 +12,37 @@ import numpy as np
 
 from accel_kernels.native.build import BuildError, built_library
 
-KERNELS = ("panel_matmul", "panel_columns", "rope_append", "paged_attention", "add_rms_norm", "gated_activation", "sample", "zeros")
+KERNELS = (
+    "panel_matmul",
+    "panel_columns",
+    "rope_append",
+    "paged_attention",
+    "add_rms_norm",
+    "gated_activation",
+    "sample",
+    "zeros",
+)
 ABSENT = np.zeros(0, np.float32)  # what a kernel gets for an argument that is None
 
 
 @functools.cache
-def unavailable() -> str | None:
-    """Why the kernels cannot run on this machine. None once they are built, loaded and known to XLA."""
+def library() -> ctypes.CDLL:
+    """Built, loaded and known to XLA."""
     threads = thread_count()
+    loaded = ctypes.CDLL(str(built_library(threads)))
+    loaded.accel_start_threads(threads)
+    for name in KERNELS:
+        jax.ffi.register_ffi_target(f"accel_{name}", jax.ffi.pycapsule(loaded[f"accel_{name}"]), platform="cpu")
+    return loaded
+
+
+@functools.cache
+def unavailable() -> str | None:
+    """Why the kernels cannot run on this machine. None if they can, and are ready to."""
     try:
-        library = ctypes.CDLL(str(built_library()))
+        library()
     except (BuildError, OSError) as error:
         return str(error)
-    library.accel_start_threads(threads)
-    for name in KERNELS:
-        jax.ffi.register_ffi_target(f"accel_{name}", jax.ffi.pycapsule(library[f"accel_{name}"]), platform="cpu")
     return None
 
 

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -15,8 +16,11 @@ import jax
 log = logging.getLogger(__name__)
 
 ROOT = Path(__file__).parents[1]
-FLAGS = "-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden"
-LINKING = "-shared", "-fPIC", "-pthread"
+FLAGS = (
+    *("-std=c++17", "-O2", "-ftree-vectorize", "-fPIC", "-pthread", "-fvisibility=hidden"),
+    *("-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"),
+)
+FROM_INPUT = "-x", "c++", "-"
 
 
 class BuildError(Exception):
@@ -30,34 +34,52 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "accel"
 
 
-def built_library() -> Path:
+def built_library(jobs: int) -> Path:
     """Named by all that decides its code, the processor included, so that unlike machines can share the folder."""
     if os.name != "posix":
-        raise BuildError("they are written for Linux and macOS")
+        raise BuildError("they need Linux or macOS")
     command, headers = _command(), Path(jax.ffi.include_dir())
-    kernels = sorted(ROOT.glob("*/*.cc"))
     identity = hashlib.sha256(repr((command, platform.libc_ver())).encode())
-    identity.update(_compile(command, "", "-dM", "-E").encode())  # the compiler's version and the processor's features
-    for path in (*kernels, *sorted(ROOT.glob("native/*.h")), headers / "xla/ffi/api/c_api.h"):
+    identity.update(
+        _run(command, "-dM", "-E", *FROM_INPUT).encode()
+    )  # the compiler's version, the processor's features
+    for path in (*_sources(), *sorted(ROOT.glob("native/*.h")), headers / "xla/ffi/api/c_api.h"):
         identity.update(path.read_bytes())
     library = cache_folder() / "kernels" / f"{identity.hexdigest()[:24]}.so"
     if not library.is_file():
-        log.info("Building the CPU kernels for this processor, once")
-        source = "".join(f'#include "{path.relative_to(ROOT)}"\n' for path in kernels)
+        log.info("Building the C++ kernels for this processor; later runs reuse them")
         try:
             library.parent.mkdir(parents=True, exist_ok=True)
-            # Processes may race: each builds apart, and the rename is atomic.
-            with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-                _compile(command, source, *LINKING, f"-I{ROOT}", f"-I{headers}", "-o", f"{folder}/library.so")
-                os.replace(f"{folder}/library.so", library)
+            with tempfile.TemporaryDirectory(dir=library.parent) as folder:  # processes may race; a rename is atomic
+                os.replace(_build([*command, f"-I{ROOT}", f"-I{headers}"], Path(folder), jobs), library)
         except OSError as error:
             raise BuildError(f"{library.parent}: {error.strerror}; set ACCEL_CACHE to a writable folder") from None
     return library
 
 
+def _sources() -> list[Path]:
+    return sorted(ROOT.glob("*/*.cc"), key=lambda path: (-path.stat().st_size, path))
+
+
+def _build(command: list[str], folder: Path, jobs: int) -> Path:
+    """Each job takes several files as one, since the headers are a good part of the work."""
+    sources = _sources()
+
+    def part(index: int) -> str:
+        source = "".join(f'#include "{path.relative_to(ROOT)}"\n' for path in sources[index::jobs])
+        _run(command, "-c", "-o", output := f"{folder}/{index}.o", *FROM_INPUT, source=source)
+        return output
+
+    with ThreadPoolExecutor(jobs) as pool:
+        _run(command, "-shared", "-o", f"{folder}/library.so", *pool.map(part, range(min(jobs, len(sources)))))
+    return folder / "library.so"
+
+
 def _command() -> list[str]:
     """`$CXX` may carry flags, which come last and so win: CXX="g++ -march=haswell"."""
-    compiler, *own = shlex.split(os.environ.get("CXX", "")) or [next(filter(shutil.which, ("c++", "g++", "clang++")), "")]
+    compiler, *own = shlex.split(os.environ.get("CXX", "")) or [
+        next(filter(shutil.which, ("c++", "g++", "clang++")), "")
+    ]
     if not shutil.which(compiler):
         missing = f"CXX names {compiler!r}, which is not a program" if compiler else "no C++ compiler was found"
         raise BuildError(f"{missing}; install g++ or clang++")
@@ -66,10 +88,8 @@ def _command() -> list[str]:
     return [compiler, *FLAGS, *own]
 
 
-def _compile(command: list[str], source: str, *options: str) -> str:
-    result = subprocess.run(
-        [*command, *options, "-x", "c++", "-"], input=source, capture_output=True, text=True, errors="replace"
-    )
+def _run(command: list[str], *options: str, source: str = "") -> str:
+    result = subprocess.run([*command, *options], input=source, capture_output=True, text=True, errors="replace")
     if result.returncode:
         lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
         raise BuildError(f"{command[0]} failed: {next((line for line in lines if 'error' in line), lines[0])}")

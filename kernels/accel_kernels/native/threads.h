@@ -23,8 +23,10 @@ class Team {
 
   int size() const { return shares_.size(); }
 
-  // Once, before any kernel runs.
+  // Before any kernel runs. Only the first call counts.
   void start(int threads) {
+    std::lock_guard lock(mutex_);
+    if (size()) return;
     shares_ = std::vector<Share>(threads);
     for (int member = 1; member < threads; member++) std::thread([this, member] { serve(member); }).detach();
   }
@@ -119,8 +121,6 @@ class Team {
   std::mutex mutex_;
   std::condition_variable wake_;
 };
-
-EXPORT void accel_start_threads(int threads) { Team::get().start(threads); }
 
 // At least `count` floats for the calling thread, aligned for vectors and valid until it asks again.
 inline float* scratch(int64_t count) {

@@ -8,6 +8,7 @@ An array's type and shape say what it holds. Columns past the width, and rows pa
                        there are zero points; then the codes of each column, with the first in the lowest bits
 """
 
+import ctypes
 import math
 
 import jax
@@ -15,9 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from accel_kernels import native
+from accel_kernels.arguments import FLOATS
+
 COLUMNS = 64
 ALIGNMENT = 64  # bytes; JAX takes over an array that has it without a copy
-_CHUNK = 1 << 18  # elements that are rearranged at a time, within the cache
 
 
 def packed_like(depth: int, width: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
@@ -29,18 +32,12 @@ def packed_like(depth: int, width: int, dtype: DTypeLike) -> jax.ShapeDtypeStruc
 
 
 def pack(matrix: np.ndarray, dtype: DTypeLike) -> np.ndarray:
-    """`matrix`, with any strides and of any float type, rounded to `dtype`."""
-    depth, width = matrix.shape
-    out, step = _zeros(packed_like(depth, width, dtype)), max(_CHUNK // (depth * COLUMNS), 1)
-    for first in range(0, len(out), step):
-        target, part = out[first : first + step], matrix[:, first * COLUMNS : (first + step) * COLUMNS].astype(dtype)
-        if part.shape[1] % COLUMNS:
-            part = np.pad(part, ((0, 0), (0, -width % COLUMNS)))
-        part = part.reshape(depth, -1, COLUMNS).swapaxes(0, 1)
-        if dtype == jnp.bfloat16:
-            target[..., 0], target[:, : depth // 2, :, 1] = part.view(np.uint16)[:, ::2], part.view(np.uint16)[:, 1::2]
-        else:
-            target[...] = part
+    """A float matrix, rounded to `dtype`."""
+    if matrix.dtype.name not in FLOATS or matrix.itemsize not in matrix.strides:
+        matrix = np.ascontiguousarray(matrix, np.float32)
+    out = _zeros(packed_like(*matrix.shape, dtype))
+    source = matrix.ctypes.data, FLOATS.index(matrix.dtype.name), *matrix.shape, *matrix.strides
+    native.library().accel_pack(*map(ctypes.c_int64, (*source, out.ctypes.data, FLOATS.index(np.dtype(dtype).name))))
     return out
 
 

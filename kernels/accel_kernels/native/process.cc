@@ -1,12 +1,15 @@
-// An array of zeros that takes no memory, and no time, until its pages are written.
+// What the kernels need of the operating system: threads, and memory that is untouched.
 
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "native/ffi.h"
+#include "native/threads.h"
+
+EXPORT void accel_start_threads(int threads) { Team::get().start(threads); }
 
 namespace memory {
 
+// Zeros that take no memory, and no time, until their pages are written.
 void zeros(Call call) {
   const Tensor out = call.output(0);
   char *start = out.data, *end = out.at(out.size);
