@@ -9,12 +9,13 @@ import jax
 
 from accel.api import loading
 from accel.api.descriptor import describe
-from accel.decoder import verify
+from accel.decoder import Model, verify
 from accel.engine import Engine
 from accel.errors import AccelError, UnsupportedError
 from accel.package import Package, find_decoder, missing_features
 from accel.package.manifest import Loop, Onnx, walk
 from accel.workflow.served import NotServable
+from accel_kernels.backend import why_not_faster
 
 VERIFIED_TOKENS, LONGEST_VERIFIED = 40, 1024
 
@@ -91,6 +92,7 @@ def _engine(package: Package, engine: Engine) -> dict[str, Any]:
         "loop": "built-in" if engine.program.is_builtin else "package",
         "sampler": "accel's" if engine.program.uses_our_sampler else "the package's graph",
         "backend": model.backend,
+        "backend_reason": _backend_reason(model),
         "device": jax.local_devices()[0].device_kind,
         "dtype": model.dtype.name,
         "vocab_size": model.vocab_size,
@@ -105,6 +107,15 @@ def _engine(package: Package, engine: Engine) -> dict[str, Any]:
         "groups": groups,
         "memory": {"weights_bytes": _bytes(weights), "cache_bytes": _bytes(state.cache)},
     }
+
+
+def _backend_reason(model: Model) -> str:
+    """Why the fastest kernels do not run; empty if they do."""
+    if model.path == "dense":
+        return ""  # the path's own reason says it all
+    if model.backend == "native" and model.mesh is not None:
+        return "with tensor parallelism the products are XLA's"
+    return "" if model.backend in ("native", "triton") else why_not_faster() or "it was asked for"
 
 
 def _bytes(tree: Any) -> int:

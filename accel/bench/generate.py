@@ -46,7 +46,7 @@ def bench_generate(
 ) -> dict[str, Any]:
     """Prefill is timed as a run that asks for one token each. Decode is what the full run takes beyond that."""
     if options.get("backend") == "interpret":
-        raise RequestError("the interpreter's time says nothing about speed; use the xla or triton backend")
+        raise RequestError("the interpreter's time says nothing about speed; use another backend")
     draw_workload(name, 1, on_cpu=True)  # refuse a wrong name before loading anything
     began = time.perf_counter()
     llm = LLM(model, **options)

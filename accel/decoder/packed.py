@@ -65,9 +65,8 @@ def pack_matrices(program: Program) -> Program:
         if not is_linear(node) and node.attributes["axis"] == 0:
             name, matrix = f"{name}/T", matrix.transposed()
         dtype = next((dtype for dtype in (matrix.dtype, matrix.stored) if dtype in HALVES), FLOAT)
-        name = add(
-            f"{name}/panels", panels.packed_like(*matrix.shape, dtype), lambda: panels.pack(matrix.read(), dtype)
-        )
+        like = panels.packed_like(matrix.shape[0], matrix.shape[1], dtype)
+        name = add(f"{name}/panels", like, lambda: panels.pack(matrix.read(), dtype))
         return replace(node, inputs=(x, name, *rest), attributes={**node.attributes, "packed": matrix.shape})
 
     def quantised(node: Node) -> Node:
@@ -78,8 +77,8 @@ def pack_matrices(program: Program) -> Program:
         bits, blocks = node.attributes.get("bits", 4), -(-depth // block_size)
 
         def read() -> np.ndarray:
-            codes, scales, zeros = (program.weights[name].read() if name else None for name in names)
-            return panels.pack_quantised(np.reshape(codes, (width, blocks, -1)), np.asarray(scales), zeros, bits)  # type: ignore[arg-type]
+            codes, scales, *zeros = (program.weights[name].read() for name in names if name)
+            return panels.pack_quantised(codes.reshape(width, blocks, -1), scales, zeros[0] if zeros else None, bits)
 
         like = panels.quantised_like(blocks, width, bits, block_size, bool(names[2]))
         product = linear(node, (x, add(f"{'+'.join(names)}/panels", like, read), bias), node.outputs, (width,))

@@ -55,7 +55,7 @@ class PagedModel:
         return max(math.prod(value.shape) for value in jax.tree.leaves(list(shapes)) if value.from_tokens)
 
     def unpacked(self) -> PagedModel:
-        """The same model over plain matrices, which can be differentiated and whose types do not follow their values."""
+        """The same model over plain matrices, which have gradients and types that do not follow their values."""
         return replace(self, program=roll_layers(self.source)) if _packs(self.backend, self.mesh) else self
 
     def _sharding(self, spec: PartitionSpec | None) -> NamedSharding | None:

@@ -7,14 +7,20 @@ from dataclasses import replace
 from accel.decoder.attention_call import DOMAIN
 from accel.decoder.fuse import RMS_NORMS, is_linear, linear
 from accel.decoder.program import FLOAT, HALVES, Program
+from accel.decoder.values import Traced
 from accel.package.graph import Node
 
 
 def _alike(program: Program, *names: str) -> bool:
     """Whether these are all floats of one shape and type, computed for each token."""
-    first, *rest = values = [program.shapes.get(name) for name in names]
-    per_token = all(getattr(value, "from_tokens", False) for value in values)
-    return per_token and first.dtype in (FLOAT, *HALVES) and bool(first.shape) and all(x == first for x in rest)  # type: ignore[union-attr]
+    value, *others = {program.shapes.get(name) for name in names}
+    return (
+        not others
+        and isinstance(value, Traced)
+        and value.from_tokens
+        and value.dtype in (FLOAT, *HALVES)
+        and value.shape != ()
+    )
 
 
 def fuse_norms(program: Program) -> Program:
@@ -40,6 +46,14 @@ def fuse_norms(program: Program) -> Program:
     return program.rewritten(filter(None, (changed.get(node, node) for node in program.nodes)), {})
 
 
+def _activation_of(node: Node) -> str | None:
+    if node.op in ("Swish", "QuickGelu"):
+        return "silu" if node.attributes.get("alpha", 1 if node.op == "Swish" else None) == 1 else None
+    if node.op == "FastGelu":
+        return None if any(node.inputs[1:]) else "gelu_tanh"
+    return "gelu_tanh" if node.op == "Gelu" and node.attributes.get("approximate") == "tanh" else None
+
+
 def fuse_gates(program: Program) -> Program:
     """`activation(gate) * up` becomes a Gate: (gate, up), or the unsplit result of the Linear that makes both."""
     producers, readers = program.producers(), program.readers()
@@ -49,15 +63,8 @@ def fuse_gates(program: Program) -> Program:
         """Its kind, its input, and the nodes that compute it."""
         if (node := producers.get(name)) is None or len(readers[name]) > 1:
             return None
-        if (
-            node.op == "FastGelu"
-            and not any(node.inputs[1:])
-            or node.op == "Gelu"
-            and node.attributes.get("approximate") == "tanh"
-        ):
-            return "gelu_tanh", node.inputs[0], {node}
-        if node.op in ("Swish", "QuickGelu") and node.attributes.get("alpha", node.op == "Swish") == 1:
-            return "silu", node.inputs[0], {node}
+        if kind := _activation_of(node):
+            return kind, node.inputs[0], {node}
         for x, other in (node.inputs, node.inputs[::-1]) if node.op == "Mul" else ():
             if (inner := producers.get(other)) and inner.op == "Sigmoid" and inner.inputs == (x,):
                 return ("silu", x, {node, inner}) if len(readers[other]) == 1 else None

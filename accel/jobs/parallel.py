@@ -35,6 +35,7 @@ class _Seat:
 
     index: int
     devices: str | None
+    workers: int  # in all; on a CPU they divide the cores
     share: int  # rows that it may still take; without a limit, the first to start would read a small job whole
     held: dict[int, Row] = field(default_factory=dict)  # sent and not yet answered
     resend: list[Row] = field(default_factory=list)
@@ -44,7 +45,9 @@ class _Seat:
 
 def run_in_processes(workers: int, work: Work, rows: Iterable[Row], count: int) -> Generator[Result, None, None]:
     devices = assign_devices(workers, work.engine.get("tensor_parallel_size", 1), visible_gpus())
-    seats = [_Seat(index, devices[index], len(range(index, count, workers))) for index in range(min(workers, count))]
+    seats = [
+        _Seat(i, devices[i], min(workers, count), len(range(i, count, workers))) for i in range(min(workers, count))
+    ]
     source = iter(rows)
     live: dict[Any, _Seat] = {}  # by pipe
     try:
@@ -128,17 +131,21 @@ def _needs_restart(seat: _Seat) -> bool:
 def _start(seat: _Seat, work: Work) -> Connection:
     context = multiprocessing.get_context("spawn")  # neither CUDA nor JAX's threads survive a fork
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs, work, seat.index, seat.devices), daemon=True)
+    process = context.Process(target=_serve, args=(theirs, work, seat.index, seat.devices, seat.workers), daemon=True)
     process.start()
     seat.process = process
     theirs.close()
     return ours
 
 
-def _serve(pipe: Connection, work: Work, index: int, devices: str | None) -> None:
+def _serve(pipe: Connection, work: Work, index: int, devices: str | None, workers: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent
     if devices is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = devices  # read when JAX first uses a device, which it has not
+    elif not os.environ.get("ACCEL_NUM_THREADS"):
+        from accel_kernels.native import thread_count  # imports JAX, which the parent has no need of
+
+        os.environ["ACCEL_NUM_THREADS"] = str(max(thread_count() // workers, 1))
     logging.basicConfig(format=f"accel: worker {index}: %(message)s")
     logging.getLogger("accel").setLevel(logging.INFO)
 

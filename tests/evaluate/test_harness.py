@@ -133,7 +133,7 @@ def test_the_command_records_the_model(tasks, tiny, tiny_llm, tmp_path, monkeypa
     results = json.loads(next(tmp_path.rglob("results*.json")).read_text())
     assert f"{results['results']['choice']['acc,none']:.4f}" in printed
     assert (results["max_length"], results["config"]["model_args"]["seed"]) == (32, 3)
-    assert (results["config"]["model_dtype"], results["config"]["model_backend"]) == ("float32", "xla")
+    assert (results["config"]["model_dtype"], results["config"]["model_backend"]) == ("float32", "native")
     assert results["config"]["model_sha"] == model_fingerprint(open_model(tiny))
 
 

@@ -96,7 +96,7 @@ def test_mistakes(function, name, change):
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about a machine with no GPU")
 def test_the_choice_of_backend():
-    assert resolve("auto") == "xla"
+    assert resolve("auto") == "native"
     with pytest.raises(ValueError, match="backend='triton' needs an NVIDIA GPU"):
         resolve("triton")
     with compile_for(80):

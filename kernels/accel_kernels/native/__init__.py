@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from accel_kernels.native.build import BuildError, built_library
+from accel_kernels.native.build import BuildError, load_library
 
 KERNELS = (
     "panel_matmul",
@@ -29,7 +29,7 @@ ABSENT = np.zeros(0, np.float32)  # what a kernel gets for an argument that is N
 def library() -> ctypes.CDLL:
     """Built, loaded and known to XLA."""
     threads = thread_count()
-    loaded = ctypes.CDLL(str(built_library(threads)))
+    loaded = load_library(threads)
     loaded.accel_start_threads(threads)
     for name in KERNELS:
         jax.ffi.register_ffi_target(f"accel_{name}", jax.ffi.pycapsule(loaded[f"accel_{name}"]), platform="cpu")
@@ -41,7 +41,7 @@ def unavailable() -> str | None:
     """Why the kernels cannot run on this machine. None if they can, and are ready to."""
     try:
         library()
-    except (BuildError, OSError) as error:
+    except BuildError as error:
         return str(error)
     return None
 

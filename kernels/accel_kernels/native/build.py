@@ -1,5 +1,6 @@
 """Compiles the C++ kernels with the system's compiler, and keeps the library for later processes."""
 
+import ctypes
 import hashlib
 import logging
 import os
@@ -34,27 +35,38 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "accel"
 
 
-def built_library(jobs: int) -> Path:
-    """Named by all that decides its code, the processor included, so that unlike machines can share the folder."""
+def load_library(jobs: int) -> ctypes.CDLL:
+    """Its file is named by all that decides its code, the processor included, so unlike machines can share the folder."""
     if os.name != "posix":
         raise BuildError("they need Linux or macOS")
     command, headers = _command(), Path(jax.ffi.include_dir())
     identity = hashlib.sha256(repr((command, platform.libc_ver())).encode())
-    identity.update(
-        _run(command, "-dM", "-E", *FROM_INPUT).encode()
-    )  # the compiler's version, the processor's features
+    identity.update(_run(command, "-dM", "-E", *FROM_INPUT).encode())  # its version, and the processor's features
     for path in (*_sources(), *sorted(ROOT.glob("native/*.h")), headers / "xla/ffi/api/c_api.h"):
         identity.update(path.read_bytes())
     library = cache_folder() / "kernels" / f"{identity.hexdigest()[:24]}.so"
-    if not library.is_file():
-        log.info("Building the C++ kernels for this processor; later runs reuse them")
-        try:
+    try:
+        if not _is_whole(library):
             library.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=library.parent) as folder:  # processes may race; a rename is atomic
-                os.replace(_build([*command, f"-I{ROOT}", f"-I{headers}"], Path(folder), jobs), library)
-        except OSError as error:
-            raise BuildError(f"{library.parent}: {error.strerror}; set ACCEL_CACHE to a writable folder") from None
-    return library
+                log.info("Building the C++ kernels for this processor; later runs reuse them")
+                built = _build([*command, f"-I{ROOT}", f"-I{headers}"], Path(folder), jobs)
+                library.with_suffix(".sha256").write_bytes(_digest(built))
+                os.replace(built, library)
+        return ctypes.CDLL(str(library))
+    except OSError as error:
+        cause = f"{library.parent}: {error.strerror}" if error.strerror else error
+        raise BuildError(f"{cause}; set ACCEL_CACHE to a folder that can be written and run from") from None
+
+
+def _digest(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a library that was cut short would crash the process."""
+    digest = library.with_suffix(".sha256")
+    return library.is_file() and digest.is_file() and digest.read_bytes() == _digest(library)
 
 
 def _sources() -> list[Path]:
@@ -77,9 +89,11 @@ def _build(command: list[str], folder: Path, jobs: int) -> Path:
 
 def _command() -> list[str]:
     """`$CXX` may carry flags, which come last and so win: CXX="g++ -march=haswell"."""
-    compiler, *own = shlex.split(os.environ.get("CXX", "")) or [
-        next(filter(shutil.which, ("c++", "g++", "clang++")), "")
-    ]
+    try:
+        chosen = shlex.split(os.environ.get("CXX", ""))
+    except ValueError as error:
+        raise BuildError(f"CXX cannot be read: {error}") from None
+    compiler, *own = chosen or [next(filter(shutil.which, ("c++", "g++", "clang++")), "")]
     if not shutil.which(compiler):
         missing = f"CXX names {compiler!r}, which is not a program" if compiler else "no C++ compiler was found"
         raise BuildError(f"{missing}; install g++ or clang++")

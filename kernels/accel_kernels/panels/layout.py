@@ -35,7 +35,7 @@ def pack(matrix: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """A float matrix, rounded to `dtype`."""
     if matrix.dtype.name not in FLOATS or matrix.itemsize not in matrix.strides:
         matrix = np.ascontiguousarray(matrix, np.float32)
-    out = _zeros(packed_like(*matrix.shape, dtype))
+    out = _zeros(packed_like(len(matrix), matrix.shape[1], dtype))
     source = matrix.ctypes.data, FLOATS.index(matrix.dtype.name), *matrix.shape, *matrix.strides
     native.library().accel_pack(*map(ctypes.c_int64, (*source, out.ctypes.data, FLOATS.index(np.dtype(dtype).name))))
     return out

@@ -1,0 +1,101 @@
+"""Building the C++ kernels: for other processors, and on machines where they cannot be built."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from accel_kernels import make_pool, native
+from accel_kernels.native import build
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about a machine with no GPU")
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="builds for x86 on Linux")
+@pytest.mark.parametrize(("processor", "needs", "threads"), [("haswell", "avx2", "3"), ("x86-64", "sse2", "1")])
+def test_narrower_vectors_pass_the_same_tests(tmp_path, processor, needs, threads):
+    """Eight lanes, and the four of the portable code, which has no fused multiply-add and no float16 instruction."""
+    if needs not in Path("/proc/cpuinfo").read_text():
+        pytest.skip(f"this processor has no {needs}")
+    names = "test_panels.py", "test_attention.py", "test_append.py", "test_sampling.py", "test_pointwise.py"
+    chosen = "test_panels and not columns or native and (types or filters or rms_norm or gated or head)"
+    files = (str(Path(__file__).with_name(name)) for name in names)
+    command = [sys.executable, "-m", "pytest", "-qx", "-k", chosen, "-p", "no:cacheprovider", *files]
+    environment = os.environ | {"CXX": f"c++ -march={processor}", "ACCEL_NUM_THREADS": threads}
+    result = subprocess.run(
+        [*command, f"--basetemp={tmp_path}/run"], env=environment, capture_output=True, text=True, cwd=ROOT
+    )
+    assert result.returncode == 0, result.stdout[-3000:]
+
+
+def test_without_a_compiler_the_command_runs_on_xla_and_says_why(tiny, tmp_path):
+    def inspect(*flags):
+        command = [sys.executable, "-m", "accel", "inspect", str(tiny), "--json", *flags]
+        environment = os.environ | {"PATH": str(tmp_path), "CXX": ""}
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    result, reason = inspect(), "no C++ compiler was found; install g++ or clang++"
+    report = json.loads(result.stdout)
+    assert report["backend"] == "xla"
+    assert reason in report["backend_reason"]
+    assert f"Using the slower xla backend: the C++ kernels could not be built: {reason}" in result.stderr
+    refused = inspect("--backend", "native")
+    assert (refused.returncode, refused.stderr) == (
+        2,
+        f"accel: error: backend='native' needs the C++ kernels: {reason}\n",
+    )
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [
+        ("CXX", "/no/such/compiler", "CXX names '/no/such/compiler', which is not a program"),
+        ("CXX", "c++ -march=abacus", r"c\+\+ failed: .*abacus"),
+        ("CXX", "c++ 'open", "CXX .* No closing quotation"),
+        ("ACCEL_CACHE", f"{__file__}/cache", "Not a directory; set ACCEL_CACHE"),
+    ],
+)
+def test_a_build_that_fails_has_one_line_for_a_reason(monkeypatch, variable, value, message):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(build.BuildError, match=message) as caught:
+        build.load_library(1)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):
+    whole, built = Path(build.load_library(2)._name), []
+    monkeypatch.setenv("ACCEL_CACHE", str(tmp_path))
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels" / whole.name).write_bytes(whole.read_bytes()[:5000])
+
+    def compile_instead(command, folder, jobs):
+        built.append(folder / "library.so")
+        built[-1].write_bytes(whole.read_bytes())
+        return built[-1]
+
+    monkeypatch.setattr(build, "_build", compile_instead)
+    for _ in range(2):
+        assert build.load_library(2).accel_sample
+    assert len(built) == 1
+
+
+@pytest.mark.parametrize("value", ["0", "two", "-1", "1.5", "99999"])
+def test_a_wrong_thread_count_is_refused(monkeypatch, value):
+    monkeypatch.setenv("ACCEL_NUM_THREADS", value)
+    with pytest.raises(ValueError, match=r"^ACCEL_NUM_THREADS "):
+        native.thread_count()
+
+
+def test_a_large_pool_is_zeros_even_in_used_memory():
+    for _ in range(3):
+        jax.numpy.ones((3, 1001, 1, 23, 64)).block_until_ready()
+        pool = make_pool(3, 1001, 1, 23, 64, "float32", backend="native")
+        assert not np.asarray(pool.k).any() and not np.asarray(pool.v).any()
+        assert pool.k.unsafe_buffer_pointer() != pool.v.unsafe_buffer_pointer()
