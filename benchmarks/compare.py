@@ -1,6 +1,6 @@
 """Runs accel and each installed peer on the same weights and requests, in turn, and reports the ratios.
 
-    python benchmarks/compare.py                      # every workload and peer; about an hour on two cores
+    python benchmarks/compare.py                      # every workload and peer; hours on two cores
     python benchmarks/compare.py --workloads ragged --peers onnxruntime-genai --precision int4
 
 Results are merged into benchmarks/results/compare-<device>.json, and the chart beside it is drawn again.
@@ -22,6 +22,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnx
 from gguf_export import write_gguf
 from limits import least_seconds, measure_limits
 from report import draw_chart, table
@@ -37,6 +39,7 @@ HERE = Path(__file__).parent
 WORKLOADS = "single", "uniform", "ragged", "shared-prefix", "labelling", "long-context"
 MODULES = {"onnxruntime-genai": "onnxruntime_genai", "transformers": "transformers", "vllm": "vllm"}
 BUILDER_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int4": "int4"}
+FULL = "float32-full"  # weights that need all 32 bits, so that accel cannot hold them in 16
 
 
 class Worker:
@@ -75,6 +78,8 @@ def model_for(engine: str, checkpoint: Path, precision: str) -> Path:
         return checkpoint
     if engine == "llama.cpp":
         return write_gguf(checkpoint, folder.with_suffix(".gguf"))
+    if precision == FULL and not folder.exists():
+        with_low_bits(model_for(engine, checkpoint, "float32"), folder)
     if not (folder / "genai_config.json").exists():
         provider = "cpu" if on_cpu() and precision in ("float32", "int4") else "cuda"
         options = ["-i", checkpoint, "-o", folder, "-p", BUILDER_TYPES[precision], "-e", provider, "-c", folder / "tmp"]
@@ -82,9 +87,21 @@ def model_for(engine: str, checkpoint: Path, precision: str) -> Path:
     return folder
 
 
+def with_low_bits(export: Path, folder: Path) -> None:
+    """A copy of a float32 export in which every matrix element has its last bit set."""
+    draft = Path(shutil.copytree(export, folder.with_suffix(".draft"), dirs_exist_ok=True))
+    for tensor in onnx.load(draft / "model.onnx", load_external_data=False).graph.initializer:
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        if place and len(tensor.dims) == 2 and tensor.data_type == tensor.FLOAT:
+            path, offset = draft / place["location"], int(place.get("offset", 0))
+            bits = np.memmap(path, np.uint32, "r+", offset, tuple(tensor.dims))
+            bits |= (bits << 1 != 0).astype(np.uint32)  # zeros stay: subnormals would slow both engines
+            bits.flush()
+    draft.rename(folder)
+
+
 def best_batch(worker: Worker, job: dict[str, Any], sizes: list[int]) -> tuple[int, dict[str, Any] | None]:
     """The fastest of `sizes` on the whole workload, and that run."""
-    sizes = sorted({min(size, len(job["prompts"])) for size in sizes})
     if len(sizes) == 1 or worker.engine in ("accel", "vllm"):
         return sizes[-1], None
     runs = {size: worker.run(job | {"batch": size}) for size in sizes}
@@ -93,6 +110,7 @@ def best_batch(worker: Worker, job: dict[str, Any], sizes: list[int]) -> tuple[i
 
 def measure(workers: dict[str, Worker], job: dict[str, Any], repeats: int, sizes: list[int]) -> dict[str, Any]:
     """A peer's run at its best batch size is its first; after that the engines take turns."""
+    sizes = sorted({min(size, len(job["prompts"])) for size in sizes})
     chosen = {name: best_batch(worker, job, sizes) for name, worker in workers.items()}
     runs = {name: [first] if first else [] for name, (_, first) in chosen.items()}
     for repeat in range(repeats):
@@ -112,6 +130,7 @@ def measure(workers: dict[str, Worker], job: dict[str, Any], repeats: int, sizes
             "accel_ratio": [min(ratios), statistics.median(ratios), max(ratios)],
             "requests_with_accels_tokens": None if job["temperature"] else [agreeing, len(job["lengths"])],
             "batch": None if name in ("accel", "vllm") else chosen[name][0],
+            "batches_tried": None if name in ("accel", "vllm") else sizes,
             "peak_mb_so_far": round(own[-1]["peak_mb"]),
             "first_token_seconds": round(workers[name].first_token_seconds, 2),
         }
@@ -121,7 +140,7 @@ def measure(workers: dict[str, Worker], job: dict[str, Any], repeats: int, sizes
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a checkpoint: folder or hub id")
-    parser.add_argument("--precision", default="float32" if on_cpu() else "float16", choices=BUILDER_TYPES)
+    parser.add_argument("--precision", default="float32" if on_cpu() else "float16", choices=[*BUILDER_TYPES, FULL])
     parser.add_argument("--workloads", nargs="+", default=WORKLOADS, choices=WORKLOADS)
     parser.add_argument("--peers", nargs="*", default=installed_peers(), choices=installed_peers())
     parser.add_argument("--batches", nargs="+", type=int, default=[8, 16, 32], help="batch sizes to try for each peer")
@@ -131,7 +150,7 @@ def main() -> None:
     checkpoint, precision = locate(arguments.model).folder, arguments.precision
     config = json.loads((checkpoint / "config.json").read_text())
     peers = [name for name in arguments.peers if precision == "float32" or name != "llama.cpp"]
-    peers = [name for name in peers if precision != "int4" or name == "onnxruntime-genai"]
+    peers = [name for name in peers if precision not in ("int4", FULL) or name == "onnxruntime-genai"]
     output = HERE / "results" / f"compare-{'cpu' if on_cpu() else 'gpu'}.json"
     report = json.loads(output.read_text()) if output.exists() else {}
     if (report.get("hardware"), report.get("model")) != (hardware(), arguments.model):
@@ -141,7 +160,7 @@ def main() -> None:
     with ExitStack() as stack:
         workers = {}
         for name in ("accel", *peers):
-            dtype = "auto" if name == "accel" and precision in ("int4", "float16") else precision
+            dtype = "auto" if name == "accel" and precision in ("int4", "float16", FULL) else precision
             workers[name] = Worker(name, model_for(name, checkpoint, precision), dtype)
             stack.callback(workers[name].close)
         for name in arguments.workloads:

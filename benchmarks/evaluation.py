@@ -9,7 +9,6 @@ in float32, on every CPU core. Loading and a warm-up (our compilation) are timed
 import argparse
 import json
 import os
-import platform
 import random
 import re
 import subprocess
@@ -192,8 +191,9 @@ def main() -> int:
                 )
             )
 
-    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
-    report = {"model": args.model, "processor": processor[0], "cores": CORES, "date": time.strftime("%Y-%m-%d")}
+    from accel.bench.generate import hardware  # not before: the backends' processes import this file
+
+    report = {"model": args.model, "hardware": hardware(), "date": time.strftime("%Y-%m-%d")}
     report |= {"versions": {name: version(name) for name in PACKAGES}, "hf_batch_size": args.hf_batch_size}
     report |= {"questions": dict(zip(TASKS, args.questions, strict=True)), "agree": agree, "backends": results}
     args.output.parent.mkdir(parents=True, exist_ok=True)

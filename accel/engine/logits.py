@@ -1,11 +1,10 @@
 """What the engine does with logits: constraints, penalties and bias before the workflow, log-probabilities after.
 
-Few requests ask for either, so both are loops that make no turn unless one does.
+Few requests ask for either, so both are skipped unless one does.
+That takes a `cond`: XLA hoists the work out of a loop of no turns.
 """
 
 from __future__ import annotations
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +50,7 @@ def adjust(logits: jax.Array, slots: Slots, picked: jax.Array, live: jax.Array, 
         # Twice the times that a token was generated, and at least 1 if it was in the prompt.
         return counts.at[row, tokens].add(2 * generated, mode="drop").at[row, tokens].max(1, mode="drop")
 
-    def apply(_: Any, logits: jax.Array) -> jax.Array:
+    def apply(logits: jax.Array) -> jax.Array:
         ids, bits = jnp.moveaxis(slots.bias[picked], -1, 0)
         ids = jnp.where(jnp.arange(MAX_LOGIT_BIAS) < header["bias_len"][:, None], ids, vocab)
         logits = logits.at[row, ids].add(lax.bitcast_convert_type(bits, jnp.float32), mode="drop")
@@ -69,7 +68,7 @@ def adjust(logits: jax.Array, slots: Slots, picked: jax.Array, live: jax.Array, 
         return logits - frequency * (counts >> 1) - presence * (counts > 1)
 
     needed = jnp.any(penalised | (live & (early | (header["bias_len"] > 0) | (header["constraint"] >= 0))))
-    return lax.fori_loop(0, needed.astype(jnp.int32), apply, logits)
+    return lax.cond(needed, apply, lambda logits: logits, logits)
 
 
 def log_probabilities(logits: jax.Array, tokens: jax.Array, alternatives: jax.Array) -> tuple[jax.Array, ...]:
@@ -85,7 +84,7 @@ def log_probabilities(logits: jax.Array, tokens: jax.Array, alternatives: jax.Ar
         rest = jnp.where((logits < last) | ((logits == last) & (column > last_id)), logits, -jnp.inf)
         return ids.at[:, index + 1].set(rest.argmax(-1)), values.at[:, index + 1].set(rest.max(-1))
 
-    def compute(_: Any, result: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def compute() -> tuple[jax.Array, ...]:
         start = jnp.full((rows, 1 + MAX_LOGPROBS), -1), jnp.full((rows, 1 + MAX_LOGPROBS), jnp.inf, jnp.float32)
         ids, values = lax.fori_loop(0, alternatives, next_best, start)
         chosen = jnp.take_along_axis(logits, tokens[:, None], 1, mode="clip")
@@ -97,4 +96,4 @@ def log_probabilities(logits: jax.Array, tokens: jax.Array, alternatives: jax.Ar
         jnp.zeros((rows, MAX_LOGPROBS), jnp.int32),
         jnp.zeros((rows, 1 + MAX_LOGPROBS)),
     )
-    return lax.fori_loop(0, (alternatives >= 0).astype(jnp.int32), compute, nothing)
+    return lax.cond(alternatives >= 0, compute, lambda: nothing)

@@ -6,8 +6,9 @@ import jax
 import pytest
 
 from accel import LLM, SamplingParams
+from accel.api import loading
 from accel.bench import offline
-from accel.bench.target import step_report
+from accel.bench.target import step_report, target_report
 from accel.convert import convert
 from accel.engine.engine import WHOLE_LOOP
 from accel_kernels import compile_for
@@ -68,6 +69,28 @@ def test_a_decode_step_is_one_graph_of_few_launches(converted):
     with compile_for(90):
         kernels = {launch.build.kernel.__name__ for launch in launches(engine.loop, *arguments)}
     assert kernels >= {"rope_append", "paged_attention"}
+
+
+@needs_cuda_plugin
+def test_so_is_that_of_a_full_batch(converted):
+    report = target_report(loading.open_model(converted), loading.EngineOptions(), "h100")
+    assert (report["batch"], report["step_is_one_cuda_graph"]) == (256, True)
+    assert report["launches_per_layer"] <= 10
+    assert report["launches_outside_layers"] <= 40
+    assert (report["sorts"], report["weight_or_pool_copies"]) == (0, [])
+
+
+def test_the_gpus_form_of_the_loop_keeps_prompts_out_of_its_decode_budgets(tmp_path, monkeypatch):
+    """Prompts of two and three tokens would fit such a step."""
+    monkeypatch.setattr("accel.engine.settings.SMALL_STEP", 4)
+    folder, prompts = tiny_model(tmp_path), random_prompts(0, [2, 1, 3, 30, 2] * 4)
+    with compile_for(90):
+        llm = LLM(folder, backend="xla", max_num_seqs=8, max_num_batched_tokens=16, num_pages=12)
+        assert (llm._engine.sizes.budgets, llm._engine.sizes.decode_budgets) == ((8, 16), (8,))
+        for logprobs in (None, 1):
+            results = llm.generate(prompts, [greedy(3 + index, logprobs=logprobs) for index in range(20)])
+            assert_greedy(Reference(folder), results)
+            assert 8 * llm.stats.steps < llm.stats.computed_rows < 16 * llm.stats.steps
 
 
 @needs_cuda_plugin

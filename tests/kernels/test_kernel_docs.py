@@ -48,7 +48,7 @@ def attend(q, backend):
     return paged_attention(q, CASE.pool(), CASE.batch(), layer=LAYER, backend=backend)
 
 
-@pytest.mark.parametrize("backend", ["xla", "reference"])
+@pytest.mark.parametrize("backend", ["xla", "reference", *["native"] * (jax.default_backend() == "cpu")])
 def test_vmap(backend):
     out = jax.vmap(lambda q: attend(q, backend))(np.stack([CASE.q, 2 * CASE.q]))
     np.testing.assert_allclose(out, [CASE.expected(scale=scale)[0] for scale in (0.25, 0.5)], atol=5e-6)

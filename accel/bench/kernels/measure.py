@@ -51,7 +51,8 @@ def entrants(names: Sequence[str], shape: Shape) -> list[str]:
     if names:
         return [name for name in dict.fromkeys(names) if name in peers or name not in PEERS]
     installed = [name for name in peers if importlib.util.find_spec(PEERS[name][1])]
-    return list(dict.fromkeys([resolve("auto"), "xla", *installed]))
+    same_as_xla = resolve("auto") == "native" and shape.kernel in ("matmul_nbits", "token_logprobs")
+    return list(dict.fromkeys(["xla" if same_as_xla else resolve("auto"), "xla", *installed]))
 
 
 class Trial:

@@ -137,6 +137,8 @@ INLINE void accumulate(Floats (&sums)[TOGETHER][V], const Floats (*rows)[V], int
   }
 }
 
+INLINE float& lane(Floats* vectors, int index) { return reinterpret_cast<float*>(vectors)[index]; }
+
 template <int V>
 void prefill(const Work& work) {
   if constexpr (V > 1) {
@@ -158,7 +160,7 @@ void prefill(const Work& work) {
     if (i < work.item.count) work.read_query(queries[i] = work.query(i), head);
     const Query query = queries[std::min(i, work.item.count - 1)];
     lows[i] = query.low, highs[i] = query.high;
-    for (int d = 0; d < work.head_dim; d++) q[d][i / LANES][i % LANES] = head[d];
+    for (int d = 0; d < work.head_dim; d++) lane(q[d], i) = head[d];
   }
   std::memset(weighted, 0, work.v_width * sizeof(Row));
   std::fill_n(peak, V, splat(FLOOR));
@@ -177,7 +179,7 @@ void prefill(const Work& work) {
       for (Floats& part : scores[j]) part = work.capped(part);
     }
     for (int i = 0; p.bias && i < work.item.count; i++) {
-      work.add_bias(queries[i], key, count, reinterpret_cast<float*>(scores) + i, WIDTH);
+      work.add_bias(queries[i], key, count, &lane(scores[0], i), WIDTH);
     }
 
     for (int v = 0; v < V; v++) {
@@ -202,26 +204,33 @@ void prefill(const Work& work) {
   });
 
   for (int i = 0; i < work.item.count; i++) {
-    for (int d = 0; d < work.v_head_dim; d++) head[d] = weighted[d][i / LANES][i % LANES];
-    work.finish(queries[i], head, peak[i / LANES][i % LANES], total[i / LANES][i % LANES]);
+    for (int d = 0; d < work.v_head_dim; d++) head[d] = lane(weighted[d], i);
+    work.finish(queries[i], head, lane(peak, i), lane(total, i));
   }
 }
 
-// The next block of a pool, which is fetched from memory a few rows at a time while this one is worked on.
-struct Ahead {
-  const char* rows[BLOCK];
-  int count, bytes, done = 0;
-
-  Ahead(const Work& work, Tensor pool, int key, int high)
-      : count(std::clamp(high - key, 0, BLOCK)), bytes(pool.at(pool.shape[4]) - pool.data) {
-    work.locate(pool, key, count, rows);
+// The block that a thread needs next, fetched a little at a time while it works on the present one. Memory serves
+// several streams faster than one, so these are four: both halves of the keys, and of the values.
+class Ahead {
+ public:
+  Ahead(const Work& work, int key, int high) : count_(std::clamp<int>(high - key, 0, BLOCK - key % BLOCK)) {
+    work.locate(work.p.k, key, count_, keys_), work.locate(work.p.v, key, count_, values_);
+    key_bytes_ = work.head_dim * element_bytes(work.p.k.type), value_bytes_ = work.v_head_dim * element_bytes(work.p.v.type);
   }
 
-  INLINE void fetch_until(int end) {
-    for (; done < std::min(end, count); done++) {
-      for (int offset = 0; offset < bytes; offset += 64) prefetch(rows[done] + offset);
+  INLINE void fetch_share(int part, int whole) {
+    for (const int half = ceil_div(count_, 2); done_ * whole < half * part; done_++) {
+      const int other = std::min(half + done_, count_ - 1);
+      for (int offset = 0; offset < std::max(key_bytes_, value_bytes_); offset += 64) {
+        if (offset < key_bytes_) prefetch(keys_[done_] + offset), prefetch(keys_[other] + offset);
+        if (offset < value_bytes_) prefetch(values_[done_] + offset), prefetch(values_[other] + offset);
+      }
     }
   }
+
+ private:
+  const char *keys_[BLOCK], *values_[BLOCK];
+  int count_, key_bytes_, value_bytes_, done_ = 0;
 };
 
 // weighted = weighted * decay + weights @ rows, for the channels from `d` on, V vectors at a time.
@@ -239,7 +248,8 @@ INLINE void mix(float* weighted, float decay, const float* weights, const float*
   if constexpr (V > 1) mix<V / 2>(weighted, decay, weights, rows, count, d, width);
 }
 
-void decode(const Work& work) {
+// `next` is the item that this thread will probably take after it.
+void decode(const Work& work, const Work& next) {
   const Problem& p = work.p;
   const int group = work.item.count, k_width = work.k_width, v_width = work.v_width;
   float* const q = scratch(group * (k_width + v_width + BLOCK + 3) + BLOCK * std::max(k_width, v_width));
@@ -249,14 +259,16 @@ void decode(const Work& work) {
   for (int g = 0; g < group; g++) work.read_query(work.query(g), q + g * k_width), peak[g] = FLOOR, total[g] = 0;
   std::fill_n(weighted, group * v_width, 0.0f);
 
-  const Query first = work.query(0);
+  const Query first = work.query(0), later = next.query(0);
   for_blocks(first.low, first.high, [&](int key, int count) {
     const float* rows[BLOCK];
     work.rows_of(p.k, key, count, space, rows);
-    Ahead values(work, p.v, key, key + count), keys(work, p.k, key + count, first.high);
+    Ahead ahead = key + count < first.high ? Ahead(work, key + count, first.high) : Ahead(next, later.low, later.high);
+    const int steps = (ceil_div(count, LANES) + 2) * group;
+    int step = 0;
     for (int j = 0; j < count; j += LANES) {
       for (int g = 0; g < group; g++) {
-        values.fetch_until(j + LANES * (g + 1) / group);
+        ahead.fetch_share(++step, steps);
         Floats sums[LANES] = {};
         for (int d = 0; d < k_width; d += LANES) {
           const Floats channels = load(q + g * k_width + d);
@@ -267,6 +279,7 @@ void decode(const Work& work) {
     }
 
     for (int g = 0; g < group; g++) {
+      ahead.fetch_share(++step, steps);
       float* const scores = weights + g * BLOCK;
       if (p.bias) work.add_bias(work.query(g), key, count, scores, 1);
       std::fill(scores + count, scores + round_up(count, LANES), -INFINITY);
@@ -282,7 +295,7 @@ void decode(const Work& work) {
 
     work.rows_of(p.v, key, count, space, rows);
     for (int g = 0; g < group; g++) {
-      keys.fetch_until(BLOCK * (g + 1) / group);
+      ahead.fetch_share(++step, steps);
       mix(weighted + g * v_width, decay[g], weights + g * BLOCK, rows, count, 0, v_width);
     }
   });
@@ -310,8 +323,8 @@ void run(Call call) {
     }
   }
   Team::get().run(items.size(), [&](int64_t index) {
-    const Work work(p, items[index]);
-    work.item.decodes ? decode(work) : prefill<WIDEST>(work);
+    const Work work(p, items[index]), next(p, items[(index + 1) % items.size()]);
+    work.item.decodes ? decode(work, next) : prefill<WIDEST>(work);
   });
 }
 

@@ -36,7 +36,7 @@ def cache_folder() -> Path:
 
 
 def load_library(jobs: int) -> ctypes.CDLL:
-    """Its file is named by all that decides its code, the processor included, so unlike machines can share the folder."""
+    """Its file is named by all that decides its code, so that machines with unlike processors can share the folder."""
     if os.name != "posix":
         raise BuildError("they need Linux or macOS")
     command, headers = _command(), Path(jax.ffi.include_dir())
