@@ -16,7 +16,6 @@ from jax.custom_batching import sequential_vmap
 from accel.api.params import SamplingParams
 from accel.api.requests import RequestMaker
 from accel.decoder import Model, Packed
-from accel.decoder.paged import PagedModel
 from accel.engine import Engine
 from accel.engine.automata import Automata
 from accel.engine.request import encode
@@ -41,9 +40,7 @@ class Functional(NamedTuple):
 
 def functional(llm: LLM) -> Functional:
     """The model of `llm` as its weights and two pure functions. They have pools of their own, sized by their inputs."""
-    engine = llm._engine
-    if isinstance(engine.model, PagedModel) and (plain := engine.model.unpacked()) is not engine.model:
-        engine = Engine(plain, engine.program, engine.sizes)
+    engine = llm._unpacked
     weights = engine.weights
     # Layer numbers and the like describe the program. Left out, they do not stand in the way of a gradient.
     indices = {name: x for name, x in weights.items() if x.dtype == np.int32 and x.ndim <= 1}

@@ -21,7 +21,8 @@ from accel.api.outputs import CompletionOutput, RequestOutput
 from accel.api.params import SamplingParams, refuse_options
 from accel.api.progress import progress_bar
 from accel.api.requests import RequestMaker, text_or_ids
-from accel.engine import Request, Stats
+from accel.decoder.paged import PagedModel
+from accel.engine import Engine, Request, Stats
 from accel.errors import AccelError, RequestError
 from accel.package import find_decoder
 from accel.text import Tokenizer, load_tokenizer
@@ -114,6 +115,13 @@ class LLM:
     def descriptor(self) -> Descriptor:
         """The model's role, context length, vocabulary, state size and capabilities. See docs/sequences.md."""
         return describe(self._package, self._engine)
+
+    @cached_property
+    def _unpacked(self) -> Engine:
+        """The engine, or its twin over plain weights if its own are packed."""
+        engine = self._engine
+        model = engine.model.unpacked() if isinstance(engine.model, PagedModel) else engine.model
+        return engine if model is engine.model else Engine(model, engine.program, engine.sizes)
 
     def get_tokenizer(self) -> Tokenizer:
         return self._maker.need_tokenizer("text")

@@ -59,14 +59,45 @@ def test_without_a_compiler_the_command_runs_on_xla_and_says_why(tiny, tmp_path)
         ("CXX", "/no/such/compiler", "CXX names '/no/such/compiler', which is not a program"),
         ("CXX", "c++ -march=abacus", r"c\+\+ failed: .*abacus"),
         ("CXX", "c++ 'open", "CXX .* No closing quotation"),
+        ("CXX", "{script}", "Exec format error"),
         ("ACCEL_CACHE", f"{__file__}/cache", "Not a directory; set ACCEL_CACHE"),
     ],
 )
-def test_a_build_that_fails_has_one_line_for_a_reason(monkeypatch, variable, value, message):
-    monkeypatch.setenv(variable, value)
+def test_a_build_that_fails_has_one_line_for_a_reason(monkeypatch, tmp_path, variable, value, message):
+    (tmp_path / "script").write_text("no interpreter is named")
+    (tmp_path / "script").chmod(0o700)
+    monkeypatch.setenv(variable, value.replace("{script}", str(tmp_path / "script")))
     with pytest.raises(build.BuildError, match=message) as caught:
         build.load_library(1)
     assert "\n" not in str(caught.value)
+
+
+def test_so_has_a_user_with_no_home(monkeypatch):
+    for name in ("ACCEL_CACHE", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", lambda uid: {}[uid])
+    with pytest.raises(build.BuildError, match="set ACCEL_CACHE"):
+        build.load_library(1)
+
+
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({}, 64),
+        ({"cpu.max": "max 100000"}, 64),
+        ({"cpu.max": "250000 100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+    ],
+)
+def test_threads_keep_to_a_containers_quota(tmp_path, monkeypatch, files, threads):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.delenv("ACCEL_NUM_THREADS", raising=False)
+    monkeypatch.setattr(native, "CGROUP", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert native.thread_count() == threads
 
 
 def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):

@@ -100,3 +100,11 @@ def test_callers_on_several_threads_do_not_disturb_each_other():
 def test_a_matrix_of_another_shape_is_refused(depth, width, dtype):
     with pytest.raises(ValueError, match=r"^(matrix|bits) "):
         panels.matmul(normal(2, depth), [panels.pack(normal(4, 9), np.float32).view(dtype)], width)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((2, 3, 4), "float32"), ((3,), "float32"), ((0, 3), "float32"), ((2, 3), "int8")]
+)
+def test_so_is_what_cannot_be_packed(shape, dtype):
+    with pytest.raises((TypeError, ValueError), match=r"^(matrix|dtype) "):
+        panels.pack(np.ones(shape, np.float32), dtype)

@@ -115,6 +115,14 @@ def test_every_mix_of_filters(backend, spread, step):
     check(logits, backend, temperature=(0.7, 1, 1.6), seed=seeds[0], counter=seeds[1], **filters)
 
 
+@pytest.mark.parametrize(("tied", "top_p", "kept"), [(5, 0.8, 4), (5, 0.2, 1), (10, 0.1, 1), (10, 0.3, 3)])
+@every_backend
+def test_top_p_that_ends_exactly_between_ties(backend, tied, top_p, kept):
+    logits = np.tile(np.where(np.arange(SMALL) < tied, 0, -np.inf).astype(np.float32), (ROWS, 1))
+    expected = [max(int(np.ceil(uniform(seed, 0) * kept)) - 1, 0) for seed in range(ROWS)]
+    assert sample(logits, **settings(ROWS, top_p=top_p), backend=backend).tolist() == expected
+
+
 @every_backend
 def test_ties_go_to_the_lower_id(backend):
     logits = np.zeros((ROWS, LARGE), np.float32)

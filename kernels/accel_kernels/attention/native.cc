@@ -83,7 +83,7 @@ struct Work {
   }
 
   // Those rows as float32 in whole vectors, copied to `space` only if they are not that already. The last one repeats
-  // to the end of the block, so that nothing is read which no query sees: it may be NaN.
+  // to the end of the block, so that no slot is read that the sequence has not written: it may hold NaN.
   void rows_of(Tensor pool, int key, int count, float* space, const float** rows) const {
     const char* stored[BLOCK];
     locate(pool, key, count, stored);

@@ -1,7 +1,9 @@
 """The `native` backend: C++ kernels for a CPU, built once for the processor at hand and called from inside XLA."""
 
+import contextlib
 import ctypes
 import functools
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,6 +13,8 @@ import jax
 import numpy as np
 
 from accel_kernels.native.build import BuildError, load_library
+
+log = logging.getLogger(__name__)
 
 KERNELS = (
     "panel_matmul",
@@ -22,6 +26,8 @@ KERNELS = (
     "sample",
     "zeros",
 )
+CGROUP = Path("/sys/fs/cgroup")
+QUOTA_FILES = ("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")  # of cgroups 2 and 1
 ABSENT = np.zeros(0, np.float32)  # what a kernel gets for an argument that is None
 
 
@@ -30,7 +36,8 @@ def library() -> ctypes.CDLL:
     """Built, loaded and known to XLA."""
     threads = thread_count()
     loaded = load_library(threads)
-    loaded.accel_start_threads(threads)
+    if (started := loaded.accel_start_threads(threads)) < threads:
+        log.warning("The system allowed only %d of %d threads; ACCEL_NUM_THREADS asks for fewer", started, threads)
     for name in KERNELS:
         jax.ffi.register_ffi_target(f"accel_{name}", jax.ffi.pycapsule(loaded[f"accel_{name}"]), platform="cpu")
     return loaded
@@ -53,11 +60,11 @@ def thread_count() -> int:
             raise ValueError(f"ACCEL_NUM_THREADS must be a whole number from 1 to 1024, not {chosen!r}")
         return int(chosen)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, -(-int(quota) // int(period)))
-    except (OSError, ValueError):  # no such file, or a quota of "max"
-        return cores
+    for files in QUOTA_FILES:
+        with contextlib.suppress(OSError, ValueError):  # no such file, or a quota of "max"
+            quota, period = (int(word) for name in files for word in (CGROUP / name).read_text().split())
+            cores = min(cores, -(-quota // period)) if quota > 0 else cores
+    return cores
 
 
 def call(

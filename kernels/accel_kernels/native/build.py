@@ -36,15 +36,18 @@ def cache_folder() -> Path:
 
 
 def load_library(jobs: int) -> ctypes.CDLL:
-    """Its file is named by all that decides its code, so that machines with unlike processors can share the folder."""
+    """Builds it first, with up to `jobs` compilers at once, unless it is in the cache."""
     if os.name != "posix":
         raise BuildError("they need Linux or macOS")
     command, headers = _command(), Path(jax.ffi.include_dir())
-    identity = hashlib.sha256(repr((command, platform.libc_ver())).encode())
-    identity.update(_run(command, "-dM", "-E", *FROM_INPUT).encode())  # its version, and the processor's features
-    for path in (*_sources(), *sorted(ROOT.glob("native/*.h")), headers / "xla/ffi/api/c_api.h"):
-        identity.update(path.read_bytes())
-    library = cache_folder() / "kernels" / f"{identity.hexdigest()[:24]}.so"
+    try:
+        name = _identity(command, headers)
+    except OSError as error:
+        raise BuildError(f"{error.filename}: {error.strerror}") from None
+    try:
+        library = cache_folder() / "kernels" / f"{name}.so"
+    except RuntimeError:
+        raise BuildError("there is no home folder to keep them in; set ACCEL_CACHE") from None
     try:
         if not _is_whole(library):
             library.parent.mkdir(parents=True, exist_ok=True)
@@ -57,6 +60,15 @@ def load_library(jobs: int) -> ctypes.CDLL:
     except OSError as error:
         cause = f"{library.parent}: {error.strerror}" if error.strerror else error
         raise BuildError(f"{cause}; set ACCEL_CACHE to a folder that can be written and run from") from None
+
+
+def _identity(command: list[str], headers: Path) -> str:
+    """Of all that decides the library's code, so that machines with unlike processors can share a cache."""
+    identity = hashlib.sha256(repr((command, platform.libc_ver())).encode())
+    identity.update(_run(command, "-dM", "-E", *FROM_INPUT).encode())  # its version, and the processor's features
+    for path in (*_sources(), *sorted(ROOT.glob("native/*.h")), headers / "xla/ffi/api/c_api.h"):
+        identity.update(path.read_bytes())
+    return identity.hexdigest()[:24]
 
 
 def _digest(path: Path) -> bytes:

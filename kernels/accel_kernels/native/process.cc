@@ -5,7 +5,7 @@
 
 #include "native/threads.h"
 
-EXPORT void accel_start_threads(int threads) { Team::get().start(threads); }
+EXPORT int accel_start_threads(int threads) { return Team::get().start(threads); }
 
 namespace memory {
 

@@ -9,6 +9,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -21,14 +22,18 @@ class Team {
     return *team;
   }
 
-  int size() const { return shares_.size(); }
+  int size() const { return size_; }
 
-  // Before any kernel runs. Only the first call counts.
-  void start(int threads) {
+  // Before any kernel runs; only the first call counts. Returns how many threads the system allowed.
+  int start(int threads) {
     std::lock_guard lock(mutex_);
-    if (size()) return;
+    if (size_) return size_;
     shares_ = std::vector<Share>(threads);
-    for (int member = 1; member < threads; member++) std::thread([this, member] { serve(member); }).detach();
+    try {
+      for (size_ = 1; size_ < threads; size_++) std::thread([this, member = size_] { serve(member); }).detach();
+    } catch (const std::system_error&) {
+    }
+    return size_;
   }
 
   // Calls body(item) for each item below `count`. While one caller has the team, any other works alone.
@@ -111,6 +116,7 @@ class Team {
     return turn % 64 == 0;
   }
 
+  int size_ = 0;
   std::vector<Share> shares_;
   Function function_;
   const void* body_;

@@ -17,7 +17,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from accel_kernels import native
-from accel_kernels.arguments import FLOATS
+from accel_kernels.arguments import FLOATS, check_array
 
 COLUMNS = 64
 ALIGNMENT = 64  # bytes; JAX takes over an array that has it without a copy
@@ -26,18 +26,21 @@ ALIGNMENT = 64  # bytes; JAX takes over an array that has it without a copy
 def packed_like(depth: int, width: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     """The shape and type that `pack` gives."""
     panels = -(-width // COLUMNS)
-    if dtype == jnp.bfloat16:
+    if jnp.dtype(dtype) == jnp.bfloat16:
         return jax.ShapeDtypeStruct((panels, -(-depth // 2), COLUMNS, 2), np.uint16)
     return jax.ShapeDtypeStruct((panels, depth, COLUMNS), dtype)
 
 
 def pack(matrix: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """A float matrix, rounded to `dtype`."""
+    check_array("matrix", matrix := np.asarray(matrix), ("depth", "width"), (*FLOATS, "float64"))
+    if (dtype := np.dtype(dtype)).name not in FLOATS:
+        raise TypeError(f"dtype must be {' or '.join(FLOATS)}, got {dtype.name}")
     if matrix.dtype.name not in FLOATS or matrix.itemsize not in matrix.strides:
         matrix = np.ascontiguousarray(matrix, np.float32)
     out = _zeros(packed_like(len(matrix), matrix.shape[1], dtype))
     source = matrix.ctypes.data, FLOATS.index(matrix.dtype.name), *matrix.shape, *matrix.strides
-    native.library().accel_pack(*map(ctypes.c_int64, (*source, out.ctypes.data, FLOATS.index(np.dtype(dtype).name))))
+    native.library().accel_pack(*map(ctypes.c_int64, (*source, out.ctypes.data, FLOATS.index(dtype.name))))
     return out
 
 

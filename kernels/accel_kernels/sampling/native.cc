@@ -119,11 +119,11 @@ void run(Call call) {
         weight = weight >= min_p ? weight : Floats{};
         store(row.weights + i, weight), store(x + i, weight > 0.0f ? load(x + i) : splat(-INFINITY));
       }
-      Amount all = row.over(-INFINITY);
+      Amount all = row.over(-INFINITY);  // shares of it are rounded to float32, or 0.8 of five ties would be over four
       if (top_k && top_k < all.count) row.keep(&Amount::count, top_k, all), all = row.over(-INFINITY);
-      if (top_p < 1) row.keep(&Amount::weight, top_p * all.weight, all), all = row.over(-INFINITY);
+      if (top_p < 1) row.keep(&Amount::weight, top_p * float(all.weight), all), all = row.over(-INFINITY);
       const auto word = [&](int input) { return load<uint64_t>(call.input(input).data + 8 * index); };
-      token = row.reach(uniform(word(5), word(6)) * all.weight);
+      token = row.reach(uniform(word(5), word(6)) * float(all.weight));
     }
     store(out.at(index), token);
   });
