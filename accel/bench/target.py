@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from itertools import pairwise
+from statistics import median_high
 from typing import Any
 
 import jax
@@ -52,9 +53,9 @@ def step_report(engine: Engine, arguments: Any, compiled: Any, listing: str) -> 
     )
     ours = ["triton_kernel_call_ffi" in launch.text for launch in step]
     appends = [index for index, launch in enumerate(step) if ours[index] and "rope_append" in launch.text]
-    # From one append to the next is a layer. The last layer's share of the launches is taken to be the same.
-    per_layer = max((end - start for start, end in pairwise(appends)), default=None)
-    layers = sum(end - start for start, end in pairwise(appends)) + (per_layer or 0)
+    # From one append to the next is a layer. The usual one counts: XLA may put some of the head's work inside another.
+    per_layer = median_high([end - start for start, end in pairwise(appends)]) if len(appends) > 1 else None
+    layers = len(appends) * (per_layer or 0)
     large = {tuple(sorted(x.shape)) for x in jax.tree.leaves((weights, state.cache)) if x.ndim > 1 and x.size > 1 << 12}
     memory = compiled.memory_analysis()
     return {

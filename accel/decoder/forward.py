@@ -102,7 +102,7 @@ def _run_node(state: Pass, node: Node, reads: list[Any]) -> list[Any]:
     if node.domain == DOMAIN and node.op == "Embed":
         return [_embed(state, node, *inputs)]
     if node.domain == DOMAIN and node.op == "AddNorm":
-        return list(kernels.add_rms_norm(*inputs, eps=attributes["epsilon"], backend=state.backend))
+        return _add_norm(state, node, *inputs)
     if node.domain == DOMAIN and node.op == "Gate":
         return [kernels.gated_activation(*inputs, activation=attributes["activation"], backend=state.backend)]
     if node.domain == DOMAIN and node.op == "Position":
@@ -137,6 +137,14 @@ def _linear(state: Pass, node: Node, x: jax.Array, matrix: Any, bias: jax.Array 
         y = jnp.dot(rows.astype(matrix.dtype), matrix, precision=precision, preferred_element_type=result)
     y = (y if bias is None else y + bias).astype(jnp.float32 if exact else x.dtype)
     return y.reshape(*x.shape[:-1], -1)
+
+
+def _add_norm(state: Pass, node: Node, x: jax.Array, residual: jax.Array, weight: jax.Array) -> list[jax.Array]:
+    """Where 16-bit products stand on either side, these casts cancel theirs, which would each be a launch."""
+    before, after = node.attributes.get("products", (x.dtype, x.dtype))
+    settings = {"eps": node.attributes["epsilon"], "dtype": after, "backend": state.backend}
+    normed, total = kernels.add_rms_norm(x.astype(before), residual, weight, **settings)
+    return [normed.astype(x.dtype), total]
 
 
 def _embed(state: Pass, node: Node, ids: jax.Array, table: jax.Array) -> jax.Array:

@@ -170,6 +170,7 @@ def build_paged(
         program = shard.separate_linears(program)
     if dtype in HALVES:
         program = narrowed(program, dtype)
+        program = pointwise.match_products(program) if backend in TRITON else program
 
     program, groups = _assign_pools(program, decoder, dtype)
     vocab_size = _vocab_size(program)

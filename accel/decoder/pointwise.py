@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from accel.decoder.attention_call import DOMAIN
 from accel.decoder.fuse import RMS_NORMS, is_linear, linear
 from accel.decoder.program import FLOAT, HALVES, Program
@@ -44,6 +46,28 @@ def fuse_norms(program: Program) -> Program:
             changed[node] = None
             changed[add] = Node("AddNorm", inputs, (normed, total), {"epsilon": epsilon}, DOMAIN, 1, node.name)
     return program.rewritten(filter(None, (changed.get(node, node) for node in program.nodes)), {})
+
+
+def match_products(program: Program) -> Program:
+    """Tells each AddNorm of a float32 graph the types in which the products before and after it work."""
+    producers, readers = program.producers(), program.readers()
+
+    def type_of(*nodes: Node | None) -> np.dtype:
+        types = {program.weights[node.inputs[1]].dtype if node and is_linear(node) else FLOAT for node in nodes}
+        return types.pop() if len(types) == 1 else FLOAT
+
+    def made_in(name: str) -> np.dtype:
+        node = producers.get(name)
+        return FLOAT if node is None or any(node.inputs[2:]) else type_of(node)  # a bias is added in float32
+
+    def match(node: Node) -> Node:
+        if node.domain != DOMAIN or node.op != "AddNorm" or program.shapes[node.outputs[0]].dtype != FLOAT:
+            return node
+        x, residual = sorted(node.inputs[:2], key=lambda name: made_in(name).itemsize)
+        attributes = {**node.attributes, "products": (made_in(x), type_of(*readers[node.outputs[0]]))}
+        return replace(node, inputs=(x, residual, node.inputs[2]), attributes=attributes)
+
+    return program.rewritten(map(match, program.nodes), {})
 
 
 def _activation_of(node: Node) -> str | None:

@@ -66,9 +66,9 @@ def _copy_pages(pool: kernels.KVPool, copies: jax.Array) -> kernels.KVPool:
     together, (layers, pages) = 1 if on_cpu() else 32, pool.k.shape[:2]
     copies = jnp.pad(copies, ((0, 2 * together), (0, 0)), constant_values=-1)
 
-    def places(turn: Any, side: int) -> jax.Array:
+    def places(turn: Any, side: int) -> tuple[jax.Array, jax.Array]:
         page = lax.dynamic_slice_in_dim(copies[:, side], turn * together, together)
-        return jnp.where(page < 0, layers, jnp.arange(layers)[:, None]) * pages + jnp.maximum(page, 0)
+        return jnp.arange(layers)[:, None], jnp.where(page < 0, pages, page)
 
     def read(turn: Any, halves: Any) -> Any:
         return [half.at[places(turn, 0)].get(mode="clip") for half in halves]
@@ -77,10 +77,9 @@ def _copy_pages(pool: kernels.KVPool, copies: jax.Array) -> kernels.KVPool:
         halves = [half.at[places(index, 1)].set(held, mode="drop") for half, held in zip(*carry, strict=True)]
         return halves, read(index + 1, halves)
 
-    flat = [half.reshape(-1, *half.shape[2:]) for half in (pool.k, pool.v)]
     turns = ((copies[:, 0] >= 0).sum() + together - 1) // together
-    (k, v), _ = lax.fori_loop(0, turns, turn, (flat, read(0, flat)))
-    return replace(pool, k=k.reshape(pool.k.shape), v=v.reshape(pool.v.shape))
+    (k, v), _ = lax.fori_loop(0, turns, turn, ([pool.k, pool.v], read(0, (pool.k, pool.v))))
+    return replace(pool, k=k, v=v)
 
 
 def score_rows(model: Model, weights: Any, hidden: Any, rows: jax.Array, targets: jax.Array) -> Scored:

@@ -75,7 +75,14 @@ def choose_sizes(
         budgets = (min(max_tokens, 2 * slots) if cpu else max_tokens,)  # one shape for every product
     elif model.backend == "native" and model.mesh is None:
         # Its products and attention skip the padding, so a few sizes do, and the program loads sooner.
-        budgets = tuple(sorted({min(rows, max_tokens) for rows in (min(slots, 2), slots, max_tokens)}))
+        budgets = tuple(
+            sorted(
+                {
+                    min(rows, max_tokens)
+                    for rows in (min(slots, 8), slots, 2 * slots if slots > 8 else slots, max_tokens)
+                }
+            )
+        )
     else:
         budgets = _budgets(slots, max_tokens, cpu, one_row=cpu and model.dtype.itemsize == 4)
     chunk = min(budgets[-1], model.max_chunk or budgets[-1])

@@ -6,6 +6,7 @@ checked for bounds, for writes to inputs and for races, and whatever a GPU leave
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import itertools
 import threading
@@ -180,10 +181,12 @@ def _dot(_: Any, a: Any, b: Any, total: Any, *_precision: Any) -> Any:
 
 @contextlib.contextmanager
 def _patched(kernel: Any, memory: _Memory) -> Iterator[None]:
-    stock_dtype = interpreter._get_np_dtype
+    stock_dtype, known = interpreter._get_np_dtype, dict(_FLOATS)
 
     def numpy_dtype(dtype: Any) -> np.dtype:
-        return _FLOATS[dtype.scalar.name] if dtype.scalar.name in _FLOATS else stock_dtype(dtype)
+        if (name := dtype.scalar.name) not in known:
+            known[name] = stock_dtype(dtype)
+        return known[name]
 
     builder: dict[str, Any] = {
         "create_masked_load": staticmethod(memory.load),
@@ -195,6 +198,9 @@ def _patched(kernel: Any, memory: _Memory) -> Iterator[None]:
     }
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(interpreter.InterpreterBuilder, create=True, **builder))
+        # Triton builds its overflow checks and, unless debugging, throws them away: a third of the time.
+        unchecked = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+        stack.enter_context(mock.patch.object(interpreter.interpreter_builder, "options", unchecked))
         stack.enter_context(mock.patch.object(interpreter, "_get_np_dtype", numpy_dtype))
         stack.enter_context(mock.patch.object(JITFunction, "__call__", lambda f, *a, **k: _rewritten(f.fn)(*a, **k)))
         for function in (tl.zeros.fn, kernel.fn):  # Triton's own library reaches the builtins through `tl.core`

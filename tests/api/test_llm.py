@@ -166,7 +166,8 @@ def test_missing_and_cut_off_files_are_named(tiny, tmp_path):
 def test_bfloat16_stays_close_to_float32(tiny, tiny_llm):
     params = greedy(1, logprobs=5)
     narrow = LLM(tiny, dtype="bfloat16", **TINY_OPTIONS)
-    assert {weight.dtype.name for weight in narrow._engine.weights.values() if weight.size > 4096} >= {"bfloat16"}
+    held = {weight.dtype.name for weight in narrow._engine.weights.values() if weight.size > 4096}
+    assert held & {"bfloat16", "uint16"}  # packed, it is held as its bits
     wide, found = (llm.generate([[3, 9, 4, 200] * 5], params)[0].outputs[0] for llm in (tiny_llm, narrow))
     assert found.token_ids == wide.token_ids
     assert found.cumulative_logprob == pytest.approx(wide.cumulative_logprob, abs=0.1)

@@ -158,7 +158,7 @@ def test_every_sweep_is_valid_and_a_label_names_its_shape_alone():
 
 
 def test_shapes_past_the_time_limit_are_reported_as_skipped():
-    (row,) = json.loads(bench("--shape", NORM, "--seconds", 0, "--json").stdout)["rows"]
+    (row,) = json.loads(bench("--shape", NORM, "--impl", "xla", "--seconds", 0, "--json").stdout)["rows"]
     assert (row["status"], row["note"]) == ("skipped", "--seconds ran out")
 
 

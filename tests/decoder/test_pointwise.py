@@ -1,8 +1,12 @@
 """Norms and gates go to their kernels only where that is the same computation."""
 
 import jax
+import numpy as np
 import pytest
 
+from accel.api.loading import open_model
+from accel.decoder import verify
+from accel.package import find_decoder
 from tests.decoder.graphs import HEADS, HIDDEN, SIZE, assert_matches, decoder, grouped, plan
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the native backend is a CPU's")
@@ -76,3 +80,11 @@ def test_fusing(tmp_path, case):
     model = plan(tmp_path, graph)
     assert [node.op for node in model.program.nodes if node.op in ("AddNorm", "Gate")] == fused
     assert_matches(model, graph)
+
+
+def test_the_gpus_norm_takes_and_gives_the_type_of_16_bit_products(tmp_path):
+    graph = decoder(grouped, after=lambda g, layer, history: g.RMSNormalization(history[-1], gamma(g)))
+    model = plan(tmp_path, graph, backend="interpret", dtype="float16")
+    (norm,) = (node for node in model.program.nodes if node.op == "AddNorm")
+    assert norm.attributes["products"] == (np.float16, np.float16)
+    assert verify(find_decoder(open_model(tmp_path / "model.onnx")), model, 6).passed

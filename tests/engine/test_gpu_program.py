@@ -25,7 +25,7 @@ SHAPE = {
     "intermediate_size": 192,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "num_hidden_layers": 3,
+    "num_hidden_layers": 4,
     "max_position_embeddings": 512,
     "vocab_size": 5000,
     "tie_word_embeddings": True,

@@ -49,6 +49,18 @@ def test_gated_activation(backend, activation, dtype, packed):
     assert_rounded_once(result, ACTIVATIONS[activation](wide(gate)) * wide(up), dtype)
 
 
+@pytest.mark.parametrize("narrow", ["float16", "bfloat16"])
+@every_backend
+def test_a_float32_residual_between_16_bit_products(backend, narrow):
+    x, residual, weight = np.random.default_rng(0).normal(size=(3, 5, 70)).astype(np.float32)
+    normed, total = add_rms_norm(rounded(x, narrow), residual, weight[0], eps=0.1, dtype=narrow, backend=backend)
+    expected = rounded(x, narrow).astype(np.float32) + residual
+    assert (normed.dtype.name, total.dtype.name) == (narrow, "float32")
+    np.testing.assert_array_equal(total, expected)
+    expected = wide(expected) / np.sqrt(np.square(wide(expected)).mean(-1, keepdims=True) + 0.1) * weight[0]
+    np.testing.assert_allclose(wide(normed), expected, rtol=float(jnp.finfo(narrow).eps), atol=1e-7)
+
+
 @every_backend
 def test_under_vmap_and_64_bit_mode(backend):
     x = np.random.default_rng(2).normal(size=(3, 2, 6)).astype(np.float32)

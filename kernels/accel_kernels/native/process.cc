@@ -17,6 +17,7 @@ void zeros(Call call) {
   const int64_t page = sysconf(_SC_PAGESIZE), lead = -reinterpret_cast<uintptr_t>(start) % page;
   const int64_t whole = (end - start - lead) / page * page;
   if (whole > 0 && madvise(start + lead, whole, MADV_DONTNEED) == 0) {
+    madvise(start + lead, whole, MADV_HUGEPAGE);  // attention jumps between pages, and small ones cost it TLB misses
     std::fill_n(start, lead, 0);
     start += lead + whole;
   }

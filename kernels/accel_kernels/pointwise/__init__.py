@@ -4,6 +4,8 @@ import functools
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from accel_kernels.arguments import FLOATS, check_array, check_positive
 from accel_kernels.backend import Backend, resolve
@@ -12,21 +14,30 @@ from accel_kernels.rows import check_any_rank, over_rows
 
 
 def add_rms_norm(
-    x: jax.Array, residual: jax.Array, weight: jax.Array, *, eps: float, backend: Backend = "auto"
+    x: jax.Array,
+    residual: jax.Array,
+    weight: jax.Array,
+    *,
+    eps: float,
+    dtype: DTypeLike | None = None,
+    backend: Backend = "auto",
 ) -> tuple[jax.Array, jax.Array]:
-    """The RMS norm of `x + residual` [..., H] times `weight` [H], and that sum. Both have the type of `x`.
+    """The RMS norm of `x + residual` [..., H] times `weight` [H], and that sum. One launch, where XLA makes two.
 
-    The sum is rounded to that type first, and the norm is computed in float32. One launch, where XLA makes two.
+    The sum is rounded to the type of `residual`, which is that of `x` or float32. The norm of it is computed in
+    float32 and rounded to `dtype`, by default the same type.
     """
     backend = resolve(backend)
     check_any_rank("x", x)
-    check_array("residual", residual, x.shape, (x.dtype.name,))
+    check_array("residual", residual, x.shape, sorted({x.dtype.name, "float32"}))
+    if (dtype := jnp.dtype(residual.dtype if dtype is None else dtype)).name not in FLOATS:
+        raise TypeError(f"dtype must be {' or '.join(FLOATS)}, got {dtype.name}")
     check_array("weight", weight, x.shape[-1:], FLOATS)
     eps = check_positive("eps", eps, or_zero=True)
     if backend in ("xla", "reference"):
-        return reference.add_rms_norm(x, residual, weight, eps)
+        return reference.add_rms_norm(x, residual, weight, eps, dtype)
     rows = [array.reshape(-1, x.shape[-1]) for array in (x, residual)]
-    normed, total = over_rows(_kernel("add_rms_norm", backend, eps=eps), rows, [weight])
+    normed, total = over_rows(_kernel("add_rms_norm", backend, eps=eps, dtype=dtype), rows, [weight])
     return normed.reshape(x.shape), total.reshape(x.shape)
 
 

@@ -23,7 +23,7 @@ def add_and_normalise(
     x = tl.load(x_ptr + offsets, mask=live, other=0.0)
     residual = tl.load(residual_ptr + offsets, mask=live, other=0.0)
     weight = tl.load(weight_ptr + columns, mask=live, other=0.0)
-    total = (x.to(tl.float32) + residual.to(tl.float32)).to(x.dtype)
+    total = (x.to(tl.float32) + residual.to(tl.float32)).to(residual.dtype)
     tl.store(total_ptr + offsets, total, mask=live)
     wide = total.to(tl.float32)
     normed = wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * weight.to(tl.float32)
@@ -55,18 +55,18 @@ def activate_and_gate(gate_ptr, up_ptr, out_ptr, WIDTH: tl.constexpr, ACTIVATION
     tl.store(out_ptr + row + columns, gate * up, mask=columns < WIDTH)
 
 
-@functools.partial(jax.jit, static_argnames=("eps", "backend"))
+@functools.partial(jax.jit, static_argnames=("eps", "dtype", "backend"))
 def add_rms_norm(
-    x: jax.Array, residual: jax.Array, weight: jax.Array, *, eps: float, backend: Backend
+    x: jax.Array, residual: jax.Array, weight: jax.Array, *, eps: float, dtype: Any, backend: Backend
 ) -> tuple[jax.Array, ...]:
     rows, width = x.shape
-    block, out = triton.next_power_of_2(width), jax.ShapeDtypeStruct(x.shape, x.dtype)
+    block = triton.next_power_of_2(width)
     arrays: dict[str, Any] = {
         "x_ptr": x,
         "residual_ptr": residual,
         "weight_ptr": weight,
-        "normed_ptr": out,
-        "total_ptr": out,
+        "normed_ptr": jax.ShapeDtypeStruct(x.shape, dtype),
+        "total_ptr": jax.ShapeDtypeStruct(x.shape, residual.dtype),
     }
     tiles = lookup("add_rms_norm", width=block)
     return launch(add_and_normalise, (rows,), backend, tiles, **arrays, eps=eps, WIDTH=width, BLOCK=block)

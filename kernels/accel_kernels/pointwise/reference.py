@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -15,11 +16,13 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-def add_rms_norm(x: jax.Array, residual: jax.Array, weight: jax.Array, eps: float) -> tuple[jax.Array, jax.Array]:
+def add_rms_norm(
+    x: jax.Array, residual: jax.Array, weight: jax.Array, eps: float, dtype: DTypeLike
+) -> tuple[jax.Array, jax.Array]:
     total = x + residual
     wide = total.astype(jnp.float32)
     normed = wide * lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps) * weight.astype(jnp.float32)
-    return normed.astype(x.dtype), total
+    return normed.astype(dtype), total
 
 
 def gated_activation(gate: jax.Array, up: jax.Array | None, activation: str) -> jax.Array:
