@@ -30,15 +30,19 @@ def target_report(package: Package, options: loading.EngineOptions, target: str)
     if not offline.can_compile():
         raise UnsupportedError('--target needs Triton and JAX\'s CUDA plugin: pip install ".[cuda]" in the checkout')
     batch = options.max_num_seqs or 256
-    sized = replace(options, max_num_seqs=batch, max_num_batched_tokens=batch, num_pages=options.num_pages or 4096)
+    sized = replace(
+        options, max_num_seqs=batch, max_num_batched_tokens=max(batch, 8), num_pages=options.num_pages or 4096
+    )
     with compile_for(90), jax.enable_x64(False):
         decoder = find_decoder(package)
         model = loading.plan(package, decoder, sized, dense=False)
         engine = loading.build_engine(model, loading.generation_loop(package, decoder, model, sized), sized)
         decoding = (batch,) if batch > SMALL_STEP else ()
-        engine = Engine(model, engine.program, replace(engine.sizes, budgets=(batch,), decode_budgets=decoding))
+        engine = Engine(
+            model, engine.program, replace(engine.sizes, budgets=engine.sizes.budgets[-1:], decode_budgets=decoding)
+        )
         arguments = engine.arguments()
-        compiled, listing = offline.compile_for_h100(engine.loop, arguments, donate_argnums=1)
+        compiled, listing = offline.compile_for_h100(engine.loop, arguments, 1, engine.compiler_options)
     report = step_report(engine, arguments, compiled, listing)
     return report | {"estimate": _estimate(engine, arguments[0], report, options.gpu_memory_utilization)}
 

@@ -135,7 +135,8 @@ def _linear(state: Pass, node: Node, x: jax.Array, matrix: Any, bias: jax.Array 
         result = jnp.float32 if exact or on_cpu() else matrix.dtype
         precision = lax.Precision.HIGHEST if matrix.dtype == jnp.float32 else None
         y = jnp.dot(rows.astype(matrix.dtype), matrix, precision=precision, preferred_element_type=result)
-    y = (y if bias is None else y + bias).astype(jnp.float32 if exact else x.dtype)
+    # In the product's own type, a GPU adds the bias in the same launch.
+    y = (y if bias is None else y + bias.astype(y.dtype)).astype(jnp.float32 if exact else x.dtype)
     return y.reshape(*x.shape[:-1], -1)
 
 

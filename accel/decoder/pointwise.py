@@ -56,15 +56,11 @@ def match_products(program: Program) -> Program:
         types = {program.weights[node.inputs[1]].dtype if node and is_linear(node) else FLOAT for node in nodes}
         return types.pop() if len(types) == 1 else FLOAT
 
-    def made_in(name: str) -> np.dtype:
-        node = producers.get(name)
-        return FLOAT if node is None or any(node.inputs[2:]) else type_of(node)  # a bias is added in float32
-
     def match(node: Node) -> Node:
         if node.domain != DOMAIN or node.op != "AddNorm" or program.shapes[node.outputs[0]].dtype != FLOAT:
             return node
-        x, residual = sorted(node.inputs[:2], key=lambda name: made_in(name).itemsize)
-        attributes = {**node.attributes, "products": (made_in(x), type_of(*readers[node.outputs[0]]))}
+        x, residual = sorted(node.inputs[:2], key=lambda name: type_of(producers.get(name)).itemsize)
+        attributes = {**node.attributes, "products": (type_of(producers.get(x)), type_of(*readers[node.outputs[0]]))}
         return replace(node, inputs=(x, residual, node.inputs[2]), attributes=attributes)
 
     return program.rewritten(map(match, program.nodes), {})

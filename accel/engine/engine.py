@@ -39,6 +39,8 @@ WHOLE_LOOP = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
     "xla_gpu_graph_min_graph_size": 1,
 }
+# XLA's own products would split a decode step's sums, and spend a launch on joining each.
+CUBLAS = {"xla_gpu_enable_triton_gemm": False}
 
 
 class Update(NamedTuple):
@@ -96,7 +98,9 @@ class Engine:
         self.pinned = (0,) * len(sizes.pages)  # pages of each group that requests cannot have
         self._automata = Automata(model.vocab_size)
         self.scoring: Any = None  # the programs of `engine.scoring`, once made
-        self._options = WHOLE_LOOP if capture_loop else None
+        self.compiler_options: dict[str, Any] = dict(WHOLE_LOOP) if capture_loop else {}
+        if model.backend == "triton" and not getattr(model, "deterministic", False):
+            self.compiler_options |= CUBLAS
         self._weights: Any = None
         self._compiled: Any = None
         self._state: State | None = None
@@ -153,7 +157,9 @@ class Engine:
             else:  # a GPU times its products while it compiles, and must be left in peace
                 arguments, began = (self.weights, self.state, self._queue(_Run(iter(())), 0)), time.perf_counter()
                 shardings = self.model.mesh and (jax.tree.map(lambda x: x.sharding, self.state), None, None)
-            jitted = jax.jit(self.loop, donate_argnums=1, out_shardings=shardings, compiler_options=self._options)
+            jitted = jax.jit(
+                self.loop, donate_argnums=1, out_shardings=shardings, compiler_options=self.compiler_options
+            )
             compiling = self._worker.submit(jitted.lower(*arguments).compile)
         if overlaps:
             _ = self.weights, self.state

@@ -110,7 +110,10 @@ class Loop:
                 hidden, cache = self.model.trunk(
                     weights, cache, pack(state, counts, rows), rows in sizes.decode_budgets
                 )
-                return cache, self.model.head(weights, jax.tree.map(lambda x: x[last_rows[:rows]], hidden), place[-1])
+                # On a GPU, XLA may turn a product of one row into an elementwise copy of the whole weight.
+                wanted = last_rows[:rows] if on_cpu() or sizes.slots > 1 else jnp.pad(last_rows, (0, 7))
+                logits = self.model.head(weights, jax.tree.map(lambda x: x[wanted], hidden), place[-1])
+                return cache, logits[: sizes.slots]
 
         def advance(start: Any, logits: jax.Array, slots: Slots, log: Log) -> tuple[Slots, Log]:
             with jax.named_scope("sample"):

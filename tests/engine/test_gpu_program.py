@@ -10,7 +10,6 @@ from accel.api import loading
 from accel.bench import offline
 from accel.bench.target import step_report, target_report
 from accel.convert import convert
-from accel.engine.engine import WHOLE_LOOP
 from accel_kernels import compile_for
 from accel_kernels.static import launches
 from tests.engine.checks import assert_greedy, greedy, ids, random_prompts
@@ -33,11 +32,11 @@ SHAPE = {
 }
 
 
-def compile_loop(folder, options=None, **settings):
+def compile_loop(folder, **settings):
     with compile_for(90):
         engine = LLM(folder, **SIZES | settings)._engine
         arguments = engine.arguments()
-    compiled, listing = offline.compile_for_h100(engine.loop, arguments, 1, options)
+    compiled, listing = offline.compile_for_h100(engine.loop, arguments, 1, engine.compiler_options)
     pools = [pool.size * pool.dtype.itemsize for pool in jax.tree.leaves(arguments[1].cache)]
     memory, text = compiled.memory_analysis(), compiled.as_text()
     assert engine.model.backend == "triton"
@@ -72,9 +71,13 @@ def test_a_decode_step_is_one_graph_of_few_launches(converted):
 
 
 @needs_cuda_plugin
-def test_so_is_that_of_a_full_batch(converted):
-    report = target_report(loading.open_model(converted), loading.EngineOptions(), "h100")
-    assert (report["batch"], report["step_is_one_cuda_graph"]) == (256, True)
+@pytest.mark.parametrize("batch", [1, 256])
+def test_so_it_is_for_one_request_and_for_a_full_batch_with_biases(tmp_path, batch):
+    wide = {"model_type": "qwen2", "hidden_size": 896, "num_attention_heads": 14, "intermediate_size": 2048}
+    (tmp_path / "shape.json").write_text(json.dumps(SHAPE | wide))  # wide enough for XLA to split its sums
+    package = loading.open_model(convert(tmp_path / "shape.json", tmp_path / "model"))
+    report = target_report(package, loading.EngineOptions(max_num_seqs=batch), "h100")
+    assert report["step_is_one_cuda_graph"]
     assert report["launches_per_layer"] <= 10
     assert report["launches_outside_layers"] <= 40
     assert (report["sorts"], report["weight_or_pool_copies"]) == (0, [])
@@ -101,7 +104,7 @@ def test_every_attention_form_compiles(shared, name):
 
 @needs_cuda_plugin
 def test_a_packages_own_policy_graphs_compile_as_one_captured_loop(shared):
-    engine, _, _, listing = compile_loop(shared / "conformance" / "decoder-gqa", WHOLE_LOOP)
+    engine, _, _, listing = compile_loop(shared / "conformance" / "decoder-gqa", capture_loop=True)
     assert not engine.program.is_builtin
     assert offline.thunk_kinds(listing)[0] == "kCommandBuffer"
     assert not any(line.lstrip()[:1].isdigit() and "kWhile" in line for line in listing.splitlines() if line[:1] != " ")

@@ -68,7 +68,7 @@ def test_every_16_bit_number_and_every_tie_between_two(dtype):
 @pytest.mark.parametrize("rows", [1, 5, 60])
 @pytest.mark.parametrize(
     ("depth", "bits", "block_size", "zeros"),
-    [(300, 4, 32, None), (700, 4, 256, "packed"), (96, 2, 16, "packed"), (170, 8, 64, "float"), (40, 8, 16, None)],
+    [(300, 4, 32, None), (700, 4, 256, "packed"), (96, 2, 16, "packed"), (170, 4, 64, "float"), (40, 8, 16, None)],
 )
 def test_quantised_matches_onnxruntime(rows, depth, bits, block_size, zeros):
     arrays = operands(rows, depth, 70, bits, block_size, zeros)
