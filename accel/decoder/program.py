@@ -162,12 +162,13 @@ def widened(program: Program) -> Program:
 
 
 def narrowed(program: Program, dtype: np.dtype) -> Program:
-    """Holds the large matrices in `dtype`. Their products take that type; norms and residuals keep the graph's."""
-    matrices = {node.inputs[1] for node in program.nodes if node.domain == DOMAIN and node.op in ("Linear", "Embed")}
+    """Holds the matrices and their biases in `dtype`. Products take that type; norms and residuals keep the graph's."""
+    products = (node for node in program.nodes if node.domain == DOMAIN and node.op in ("Linear", "Embed"))
+    matrices = {name for node in products for name in node.inputs[1:] if name}
     readers = program.readers()
     changed = {
         name: replace(program.weights[name], dtype=dtype)
         for name in matrices
-        if program.weights[name].dtype == FLOAT and all(node.domain == DOMAIN for node in readers[name])
+        if program.weights[name].dtype == FLOAT and all(node.op in ("Linear", "Embed") for node in readers[name])
     }
     return replace(program, weights=program.weights | changed)
