@@ -1,5 +1,7 @@
 """The `accel` command. Each command imports what it needs when it runs, so `--help` does not wait for JAX."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -38,6 +40,9 @@ def build_app() -> typer.Typer:
 def main() -> None:
     # The process is ours alone, so JAX may have the whole GPU rather than its usual three quarters.
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+    # Importing and tracing make many objects that stay. Scanning them over and over, and at exit, is slow.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("accel: %(message)s"))
     for name in ("accel", "accel_kernels"):

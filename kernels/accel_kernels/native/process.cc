@@ -9,7 +9,7 @@ EXPORT int accel_start_threads(int threads) { return Team::get().start(threads);
 
 namespace memory {
 
-// Zeros that take no memory, and no time, until their pages are written.
+// Half a pool, as zeros that take no memory, and no time, until their pages are written.
 void zeros(Call call) {
   const Tensor out = call.output(0);
   char *start = out.data, *end = out.at(out.size);
@@ -17,7 +17,12 @@ void zeros(Call call) {
   const int64_t page = sysconf(_SC_PAGESIZE), lead = -reinterpret_cast<uintptr_t>(start) % page;
   const int64_t whole = (end - start - lead) / page * page;
   if (whole > 0 && madvise(start + lead, whole, MADV_DONTNEED) == 0) {
-    madvise(start + lead, whole, MADV_HUGEPAGE);  // attention jumps between pages, and small ones cost it TLB misses
+    // Attention jumps between pages, and huge ones spare it TLB misses. Each layer starts with small ones, so that a
+    // short job does not wait for hundreds of megabytes to be cleared.
+    const int64_t layer = whole / out.shape[0] / page * page, small = 1 << 21;
+    for (int64_t index = 0; layer > small && index < out.shape[0]; index++) {
+      madvise(start + lead + index * layer + small, layer - small, MADV_HUGEPAGE);
+    }
     std::fill_n(start, lead, 0);
     start += lead + whole;
   }
