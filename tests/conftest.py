@@ -16,6 +16,8 @@ if os.environ.setdefault("JAX_PLATFORMS", "cpu") == "cpu":
     if version("jaxlib").startswith("0.10."):  # it still has the older, quicker code generator
         flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)
+if "PYTEST_XDIST_WORKER" in os.environ:  # the other workers have the other cores; test_native.py runs with threads
+    os.environ.setdefault("ACCEL_NUM_THREADS", "1")
 # Compiler options that undo that choice. The older generator also turns -0 into NaN in the FNUZ float8 types.
 USUAL_GENERATOR = {"xla_cpu_use_fusion_emitters": True} if "fusion_emitters" in os.environ.get("XLA_FLAGS", "") else {}
 

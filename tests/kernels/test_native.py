@@ -16,23 +16,30 @@ from accel_kernels.native import build
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about a machine with no GPU")
 ROOT = Path(__file__).parents[2]
+KERNEL_TESTS = [f"kernels/test_{name}" for name in ("panels", "attention", "append", "sampling", "pointwise")]
+SAMPLED = "test_panels and not columns or native and (types or filters or rms_norm or gated or head)"
+
+
+def assert_pass(tmp_path, files, chosen, **environment):
+    """In a process of their own, since the kernels are loaded once."""
+    options = "-qx", "-k", chosen, "-p", "no:cacheprovider", f"--basetemp={tmp_path}/run"
+    command = [sys.executable, "-m", "pytest", *options, *(f"tests/{name}.py" for name in files)]
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, cwd=ROOT)
+    assert result.returncode == 0, result.stdout[-3000:]
+
+
+def test_several_threads_pass_the_same_tests(tmp_path):
+    chosen = f"{SAMPLED} or copied_files and (llama-builder-int4 or gemma2)"
+    assert_pass(tmp_path, [*KERNEL_TESTS, "api/test_exports"], chosen, ACCEL_NUM_THREADS="3")
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="builds for x86 on Linux")
-@pytest.mark.parametrize(("processor", "needs", "threads"), [("haswell", "avx2", "3"), ("x86-64", "sse2", "1")])
-def test_narrower_vectors_pass_the_same_tests(tmp_path, processor, needs, threads):
+@pytest.mark.parametrize(("processor", "needs"), [("haswell", "avx2"), ("x86-64", "sse2")])
+def test_so_do_narrower_vectors(tmp_path, processor, needs):
     """Eight lanes, and the four of the portable code, which has no fused multiply-add and no float16 instruction."""
     if needs not in Path("/proc/cpuinfo").read_text():
         pytest.skip(f"this processor has no {needs}")
-    names = "test_panels.py", "test_attention.py", "test_append.py", "test_sampling.py", "test_pointwise.py"
-    chosen = "test_panels and not columns or native and (types or filters or rms_norm or gated or head)"
-    files = (str(Path(__file__).with_name(name)) for name in names)
-    command = [sys.executable, "-m", "pytest", "-qx", "-k", chosen, "-p", "no:cacheprovider", *files]
-    environment = os.environ | {"CXX": f"c++ -march={processor}", "ACCEL_NUM_THREADS": threads}
-    result = subprocess.run(
-        [*command, f"--basetemp={tmp_path}/run"], env=environment, capture_output=True, text=True, cwd=ROOT
-    )
-    assert result.returncode == 0, result.stdout[-3000:]
+    assert_pass(tmp_path, KERNEL_TESTS, SAMPLED, CXX=f"c++ -march={processor}")
 
 
 def test_without_a_compiler_the_command_runs_on_xla_and_says_why(tiny, tmp_path):
