@@ -60,9 +60,7 @@ def run_nodes(state: Pass, nodes: Iterable[Node]) -> None:
         else:
             with jax.named_scope(node.name or node.op):
                 outputs = _with_layer_weights(state, node, [state.values[name] for name in node.reads])
-        if (
-            is_linear(node) and len(node.outputs) > 1
-        ):  # cut outside any switch over the layers, so that the cut is compiled once
+        if is_linear(node) and len(node.outputs) > 1:  # outside any switch over the layers, so it is compiled once
             outputs = jnp.split(outputs[0], np.cumsum(node.attributes["widths"])[:-1].tolist(), axis=-1)
         state.values.update(zip(node.outputs, outputs, strict=True))
         if node.op == "Position" or not state.mapped.isdisjoint(node.reads):
@@ -70,25 +68,17 @@ def run_nodes(state: Pass, nodes: Iterable[Node]) -> None:
 
 
 def _with_layer_weights(state: Pass, node: Node, reads: list[Any]) -> list[Any]:
+    scope = dict(zip(node.reads, reads, strict=True))
     left_to_kernel = node.inputs[1] if is_linear(node) and is_packed(node) else None
-    switched = {
-        name: x for name, x in zip(node.reads, reads, strict=True) if isinstance(x, Choice) and name != left_to_kernel
-    }
-    choices = list(switched.values())
+    choices = {name: x for name, x in scope.items() if isinstance(x, Choice) and name != left_to_kernel}
     if not choices:
         return _run_node(state, node, reads)
 
     def branch(layer: int) -> list[Any]:
-        return _run_node(
-            state,
-            node,
-            [
-                switched[name].options[layer] if name in switched else x
-                for name, x in zip(node.reads, reads, strict=True)
-            ],
-        )
+        return _run_node(state, node, list((scope | {name: x.options[layer] for name, x in choices.items()}).values()))
 
-    return lax.switch(choices[0].index, [partial(branch, layer) for layer in range(len(choices[0].options))])
+    first = next(iter(choices.values()))
+    return lax.switch(first.index, [partial(branch, layer) for layer in range(len(first.options))])
 
 
 def _run_node(state: Pass, node: Node, reads: list[Any]) -> list[Any]:

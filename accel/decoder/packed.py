@@ -82,9 +82,8 @@ def pack_matrices(program: Program) -> Program:
 
         like = panels.quantised_like(blocks, width, bits, block_size, bool(names[2]))
         product = linear(node, (x, add(f"{'+'.join(names)}/panels", like, read), bias), node.outputs, (width,))
-        return replace(
-            product, attributes={**product.attributes, "packed": (depth, width), "codes": (bits, block_size)}
-        )
+        attributes = {"packed": (depth, width), "codes": (bits, block_size)}
+        return replace(product, attributes={**product.attributes, **attributes})
 
     def packed(node: Node) -> Node:
         return floats(node) if _reads_matrix(node) else quantised(node) if node.op == "MatMulNBits" else node

@@ -148,21 +148,17 @@ class Engine:
         return self._compiled is not None
 
     def compile(self) -> None:
+        """A CPU loads the weights meanwhile. A GPU times its products as it compiles, so there they go first."""
         if self.is_compiled:
             return
-        began, shardings = time.perf_counter(), None
+        overlaps, options = on_cpu() and self.model.mesh is None, self.compiler_options
         with jax.enable_x64(False):
-            if overlaps := on_cpu() and self.model.mesh is None:
-                arguments = self.arguments()
-            else:  # a GPU times its products while it compiles, and must be left in peace
-                arguments, began = (self.weights, self.state, self._queue(_Run(iter(())), 0)), time.perf_counter()
-                shardings = self.model.mesh and (jax.tree.map(lambda x: x.sharding, self.state), None, None)
-            jitted = jax.jit(
-                self.loop, donate_argnums=1, out_shardings=shardings, compiler_options=self.compiler_options
-            )
+            arguments = self.arguments() if overlaps else (self.weights, self.state, self._queue(_Run(iter(())), 0))
+            shardings = self.model.mesh and (jax.tree.map(lambda x: x.sharding, self.state), None, None)
+            jitted = jax.jit(self.loop, donate_argnums=1, out_shardings=shardings, compiler_options=options)
+            began = time.perf_counter()
             compiling = self._worker.submit(jitted.lower(*arguments).compile)
-        if overlaps:
-            _ = self.weights, self.state
+        _ = self.weights, self.state
         self._compiled, self.compile_seconds = compiling.result(), time.perf_counter() - began
 
     def run(self, requests: Iterable[Request]) -> Iterator[Update]:

@@ -53,7 +53,8 @@ struct Work {
 
   Query query(int index) const {
     const int64_t flat = item.first + index, row = p.starts.ints()[item.sequence] + flat / p.group;
-    const int64_t length = p.lengths.ints()[item.sequence], next = length - p.starts.ints()[item.sequence + 1] + row + 1;
+    const int64_t length = p.lengths.ints()[item.sequence];
+    const int64_t next = length - p.starts.ints()[item.sequence + 1] + row + 1;  // its position, plus one
     const int64_t high = std::min(p.causal ? next : length, p.bias ? p.bias.shape[2] : length);
     const int64_t low = p.window ? std::max<int64_t>(next - p.window, 0) : 0;
     return {row, item.kv_head * p.group + flat % p.group, int(low), int(high)};
@@ -102,7 +103,9 @@ struct Work {
   void add_bias(Query query, int key, int count, float* scores, int stride) const {
     const int64_t* shape = p.bias.shape;
     const float* bias = p.bias.floats() + (query.row % shape[0] * shape[1] + query.head % shape[1]) * shape[2] + key;
-    for (int j = 0; j < count; j++) scores[j * stride] = bias[j] == -INFINITY ? -INFINITY : scores[j * stride] + bias[j];
+    for (int j = 0; j < count; j++) {
+      scores[j * stride] = bias[j] == -INFINITY ? -INFINITY : scores[j * stride] + bias[j];
+    }
   }
 
   // `weighted` and `total` are relative to exp(peak).
@@ -123,7 +126,11 @@ struct Work {
 // Calls step(key, count) for the keys from `low` to `high`, cut at multiples of BLOCK.
 template <class Step>
 INLINE void for_blocks(int low, int high, Step step) {
-  for (int key = low, end; key < high; key = end) step(key, (end = std::min<int>(round_up(key + 1, BLOCK), high)) - key);
+  for (int key = low; key < high;) {
+    const int end = std::min<int>(round_up(key + 1, BLOCK), high);
+    step(key, end - key);
+    key = end;
+  }
 }
 
 // sums[i] += factor(i, n) * rows[n] over n, for TOGETHER values of i. A row is V vectors.
@@ -215,7 +222,8 @@ class Ahead {
  public:
   Ahead(const Work& work, int key, int high) : count_(std::clamp<int>(high - key, 0, BLOCK - key % BLOCK)) {
     work.locate(work.p.k, key, count_, keys_), work.locate(work.p.v, key, count_, values_);
-    key_bytes_ = work.head_dim * element_bytes(work.p.k.type), value_bytes_ = work.v_head_dim * element_bytes(work.p.v.type);
+    key_bytes_ = work.head_dim * element_bytes(work.p.k.type);
+    value_bytes_ = work.v_head_dim * element_bytes(work.p.v.type);
   }
 
   INLINE void fetch_share(int part, int whole) {
@@ -235,7 +243,7 @@ class Ahead {
 
 // weighted = weighted * decay + weights @ rows, for the channels from `d` on, V vectors at a time.
 template <int V = 8>
-INLINE void mix(float* weighted, float decay, const float* weights, const float* const* rows, int count, int d, int width) {
+INLINE void mix(float* weighted, float decay, const float* weights, const float** rows, int count, int d, int width) {
   for (; d + V * LANES <= width; d += V * LANES) {
     Floats sums[V] = {};
     for (int j = 0; j < count; j++) {

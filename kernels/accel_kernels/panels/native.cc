@@ -126,7 +126,8 @@ struct Ahead {
 
 // out = x[:, from:to] @ panel[from:to] for R rows, added to what `out` holds unless `first`.
 template <int R, int STREAMS, class Format>
-__attribute__((noinline)) void tile(Format format, const char* panel, int from, int to, Rows rows, bool first, Ahead& shared) {
+__attribute__((noinline))
+void tile(Format format, const char* panel, int from, int to, Rows rows, bool first, Ahead& shared) {
   constexpr int V = vectors_for(R);
   Ahead ahead = shared;  // in registers
   for (int column = 0; column < COLUMNS; column += V * LANES) {
@@ -212,14 +213,16 @@ void matmul(Call call) {
   std::fill(out.floats() + live * width, out.floats() + out.size, 0.0f);
 
   // Few panels are also cut across, so that the threads finish together.
-  const int64_t tiles = ceil_div(live, TILE_ROWS), wanted = std::min(ceil_div(8 * Team::get().size(), panels), tiles / 4);
+  const int64_t tiles = ceil_div(live, TILE_ROWS);
+  const int64_t wanted = std::min(ceil_div(8 * Team::get().size(), panels), tiles / 4);
   const int64_t blocks = std::max(ceil_div(live, BLOCK_ROWS), wanted);
   with_format(call, matrix, [&](auto format) {
     Team::get().run(panels * blocks, [&](int64_t item) {
       const int64_t panel = item / blocks, block = item % blocks;
       const int64_t start = tiles * block / blocks * TILE_ROWS, end = tiles * (block + 1) / blocks * TILE_ROWS;
       const Rows rows{x.floats(), out.floats() + panel * COLUMNS, depth, width};
-      multiply(format, matrix.data + panel * panel_bytes, panel_bytes, depth, rows.after(start), std::min(end, live) - start);
+      const char* weights = matrix.data + panel * panel_bytes;
+      multiply(format, weights, panel_bytes, depth, rows.after(start), std::min(end, live) - start);
     });
   });
 }

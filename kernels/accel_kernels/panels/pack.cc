@@ -52,7 +52,8 @@ EXPORT void accel_pack(const char* from, int64_t from_type, int64_t depth, int64
     for (int64_t row = 0; row < depth; row += ROWS) {
       float piece[ROWS][COLUMNS];
       source.read(row, panel * COLUMNS, piece);
-      write(type, to + (panel * held + row) * COLUMNS * element_bytes(type), std::min<int64_t>(ROWS, held - row), piece);
+      char* const place = to + (panel * held + row) * COLUMNS * element_bytes(type);
+      write(type, place, std::min<int64_t>(ROWS, held - row), piece);
     }
   });
 }

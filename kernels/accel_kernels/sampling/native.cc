@@ -57,7 +57,11 @@ struct Row {
       const float middle = low / 2 + high / 2, pivot = std::max(middle, high - stride);  // most ends are near the top
       if (middle >= high || (middle <= low && low > -INFINITY)) break;  // they are tied
       const Amount found = over(pivot);
-      found.*by >= target ? (low = pivot, all = found) : (high = pivot, above = found);
+      if (found.*by >= target) {
+        low = pivot, all = found;
+      } else {
+        high = pivot, above = found;
+      }
     }
 
     std::vector<uint64_t> near;  // ordered as the tokens are
@@ -82,10 +86,13 @@ struct Row {
     int chosen = 0, token = 0;
     double running = 0, before = 0;
     for (int group = 0; group < size && (running < goal || running == 0); group += GROUP) {
-      if (const double weight = over(-INFINITY, group, group + GROUP).weight) chosen = group, before = running, running += weight;
+      const double weight = over(-INFINITY, group, group + GROUP).weight;
+      if (weight > 0) chosen = group, before = running, running += weight;
     }
     for (int id = chosen; id < chosen + GROUP; id++) {
-      if (weights[id] > 0 && (token = id, before += weights[id]) >= goal) break;
+      if (weights[id] == 0) continue;
+      token = id, before += weights[id];
+      if (before >= goal) break;
     }
     return token;
   }
