@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.metadata import version
 from pathlib import Path
@@ -20,6 +21,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the other workers have the other core
     os.environ.setdefault("ACCEL_NUM_THREADS", "1")
 # Compiler options that undo that choice. The older generator also turns -0 into NaN in the FNUZ float8 types.
 USUAL_GENERATOR = {"xla_cpu_use_fusion_emitters": True} if "fusion_emitters" in os.environ.get("XLA_FLAGS", "") else {}
+
+
+def pytest_collection_finish():
+    """A worker gathers millions of lasting objects, and the usual thresholds would scan them over and over."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """The ONNX backend node tests, with inputs that are known while tracing and with inputs that are not."""
 
 import jax
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -24,7 +25,17 @@ def prepared(name):
             check_supported(graph)
             ((inputs, outputs),) = case.data_sets
             feed = dict(zip((port.name for port in graph.inputs), as_value(list(inputs)), strict=True))
-            yield case, graph, feed, as_value(list(outputs))
+            yield case, graph, *without_undefined_casts(name, feed, as_value(list(outputs)))
+
+
+def without_undefined_casts(name, feed, expected):
+    """ONNX leaves a float outside an integer type undefined, and its cases expect whatever ml_dtypes's version does."""
+    if name in ("Cast", "CastLike") and expected[0].dtype.name in ("int2", "uint2", "int4", "uint4"):
+        (port, x), limits = next(iter(feed.items())), ml_dtypes.iinfo(expected[0].dtype)
+        defined = (limits.min <= x) & (x <= limits.max)
+        x, result = (np.where(defined, array, np.zeros_like(array)) for array in (x, expected[0]))
+        return feed | {port: x}, [result]
+    return feed, expected
 
 
 def mismatch(case, actual, expected):

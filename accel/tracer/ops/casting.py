@@ -42,7 +42,7 @@ def cast(x: Array, dtype: Any, saturate: int = 1, round_mode: str = "up") -> Arr
         x = namespace(x).clip(convert(x, np.float32), -largest, largest)
     elif dtype.kind == "V" and not is_float(dtype):  # an integer of 2 or 4 bits
         wraps, limits, x = not is_float(x.dtype), ml_dtypes.iinfo(dtype), convert(x, np.int32)
-        x = x if wraps else x * ((limits.min <= x) & (x <= limits.max))  # undefined; onnx's own tests expect 0
+        x = x if wraps else x * ((limits.min <= x) & (x <= limits.max))  # ONNX leaves the rest undefined
     elif known(x) and x.dtype.kind == "V":  # NumPy lacks casts between some of the narrow types
         x = widen(x) if is_float(x.dtype) else convert(x, np.int8)
     return convert(x, dtype)
