@@ -18,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -76,11 +77,12 @@ def precision(arguments: argparse.Namespace) -> dict[str, Any]:
         "dtype=bfloat16": compiled(export["float32"], dtype="bfloat16"),
         "float32-full export": compiled(export["float32-full"]),
     }
-    vocabulary, repeats = llms["float32 export"]._engine.model.vocab_size, arguments.repeats
-    return {
-        name: in_turn(llms, draw_workload(name, vocabulary, on_cpu()), times)
-        for name, times in (("single", 3 * repeats), ("uniform", repeats))
-    }
+    single, uniform = (draw_workload(name, 49_152, on_cpu()) for name in ("single", "uniform"))
+    # Many short rounds, since a shared machine's speed drifts within a long one.
+    short = replace(
+        uniform, name="32 x 32 in, 16 out", prompts=[x[:32] for x in uniform.prompts], output_lengths=[16] * 32
+    )
+    return {workload.name: in_turn(llms, workload, 3 * arguments.repeats) for workload in (single, short)}
 
 
 def policies(arguments: argparse.Namespace) -> dict[str, Any]:

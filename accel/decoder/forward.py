@@ -174,7 +174,9 @@ def on_every_device(function: Any, mesh: Mesh | None) -> Any:
 def _attention(state: Pass, node: Node, operands: Operands) -> jax.Array:
     spec: AttentionSpec = node.attributes["spec"]
     group, rows, dtype = node.attributes["group"], len(state.positions), operands.query.dtype
-    query, key, value = jax.tree.map(lambda x: x.astype(node.attributes["dtype"]), operands[:3])
+    # Tensor cores want the pool's type. The C++ kernels work in float32 whatever they are given.
+    working = dtype if state.backend == "native" else node.attributes["dtype"]
+    query, key, value = jax.tree.map(lambda x: x.astype(working), operands[:3])
     if spec.packed and state.mesh is None:
         query = query.reshape(rows, -1)
     elif spec.packed:
