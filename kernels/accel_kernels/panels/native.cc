@@ -18,31 +18,26 @@ constexpr int LINE = 64;         // bytes
 // A format's `walk` hands rows `from` to `to` of a panel to `use(k, row)`, as V vectors from `column` on.
 // STREAMS is how many a lone tile fetches it in.
 
-struct Float32 {
+// Rows one after another, of float32 or of float16.
+template <int BYTES>
+struct Plain {
   static constexpr int STREAMS = 4;
 
   template <int V, class Use>
   INLINE void walk(const char* panel, int column, int from, int to, Use use) const {
     for (int64_t k = from; k < to; k++) {
       Floats row[V];
-      UNROLL for (int v = 0; v < V; v++) row[v] = load(panel + 4 * (k * COLUMNS + column + v * LANES));
+      UNROLL for (int v = 0; v < V; v++) {
+        const char* place = panel + BYTES * (k * COLUMNS + column + v * LANES);
+        row[v] = BYTES == 4 ? load(place) : widen_half(place);
+      }
       use(k, row);
     }
   }
 };
 
-struct Float16 {
-  static constexpr int STREAMS = 4;
-
-  template <int V, class Use>
-  INLINE void walk(const char* panel, int column, int from, int to, Use use) const {
-    for (int64_t k = from; k < to; k++) {
-      Floats row[V];
-      UNROLL for (int v = 0; v < V; v++) row[v] = widen_half(panel + 2 * (k * COLUMNS + column + v * LANES));
-      use(k, row);
-    }
-  }
-};
+using Float32 = Plain<4>;
+using Float16 = Plain<2>;
 
 // Two rows share their words, so that each is one instruction from float32.
 struct BFloat16 {
