@@ -22,7 +22,7 @@ from jaxlib import gpu_triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from accel_kernels import interpret
+from accel_kernels import interpret, ptxas
 from accel_kernels.backend import Backend, Target, target
 from accel_kernels.settings import Settings
 
@@ -161,8 +161,7 @@ def compiled(build: Build) -> Any:
         "num_stages": build.num_stages,
         "maxnreg": build.max_registers or None,
         "enable_fp_fusion": True,  # Triton's default differs between versions
-        # XLA assembles the PTX with its own ptxas, which may be older than Triton's: ask for the oldest that will do.
-        "ptx_version": {103: 88, 110: 90, 121: 88}.get(build.arch, 87),
+        "ptx_version": ptxas.ptx_version(build.arch),  # jaxlib's ptxas may be older than Triton's
     }
     with interpret.LOCK:
         source = ASTSource(build.kernel, dict(zip(names, build.types, strict=True)), dict(build.constants), hints)
@@ -173,6 +172,7 @@ def _serialized(call: Launch) -> bytes:
     """The handler's description of the launch, checked against what neither Triton nor XLA checks."""
     if not hasattr(gpu_triton, "TritonKernel"):
         raise ValueError("backend='triton' needs JAX's CUDA plugin, at the version of jaxlib: install jax[cuda13]")
+    ptxas.select(call.build.arch)
     build, binary = call.build, compiled(call.build)
     meta, ptx = binary.metadata, binary.asm["ptx"]
     if meta.shared > call.target.shared_bytes:
