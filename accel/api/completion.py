@@ -56,6 +56,11 @@ class Completion:
         ids = [int(update.tokens[row]), *update.top_ids[row, :count].tolist()]
         ranks = [int(update.rank[row]), *range(1, count + 1)]
         return {
-            token: Logprob(value, rank, None if self._tokenizer is None else self._tokenizer.decode([token]))
+            token: Logprob(value, rank, self._token_text(token))
             for token, value, rank in zip(ids, update.logprobs[row, : count + 1].tolist(), ranks, strict=True)
         }
+
+    def _token_text(self, token: int) -> str | None:
+        if self._tokenizer is None:
+            return None
+        return self._tokenizer.token_bytes(token).decode(errors="replace")

@@ -18,7 +18,7 @@ from accel.api import loading, machine, scoring, sequences
 from accel.api.completion import Completion
 from accel.api.descriptor import Descriptor, describe
 from accel.api.outputs import CompletionOutput, RequestOutput
-from accel.api.params import SamplingParams, refuse_options
+from accel.api.params import SamplingParams, from_config, refuse_options
 from accel.api.progress import progress_bar
 from accel.api.requests import RequestMaker, text_or_ids
 from accel.decoder.paged import PagedModel
@@ -131,14 +131,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The model's generation config. As in transformers, it is greedy unless it asks to sample."""
-        config = self._package.generation
-        given = {
-            name: getattr(config, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-        }
-        given["max_tokens"] = config.max_new_tokens
-        if not (config.do_sample or (config.do_sample is None and config.temperature)):
-            given["temperature"] = 0.0
-        return SamplingParams(**{name: value for name, value in given.items() if value is not None})
+        return from_config(self._package.generation)
 
     def generate(
         self,

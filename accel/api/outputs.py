@@ -11,7 +11,7 @@ class Logprob:
 
     logprob: float
     rank: int | None = None
-    decoded_token: str | None = None
+    decoded_token: str | None = None  # its text after other text; part of a character shows as U+FFFD
 
 
 @dataclass(slots=True)

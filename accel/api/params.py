@@ -10,9 +10,11 @@ from numbers import Integral, Real
 from typing import Any, Self
 
 from accel.errors import RequestError, UnsupportedError
+from accel.package.facts import GenerationDefaults
 from accel.text.constraint import StructuredOutputsParams
 
 COMMAND_LINE_TOKENS = 256
+FILTERS = ("top_k", "top_p", "min_p")
 
 
 @dataclass(kw_only=True)
@@ -43,6 +45,12 @@ class SamplingParams:
     def __new__(cls, **options: Any) -> Self:
         refuse_options("SamplingParams", options.keys() - {field.name for field in fields(cls)})
         return super().__new__(cls)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Refuses a field that does not exist, which would otherwise be set and never read."""
+        if name not in self.__dataclass_fields__ and not name.startswith("_"):
+            refuse_options("SamplingParams", [name])
+        object.__setattr__(self, name, value)
 
     def __post_init__(self) -> None:
         """Also run when a request is made, since the fields may be assigned to."""
@@ -86,9 +94,23 @@ class SamplingParams:
         return copy.deepcopy(self)
 
 
+def from_config(config: GenerationDefaults) -> SamplingParams:
+    """A model's own settings. A config that does not sample has no filters, whatever values it lists for them.
+
+    Exporters write `top_k: 1` or `top_k: 50` beside `do_sample: false`, and a caller who samples must not get those.
+    """
+    settings: dict[str, Any] = {"repetition_penalty": config.repetition_penalty, "max_tokens": config.max_new_tokens}
+    asks_to_sample = config.temperature is not None if config.do_sample is None else config.do_sample
+    if asks_to_sample and config.temperature != 0:
+        settings |= {name: getattr(config, name) for name in ("temperature", *FILTERS)}
+    else:
+        settings["temperature"] = 0.0
+    return SamplingParams(**{name: value for name, value in settings.items() if value is not None})
+
+
 def over_config(config: SamplingParams, given: Mapping[str, Any]) -> SamplingParams:
     """The command line's settings: `given` over a generation config and 256 tokens. A filter turns sampling on."""
-    samples = config.temperature == 0 and given.keys() & {"top_k", "top_p", "min_p"}
+    samples = config.temperature == 0 and given.keys() & FILTERS
     settings: dict[str, Any] = {"max_tokens": COMMAND_LINE_TOKENS, **({"temperature": 1.0} if samples else {}), **given}
     return replace(config, **settings)
 

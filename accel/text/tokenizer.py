@@ -11,6 +11,7 @@ import tokenizers
 
 from accel.errors import PackageError, RequestError, UnsupportedError
 from accel.text.chat import Message, render_chat
+from accel.text.vocabulary import spelled_bytes
 
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
@@ -39,6 +40,7 @@ class Tokenizer:
         self.eos_token, self.eos_token_id = self._special("eos_token")
         self.pad_token, self.pad_token_id = self._special("pad_token")
         self.unk_token, self.unk_token_id = self._special("unk_token")
+        self._token_bytes: dict[int, bytes] = {}
 
     def __len__(self) -> int:
         return self._backend.get_vocab_size()
@@ -75,6 +77,19 @@ class Tokenizer:
 
     def batch_decode(self, sequences: Iterable[Any], skip_special_tokens: bool = False) -> list[str]:
         return [self.decode(ids, skip_special_tokens) for ids in sequences]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """The bytes that a token adds to running text: with its leading space, and even if they are half a character.
+
+        A special token gives its spelling, and an id in the padding of a model's vocabulary gives nothing.
+        """
+        if token_id not in self._token_bytes:
+            word = self.encode("a", add_special_tokens=False)  # a decoder may strip the space that opens a text
+            text = self.decode([*word, token_id]).removeprefix(self.decode(word))
+            is_whole = "\ufffd" not in text
+            found = text.encode() if is_whole else spelled_bytes(self.convert_ids_to_tokens(token_id))
+            self._token_bytes[token_id] = found
+        return self._token_bytes[token_id]
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
         """The id of a token, or a list of them. One outside the vocabulary gives `unk_token_id`, which may be None."""

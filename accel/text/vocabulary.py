@@ -5,15 +5,27 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from accel.errors import UnsupportedError
-from accel.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from accel.text.tokenizer import Tokenizer
 
 # A byte-level vocabulary writes printable bytes as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
 _BYTE_OF |= {chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+_BYTE_FALLBACK = re.compile("<0x[0-9A-Fa-f]{2}>")
+
+
+def spelled_bytes(piece: str) -> bytes:
+    """The bytes that a vocabulary entry spells, in the notation of byte fallback or of a byte-level vocabulary."""
+    if _BYTE_FALLBACK.fullmatch(piece):
+        return bytes.fromhex(piece[3:5])
+    if all(character in _BYTE_OF for character in piece):
+        return bytes(map(_BYTE_OF.__getitem__, piece))
+    return piece.replace("▁", " ").encode()
 
 
 def token_bytes(tokenizer: Tokenizer, vocab_size: int) -> list[bytes]:
@@ -51,7 +63,7 @@ def _decoded(piece: str, steps: list[dict[str, Any]]) -> bytes:
     for step in steps:
         if step["type"] == "ByteLevel" and all(character in _BYTE_OF for character in piece):
             return bytes(map(_BYTE_OF.__getitem__, piece))
-        if step["type"] == "ByteFallback" and re.fullmatch("<0x[0-9A-Fa-f]{2}>", piece):
+        if step["type"] == "ByteFallback" and _BYTE_FALLBACK.fullmatch(piece):
             return bytes.fromhex(piece[3:5])
         if step["type"] == "Metaspace":
             piece = piece.replace(step["replacement"], " ")

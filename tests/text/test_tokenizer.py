@@ -37,6 +37,15 @@ def test_the_generated_tokenizer_round_trips_any_text(byte_level):
     assert prompt == "<s>user\na</s>\n<s>assistant\n"
 
 
+def test_a_token_has_the_bytes_that_it_adds_to_running_text(pieces, byte_level):
+    ids = pieces.convert_tokens_to_ids(["▁a", "▁", "b", "<0xE6>", "<0x20>", "</s>"])
+    assert [pieces.token_bytes(i) for i in [*ids, 150_000]] == [b" a", b" ", b"b", b"\xe6", b" ", b"</s>", b""]
+    text = " a é日本🙂\ufffd\n b"
+    for tokenizer in (pieces, byte_level):
+        ids = tokenizer.encode("b" + text)[len(tokenizer.encode("b")) :]
+        assert b"".join(map(tokenizer.token_bytes, ids)) == text.encode()
+
+
 def test_bad_text_and_ids_are_refused(pieces):
     with pytest.raises(RequestError, match="text 1 must be a string"):
         pieces.encode_batch(["a", None])

@@ -1,0 +1,44 @@
+import copy
+import pickle
+
+import pytest
+
+from accel import SamplingParams, UnsupportedError
+from accel.api.params import from_config, over_config
+from accel.package.facts import GenerationDefaults
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"do_sample": False, "top_k": 1, "temperature": 1.0},
+        {"do_sample": False, "top_p": 0.1, "min_p": 0.9, "temperature": 0.01},
+        {"top_k": 1},
+        {"do_sample": True, "temperature": 0.0, "top_k": 1},
+        {"do_sample": False, "top_p": 0.0},  # no sampler could take it
+    ],
+    ids=str,
+)
+def test_a_config_that_does_not_sample_lends_no_filter(stated):
+    config = from_config(GenerationDefaults(repetition_penalty=1.1, **stated))
+    kept = {"repetition_penalty": 1.1, "max_tokens": 256}
+    assert over_config(config, {}) == SamplingParams(temperature=0, **kept)
+    assert over_config(config, {"temperature": 1.5}) == SamplingParams(temperature=1.5, **kept)
+    assert over_config(config, {"top_p": 0.9}) == SamplingParams(temperature=1, top_p=0.9, **kept)
+
+
+def test_a_config_that_samples_keeps_its_filters():
+    config = from_config(GenerationDefaults(do_sample=True, top_k=20, top_p=0.8))
+    assert over_config(config, {"temperature": 1.5, "max_tokens": 16}) == SamplingParams(
+        temperature=1.5, top_k=20, top_p=0.8
+    )
+
+
+@pytest.mark.parametrize("name", ["bad_words", "temprature", "max_new_tokens"])
+@pytest.mark.parametrize("remake", [copy.copy, SamplingParams.clone, lambda x: pickle.loads(pickle.dumps(x))])
+def test_assigning_a_field_that_does_not_exist_is_refused_by_name(remake, name):
+    params = remake(SamplingParams(seed=3))
+    params.seed += 1
+    with pytest.raises(UnsupportedError, match=f"SamplingParams has no option {name}"):
+        setattr(params, name, 1)
+    assert params == SamplingParams(seed=4)
