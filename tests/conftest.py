@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import mock_cuda
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # One token budget, so the least to compile. Tests that share these settings share the compiled program.
@@ -27,6 +29,19 @@ def pytest_collection_finish():
     """A worker gathers millions of lasting objects, and the usual thresholds would scan them over and over."""
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """On the mock GPU, a fault or a race fails the test that made it, or whose fixture did."""
+    if not mock_cuda.active():
+        return (yield)
+    mock_cuda.mark(item.nodeid)
+    try:
+        return (yield)
+    finally:
+        if problems := mock_cuda.problems():
+            pytest.fail("\n".join(problems), pytrace=False)
 
 
 @pytest.fixture(scope="session")
