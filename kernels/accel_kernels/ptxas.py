@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _OLDEST_RELEASE = {87: (12, 8), 88: (12, 9), 90: (13, 0)}  # of CUDA, that reads each version of PTX
 _WHEELS = ("nvidia/cu13", "nvidia/cuda_nvcc")  # for CUDA 13 and 12
@@ -102,4 +102,4 @@ def _probe(path: Path) -> Ptxas | None:
 
 @functools.cache
 def _log_once(message: str) -> None:
-    logger.warning(message)
+    log.warning(message)

@@ -1,19 +1,17 @@
 """What the Triton kernels of a JAX function compile to, on a machine that needs no GPU."""
 
 import dataclasses
-import functools
 import re
-import subprocess
-import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import triton
 from jax.extend.core import jaxprs_in_params
 
+from accel_kernels import hazards, ptxas
 from accel_kernels.backend import compile_for
 from accel_kernels.launch import Launch, compiled, launch_p
+from accel_kernels.machine_code import MachineCode, assemble
 from accel_kernels.settings import Settings
 
 _REGISTER_FILE = 65_536
@@ -22,7 +20,7 @@ _TENSOR_CORE = ("UTCHMMA", "UTCQMMA", "UTCIMMA", "HGMMA", "QGMMA", "IGMMA", "HMM
 
 @dataclasses.dataclass(frozen=True)
 class Resources:
-    """One launch on one GPU, read from the machine code that Triton's ptxas makes."""
+    """One launch on one GPU, read from the machine code of the ptxas that would assemble it."""
 
     kernel: str
     arch: int
@@ -39,6 +37,8 @@ class Resources:
     tensor_core: str | None  # the newest matrix instruction in the code
     products: int  # matrix products in the source, after inlining
     scalar_products: int  # those of them that do not run on tensor cores
+    serialized_wgmma: bool = False  # ptxas made each asynchronous product wait for the one before it
+    hazards: tuple[str, ...] = ()  # register races; with any, results depend on timing
 
 
 def launches(function: Callable[..., Any], *arguments: Any) -> list[Launch]:
@@ -62,14 +62,14 @@ def analyse(function: Callable[..., Any], *arguments: Any, arch: int) -> list[Re
 
 def machine_code(call: Launch) -> str:
     """The kernel's SASS."""
-    return _inspect(call, triton.knobs.nvidia.nvdisasm.path, "-c")
+    return _assembled(call).sass
 
 
 def resources(call: Launch) -> Resources:
     """Compiles one launch and reads its machine code."""
-    binary, device, code = compiled(call.build), call.target, machine_code(call)
-    usage = _inspect(call, triton.knobs.nvidia.cuobjdump.path, "-res-usage")
-    registers, stack = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
+    binary, device = compiled(call.build), call.target
+    assembled = _assembled(call)
+    code, registers = assembled.sass, assembled.registers
     warps, shared = binary.metadata.num_warps, binary.metadata.shared
 
     # Registers are handed out in eights, and the driver keeps 1 KiB of shared memory for each program.
@@ -90,7 +90,7 @@ def resources(call: Launch) -> Resources:
         settings=call.settings,
         num_warps=warps,
         registers=registers,
-        spill_bytes=stack,
+        spill_bytes=assembled.stack_bytes,
         shared_bytes=shared,
         shared_limit=device.shared_bytes,
         programs_per_multiprocessor=min(limits),
@@ -99,12 +99,11 @@ def resources(call: Launch) -> Resources:
         tensor_core=next((name for name in _TENSOR_CORE if re.search(rf"\b{name}\b", code)), None),
         products=len(re.findall(r"= tt\.dot ", binary.asm["ttir"])),
         scalar_products=len(re.findall(r"= tt\.dot .*-> tensor<[^>]*#blocked", binary.asm["ttgir"])),
+        serialized_wgmma=assembled.serialized_wgmma,
+        hazards=tuple(map(str, hazards.find(code))),
     )
 
 
-@functools.lru_cache(maxsize=16)
-def _inspect(call: Launch, tool: str, flag: str) -> str:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled(call.build).asm["cubin"])
-        file.flush()
-        return subprocess.run([tool, flag, file.name], capture_output=True, text=True, check=True).stdout
+def _assembled(call: Launch) -> MachineCode:
+    arch = call.build.arch
+    return assemble(compiled(call.build).asm["ptx"], arch, ptxas.find(arch))

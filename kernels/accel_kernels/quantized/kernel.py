@@ -29,10 +29,20 @@ def _unpack(packed, BITS: tl.constexpr):
 
 
 @triton.jit
+def _wait_for(total):
+    """Makes Triton wait for the product in this turn of the loop, by reading its result. It compiles to nothing else.
+
+    Hopper's products are asynchronous, and Triton would leave them in flight while the next turn widens its weights.
+    ptxas may give those the registers that the products are still reading: see `accel_kernels.hazards`.
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
 def quantized_matmul(
     x_ptr, codes_ptr, scales_ptr, zeros_ptr, bias_ptr, out_ptr, rows,
     DEPTH: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr, SPAN: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, ASYNC_PRODUCTS: tl.constexpr,
 ):  # fmt: skip
     """out[split] = x @ W.T over that split's SPAN of the depth. Grid: (row tiles, column tiles, splits).
 
@@ -77,6 +87,8 @@ def quantized_matmul(
             codes = codes - MAGIC_VALUE - tl.load(zeros_ptr + column * BLOCKS + block).to(tl.float32)[:, :, None]
         weight = tl.reshape((codes * scales[:, :, None]).to(x.dtype), [BLOCK_N, BLOCK_K])
         total = tl.dot(weight, x, total, input_precision="ieee")
+        if ASYNC_PRODUCTS:
+            total = _wait_for(total)
 
     if bias_ptr is not None:
         total += tl.where(split == 0, tl.load(bias_ptr + column).to(tl.float32), 0.0)
@@ -120,5 +132,6 @@ def matmul(x: jax.Array, weight: Quantized, bias: jax.Array | None, *, backend: 
         BLOCK_M=tiles["block_m"],
         BLOCK_N=tiles["block_n"],
         BLOCK_K=tiles["block_k"],
+        ASYNC_PRODUCTS=backend == "triton" and target().arch == 90,
     )
     return out[0] if splits == 1 else out.sum(0).astype(x.dtype)
