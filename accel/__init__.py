@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from accel.checkout import add_sibling_packages
 from accel.errors import AccelError, PackageError, RequestError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from accel.api.trace import trace
     from accel.api.workflow import Workflow
     from accel.text.constraint import StructuredOutputsParams
+
+__version__ = "0.1.0"
 
 __all__ = [
     "LLM",
@@ -50,6 +53,8 @@ _MODULES = {
     "functional": "api.functional",
     "trace": "api.trace",
 }
+
+add_sibling_packages()
 
 
 def __getattr__(name: str) -> Any:

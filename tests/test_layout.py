@@ -1,12 +1,17 @@
-"""Imports point one way."""
+"""Imports point one way, and work in a checkout that is not installed."""
 
 import ast
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
+import accel
+
 ROOT = Path(__file__).parents[1]
-LAYERS = "cli jobs evaluate bench api engine workflow decoder tracer text convert package configs errors".split()  # noqa: SIM905
+LAYERS = (  # noqa: SIM905
+    "cli doctor jobs evaluate bench api engine workflow decoder tracer text convert package configs errors"
+).split()
 
 
 def imports(path):
@@ -34,3 +39,18 @@ def test_the_kernels_need_only_jax_triton_and_numpy():
 def test_help_imports_nothing_heavy():
     script = "import sys, accel.cli; accel.cli.build_app(); print({'jax', 'onnx', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+def test_a_checkout_finds_its_own_kernels_and_configs():
+    script = """if True:
+        from importlib import resources, util
+        import accel
+        print(util.find_spec("accel_kernels").origin, resources.files("accel.configs"), sep="\\n")
+    """
+    # With neither site-packages nor PYTHONPATH, nothing of an installation is in reach.
+    found = subprocess.check_output([sys.executable, "-E", "-S", "-c", script], cwd=ROOT, text=True).splitlines()
+    assert found == [str(ROOT / "kernels/accel_kernels/__init__.py"), str(ROOT / "configs")]
+
+
+def test_the_version_is_the_distributions():
+    assert accel.__version__ == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
