@@ -1,36 +1,46 @@
-"""The `accel` command. Each command imports what it needs when it runs, so `--help` does not wait for JAX."""
+"""The `accel` command.
+
+Imports wait until they are needed: so `--help` does not wait for JAX, and Ctrl-C is taken cleanly from the start.
+"""
 
 import atexit
 import gc
-import logging
 import os
 import sys
+from typing import TYPE_CHECKING
 
-import typer
-
-from accel.cli.batch import batch
-from accel.cli.bench_generate import generate as bench_generate
-from accel.cli.bench_kernels import kernels
-from accel.cli.convert import convert
-from accel.cli.eval import PASS_THROUGH, evaluate
-from accel.cli.generate import generate
-from accel.cli.inspect import inspect
-from accel.cli.run import run
-from accel.cli.score import score
+from accel.cli.interrupts import INTERRUPTED, exiting_on_interrupt
 from accel.errors import AccelError
 
-BAD_INPUT, INTERRUPTED = 2, 130
+if TYPE_CHECKING:
+    import typer
+
+__all__ = ["BAD_INPUT", "INTERRUPTED", "build_app", "main"]
+
+BAD_INPUT = 2
+# Two names of one setting. CUDA does not start if both are set.
+MEMORY_FRACTION_NAMES = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
+# The rest is for what lives outside JAX's allocator: the context, cuBLAS, CUDA graphs and NCCL. 2.4 GB of a 24 GB card.
+MEMORY_FRACTION = "0.9"
 
 
-def build_app() -> typer.Typer:
-    def group(summary: str) -> typer.Typer:
-        plain = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
-        return typer.Typer(help=summary, no_args_is_help=True, **plain)  # type: ignore[arg-type]
+def build_app() -> "typer.Typer":
+    from accel.cli.batch import batch
+    from accel.cli.bench_generate import generate as bench_generate
+    from accel.cli.bench_kernels import kernels
+    from accel.cli.convert import convert
+    from accel.cli.eval import PASS_THROUGH, evaluate
+    from accel.cli.generate import generate
+    from accel.cli.inspect import inspect
+    from accel.cli.run import run
+    from accel.cli.score import score
 
-    app, bench = group("Batch inference for ONNX language models."), group("Measure kernels or generation.")
+    app = _group("Batch inference for ONNX language models.")
     for command in (generate, batch, score, run, inspect, convert):
         app.command()(command)
     app.command("eval", context_settings=PASS_THROUGH)(evaluate)
+
+    bench = _group("Measure kernels or generation.")
     bench.command("generate")(bench_generate)
     bench.command("kernels")(kernels)
     app.add_typer(bench, name="bench")
@@ -38,24 +48,40 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
-    # The process is ours alone, so JAX may have the whole GPU rather than its usual three quarters.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
-    # Importing and tracing make many objects that stay. Scanning them over and over, and at exit, is slow.
-    gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    with exiting_on_interrupt():
+        _claim_gpu_memory()
+        _log_to_stderr()
+        # Importing and tracing make many objects that stay. Scanning them over and over, and at exit, is slow.
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
+        try:
+            build_app()()
+        except (AccelError, OSError) as error:
+            print(f"accel: error: {error}", file=sys.stderr)
+            sys.exit(BAD_INPUT)
+
+
+def _group(summary: str) -> "typer.Typer":
+    import typer
+
+    return typer.Typer(
+        help=summary, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
+
+
+def _claim_gpu_memory() -> None:
+    """Gives JAX more than its usual three quarters of a GPU, unless the user has chosen. The process is ours alone."""
+    if not any(os.environ.get(name) for name in MEMORY_FRACTION_NAMES):
+        os.environ[MEMORY_FRACTION_NAMES[0]] = MEMORY_FRACTION
+
+
+def _log_to_stderr() -> None:
+    import logging
+
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("accel: %(message)s"))
     for name in ("accel", "accel_kernels"):
-        logging.getLogger(name).addHandler(handler)
-        logging.getLogger(name).setLevel(logging.INFO)
-        logging.getLogger(name).propagate = False
-    try:
-        build_app()()
-    except (AccelError, OSError) as error:
-        print(f"accel: error: {error}", file=sys.stderr)
-        sys.exit(BAD_INPUT)
-    except SystemExit as stop:
-        if stop.code == INTERRUPTED:  # a normal exit would wait for the device to finish its call
-            sys.stdout.flush()
-            os._exit(INTERRUPTED)
-        raise
+        logger = logging.getLogger(name)
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
