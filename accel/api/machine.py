@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import atexit
+import functools
 import logging
+import math
 import os
 from pathlib import Path
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from accel.convert import cache_folder
+from accel import cache
+from accel.errors import RequestError
 
 log = logging.getLogger(__name__)
 
@@ -18,16 +22,34 @@ NVIDIA_DEVICES = "/dev/nvidia0", "/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.
 
 def keep_compiled_programs() -> None:
     """Points JAX's persistent compilation cache at ours, unless the caller has set or disabled it."""
-    if jax.config.values["jax_compilation_cache_dir"] or not jax.config.values["jax_enable_compilation_cache"]:
-        return
-    folder = cache_folder() / "compiled"
+    bound = cache.size_bound()
+    chosen = jax.config.values["jax_compilation_cache_dir"]
+    is_enabled = jax.config.values["jax_enable_compilation_cache"]
     try:
+        root = cache.cache_folder()
+        _trim_at_exit(root, bound)
+        folder = root / "compiled"
+        if not is_enabled or (chosen and chosen != str(folder)):
+            return
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        log.warning("Compiled programs will not be kept: %s", error)
+        cache.remove_damaged_programs(folder)
+    except (OSError, RequestError) as error:
+        if is_enabled and not chosen:
+            log.warning("Compiled programs will not be kept: %s", error)
         return
+    if chosen:
+        return
+    if not os.access(folder, os.W_OK):
+        log.warning("New compiled programs will not be kept: %s cannot be written", folder)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)  # or JAX would warn of each
     compilation_cache.set_cache_dir(str(folder))
     compilation_cache.reset_cache()  # JAX decides once, at its first compilation, whether it has a cache
+
+
+@functools.cache
+def _trim_at_exit(root: Path, bound: int) -> None:
+    """By then the process has written its programs, and has marked what it uses."""
+    atexit.register(cache.trim, root, bound)
 
 
 def _cpu_was_chosen() -> bool:

@@ -4,55 +4,162 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import os
 import shutil
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+import numpy as np
+from filelock import BaseFileLock, FileLock, Timeout
 
-from accel.convert.graph import FORMAT_VERSION
+from accel.cache import PACKAGE_RECORD, cache_folder, package_lock, size_bound, trim
+from accel.convert.graph import FORMAT_VERSION, build_model
+from accel.convert.manifest import manifest_text
 from accel.convert.package import GRAPH, remove_unfinished, write_package
-from accel.convert.sources import read_checkpoint
-from accel.convert.tokenizer import TEXT_FILES
+from accel.convert.sources import Contents, read_checkpoint
+from accel.convert.tokenizer import TEXT_FILES, tokenizer_facts
 from accel.convert.weights import weight_files
-from accel.errors import PackageError
-from accel_kernels.native.build import cache_folder
+from accel.errors import PackageError, UnsupportedError
+from accel.package.files import FileState, list_files
+from accel.package.onnx_file import load_graph, read_model
+from accel_kernels.native.in_use import mark_in_use
 
 log = logging.getLogger(__name__)
 
+_RECORD_VERSION = 1
+_MANIFEST = "inference_metadata.yaml"
+
+_States = dict[str, FileState]
+
 
 def cached_conversion(checkpoint_folder: str | Path) -> Path:
-    """The package for a checkpoint, converted now if it is new or has changed. Processes may race for it."""
+    """The package for a checkpoint, converted now if it is new, changed or damaged. Processes may race for it.
+
+    The package stays in the cache for as long as this process runs.
+    """
     checkpoint = Path(checkpoint_folder)
+    sources = _source_states(checkpoint)
     out = cache_folder() / "packages" / _identity(checkpoint)
-    if (out / GRAPH).is_file():
+    if _is_as_recorded(out, sources):
         return out
     contents = read_checkpoint(checkpoint)
-    lock = FileLock(out.with_name(f".{out.name}.lock"))
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(timeout=1)
-        except Timeout:
-            log.warning("waiting for another process to finish converting %s", checkpoint)
-            lock.acquire()
+        lock = _acquire(out, checkpoint)
     except OSError as error:
+        if _holds(out, contents):  # a cache that may be read but not written
+            return out
         raise PackageError(f"{out.parent}: {error.strerror}; set ACCEL_CACHE to a folder that can be written") from None
     try:
-        if not (out / GRAPH).is_file():
-            log.info("converting %s to %s", checkpoint, out)
-            remove_unfinished(out)
-            shutil.rmtree(out, ignore_errors=True)
-            write_package(contents, out, dtype=None)
+        if not _is_as_recorded(out, sources):
+            _renew(out, contents, sources)
     finally:
         lock.release()
     return out
 
 
+def _acquire(out: Path, checkpoint: Path) -> BaseFileLock:
+    lock = FileLock(package_lock(out))
+    out.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        log.warning("waiting for another process to finish converting %s", checkpoint)
+        lock.acquire()
+    return lock
+
+
+def _renew(out: Path, contents: Contents, sources: _States) -> None:
+    """Makes `out` the conversion of `contents`, unless it is that already, and records the state of the files."""
+    checkpoint = contents.origin
+    written = _package_states(out)
+    try:
+        if not _holds(out, contents):
+            _convert(out, contents)
+            written = _package_states(out)
+    finally:  # a checkpoint that changes is also the cause of any error in reading it
+        if _source_states(checkpoint) != sources:
+            shutil.rmtree(out, ignore_errors=True)
+            raise PackageError(f"{checkpoint} changed while it was being converted; run again when it is complete")
+    with suppress(OSError):  # without its record, the package is compared again by the next run
+        (out / PACKAGE_RECORD).write_bytes(_record(sources, written))
+    mark_in_use(out / PACKAGE_RECORD)
+
+
+def _convert(out: Path, contents: Contents) -> None:
+    if out.exists():
+        log.warning("%s is damaged or out of date; converting %s again", out, contents.origin)
+    else:
+        log.info("converting %s to %s", contents.origin, out)
+    remove_unfinished(out)
+    shutil.rmtree(out, ignore_errors=True)
+    trim(cache_folder(), size_bound(), incoming=sum(tensor.nbytes for tensor in contents.weights.values()))
+    write_package(contents, out, dtype=None)
+
+
+def _is_as_recorded(out: Path, sources: _States) -> bool:
+    """Whether neither the package nor its checkpoint has been touched since they were found to agree."""
+    mark_in_use(out / PACKAGE_RECORD)
+    try:
+        return (out / PACKAGE_RECORD).read_bytes() == _record(sources, _package_states(out))
+    except OSError:
+        return False
+
+
+def _holds(out: Path, contents: Contents) -> bool:
+    """Whether `out` is what converting `contents` would write. This reads both whole."""
+    if not os.path.isfile(out / GRAPH):
+        return False
+    model, tensors = build_model(contents.architecture, contents.weights, None)
+    tokenizer = tokenizer_facts(contents.text_files, contents.architecture.vocabulary, contents.origin)
+    manifest = manifest_text(contents.architecture, model.graph, GRAPH, tokenizer)
+    texts = {**contents.text_files, _MANIFEST: manifest.encode()}
+    try:
+        if any((out / name).read_bytes() != text for name, text in texts.items()):
+            return False
+        found = read_model(out / GRAPH)
+        del found.graph.initializer[len(model.graph.initializer) :]  # the streamed ones, which are compared below
+        stored = load_graph(out / GRAPH).initializers
+        return found == model and all(
+            name in stored and _same_bits(np.asarray(stored[name]), tensor.load()) for name, tensor in tensors.items()
+        )
+    except (OSError, PackageError, UnsupportedError):
+        return False
+
+
+def _same_bits(left: np.ndarray, right: np.ndarray) -> bool:
+    return left.dtype == right.dtype and np.array_equal(left.view(np.uint8), right.view(np.uint8))
+
+
+def _record(sources: _States, package: _States) -> bytes:
+    return f"{_RECORD_VERSION} {hashlib.sha256(repr((sources, package)).encode()).hexdigest()}\n".encode()
+
+
+def _source_files(checkpoint: Path) -> list[Path]:
+    paths = [*weight_files(checkpoint), *(checkpoint / name for name in ("config.json", *TEXT_FILES))]
+    return [path for path in paths if path.is_file()]
+
+
+def _source_states(checkpoint: Path) -> _States:
+    return _states(checkpoint, _source_files(checkpoint))
+
+
+def _package_states(out: Path) -> _States:
+    return _states(out, (out / name for name in sorted(list_files(out))))
+
+
+def _states(folder: Path, paths: Iterable[Path]) -> _States:
+    states = {}
+    for path in paths:
+        with suppress(FileNotFoundError):
+            states[os.path.relpath(path, folder)] = FileState.of(path.stat())
+    return states
+
+
 def _identity(checkpoint: Path) -> str:
     """A name that changes with the converter and with any file that it reads. Hashing weights would take too long."""
     facts: list[object] = [FORMAT_VERSION]
-    for path in [*weight_files(checkpoint), *(checkpoint / name for name in ("config.json", *TEXT_FILES))]:
-        if path.is_file():
-            status = path.stat()
-            facts.append((path.name, str(path.resolve()), status.st_size, status.st_mtime_ns))
+    for path in _source_files(checkpoint):
+        status = path.stat()
+        facts.append((path.name, str(path.resolve()), status.st_size, status.st_mtime_ns))
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]

@@ -4,10 +4,24 @@ from __future__ import annotations
 
 import os
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import NamedTuple
 
 from accel.errors import PackageError
 
 _MAX_LISTED = 20_000  # a home folder given by mistake is not searched to its end
+
+
+class FileState(NamedTuple):
+    """What the file system says of a file. Any write changes it, even one that then puts the file's times back."""
+
+    size: int
+    modified_ns: int
+    changed_ns: int
+    inode: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> FileState:
+        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
 
 def inside(root: Path, location: str, *, named_by: str, folder: Path | None = None) -> Path:

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import jax
 
+from accel_kernels.native.in_use import mark_in_use
+
 log = logging.getLogger(__name__)
 
 ROOT = Path(__file__).parents[1]
@@ -48,13 +50,19 @@ def load_library(jobs: int) -> ctypes.CDLL:
         library = cache_folder() / "kernels" / f"{name}.so"
     except RuntimeError:
         raise BuildError("there is no home folder to keep them in; set ACCEL_CACHE") from None
+    digest = library.with_suffix(".sha256")
     try:
-        if not _is_whole(library):
+        mark_in_use(digest)
+        if not _is_whole(library, digest):
             library.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=library.parent) as folder:  # processes may race; a rename is atomic
-                log.info("Building the C++ kernels for this processor; later runs reuse them")
+                if library.exists():
+                    log.warning("%s is damaged; building the C++ kernels again", library)
+                else:
+                    log.info("Building the C++ kernels for this processor; later runs reuse them")
                 built = _build([*command, f"-I{ROOT}", f"-I{headers}"], Path(folder), jobs)
-                library.with_suffix(".sha256").write_bytes(_digest(built))
+                digest.write_bytes(_digest(built))
+                mark_in_use(digest)
                 os.replace(built, library)
         return ctypes.CDLL(str(library))
     except OSError as error:
@@ -75,9 +83,8 @@ def _digest(path: Path) -> bytes:
     return hashlib.sha256(path.read_bytes()).hexdigest().encode()
 
 
-def _is_whole(library: Path) -> bool:
+def _is_whole(library: Path, digest: Path) -> bool:
     """Loading a library that was cut short would crash the process."""
-    digest = library.with_suffix(".sha256")
     return library.is_file() and digest.is_file() and digest.read_bytes() == _digest(library)
 
 
