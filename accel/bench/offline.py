@@ -59,21 +59,31 @@ def can_compile() -> bool:
     return importlib.util.find_spec("triton") is not None and any(plugins)
 
 
+def h100s(count: int) -> np.ndarray:
+    """Devices that can be compiled for, and run nothing."""
+    topology = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology=f"1x1x{count}")
+    return np.array(topology.devices)
+
+
 def compile_for_h100(
     function: Callable[..., Any],
     arguments: Sequence[Any],
     donate_argnums: int | Sequence[int] = (),
     options: Mapping[str, Any] | None = None,
+    mesh: jax.sharding.Mesh | None = None,
 ) -> tuple[Any, str]:
     """The compiled program and XLA's listing of what it would launch, CUDA graphs included.
 
     `function` is traced under `compile_for(90)`, so `backend="auto"` means Triton. Build pools under it too:
-    `make_pool` stores bfloat16 differently for XLA:CPU.
+    `make_pool` stores bfloat16 differently for XLA:CPU. With a `mesh` of `h100s`, arguments keep their shardings.
     """
-    devices = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
-    sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), ("gpu",)), jax.P())
-    shapes = jax.eval_shape(lambda *values: values, *arguments)
-    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), shapes)
+    everywhere = jax.NamedSharding(mesh or jax.sharding.Mesh(h100s(1), ("gpu",)), jax.P())
+
+    def placed(argument: Any, shape: Any) -> jax.ShapeDtypeStruct:
+        sharding = (mesh and getattr(argument, "sharding", None)) or everywhere
+        return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=sharding)
+
+    shapes = jax.tree.map(placed, tuple(arguments), jax.eval_shape(lambda *values: values, *arguments))
     with tempfile.TemporaryDirectory() as folder, compile_for(90):
         options = {**(options or {}), "xla_dump_to": folder}
         compiled = jax.jit(function, donate_argnums=donate_argnums, compiler_options=options).lower(*shapes).compile()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from dataclasses import replace
 from itertools import pairwise
@@ -13,10 +14,13 @@ import jax
 from accel.api import loading
 from accel.bench import offline
 from accel.engine import Engine
-from accel.engine.settings import SMALL_STEP
+from accel.engine.memory import MOST_JAX_SHARE, GpuMemory
+from accel.engine.settings import SMALL_STEP, size_pools
 from accel.errors import RequestError, UnsupportedError
 from accel.package import Package, find_decoder
 from accel_kernels import compile_for
+
+log = logging.getLogger(__name__)
 
 CONTEXT = 1024  # tokens that each sequence holds, for the estimates
 PEAK_FLOPS = 989e12
@@ -24,27 +28,40 @@ LAUNCH_SECONDS = 1.3e-6  # even inside a CUDA graph
 
 
 def target_report(package: Package, options: loading.EngineOptions, target: str) -> dict[str, Any]:
-    """Compiles the loop with one budget, a full batch of decode tokens."""
+    """Compiles the loop with its real pools and one budget, a full batch of decode tokens."""
     if target.lower() != "h100":
         raise RequestError(f"there is no target '{target}'; the only one is h100")
     if not offline.can_compile():
         raise UnsupportedError('--target needs Triton and JAX\'s CUDA plugin: pip install ".[cuda]" in the checkout')
     batch = options.max_num_seqs or 256
-    sized = replace(
-        options, max_num_seqs=batch, max_num_batched_tokens=max(batch, 8), num_pages=options.num_pages or 4096
-    )
     with compile_for(90), jax.enable_x64(False):
-        decoder = find_decoder(package)
-        model = loading.plan(package, decoder, sized, dense=False)
-        engine = loading.build_engine(model, loading.generation_loop(package, decoder, model, sized), sized)
+        engine = h100_engine(package, replace(options, max_num_seqs=batch, capture_loop=False))
+        rows = max(batch, 8)
         decoding = (batch,) if batch > SMALL_STEP else ()
-        engine = Engine(
-            model, engine.program, replace(engine.sizes, budgets=engine.sizes.budgets[-1:], decode_budgets=decoding)
-        )
+        sizes = replace(engine.sizes, budgets=(rows,), max_chunk=rows, decode_budgets=decoding)
+        engine = Engine(engine.model, engine.program, sizes)
         arguments = engine.arguments()
         compiled, listing = offline.compile_for_h100(engine.loop, arguments, 1, engine.compiler_options)
     report = step_report(engine, arguments, compiled, listing)
     return report | {"estimate": _estimate(engine, arguments[0], report, options.gpu_memory_utilization)}
+
+
+def h100_engine(package: Package, options: loading.EngineOptions) -> Engine:
+    """The engine that the command line would build on an idle H100. Call it under `compile_for(90)`.
+
+    A model that does not fit gets small pools, with a warning, so that its program can still be read.
+    """
+    decoder = find_decoder(package)
+    model = loading.plan(package, decoder, options, dense=False)
+    program = loading.generation_loop(package, decoder, model, options)
+    with jax.default_device("cpu"):  # this machine's own GPU has no say
+        sizes = loading.build_engine(model, program, options).sizes
+    card = offline.DEVICE["device_memory_size"]
+    try:
+        sizes = size_pools(sizes, model, GpuMemory(card, int(MOST_JAX_SHARE * card)))
+    except RequestError as error:
+        log.warning("It does not fit an H100: %s", error)
+    return Engine(model, program, sizes, options.capture_loop)
 
 
 def step_report(engine: Engine, arguments: Any, compiled: Any, listing: str) -> dict[str, Any]:
@@ -66,6 +83,7 @@ def step_report(engine: Engine, arguments: Any, compiled: Any, listing: str) -> 
         "target": "H100, compiled but not run",
         "dtype": engine.model.dtype.name,
         "batch": engine.sizes.slots,
+        "pages": list(engine.sizes.pages),
         "launches_per_step": len(step),
         "launches_per_layer": per_layer,
         "launches_outside_layers": len(step) - layers,

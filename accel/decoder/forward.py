@@ -5,7 +5,7 @@ Operators are mapped over the rows. Products and attention take all rows at once
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,14 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import accel_kernels as kernels
 from accel.decoder.attention_call import DOMAIN, AttentionSpec, Operands, is_attention
 from accel.decoder.fuse import is_linear
 from accel.decoder.layers import Repeat, is_repeat
 from accel.decoder.packed import is_packed
-from accel.decoder.shard import AXIS
+from accel.decoder.shard import AXIS, BY_COLUMNS
 from accel.decoder.values import apply_to_reads
 from accel.package.graph import Node
 from accel_kernels import panels
@@ -46,9 +46,11 @@ class Pass:
     backend: Backend
     mesh: Mesh | None = None
     deterministic: bool = False
+    partition: Mapping[str, PartitionSpec] = field(default_factory=dict)  # of the weights that are sharded
     pools: list[kernels.KVPool] = field(default_factory=list)
     batches: Sequence[kernels.RaggedBatch] = ()
     logits: str = ""  # the one product whose float32 sums are not rounded to the graph's type
+    quantised_type: np.dtype | None = None  # to which quantised products narrow their activations
     embeddings: jax.Array | None = None
     live_rows: jax.Array | None = None  # the rest are padding, which a kernel may skip
 
@@ -125,6 +127,9 @@ def _linear(state: Pass, node: Node, x: jax.Array, matrix: Any, bias: jax.Array 
         result = jnp.float32 if exact or on_cpu() else matrix.dtype
         precision = lax.Precision.HIGHEST if matrix.dtype == jnp.float32 else None
         y = jnp.dot(rows.astype(matrix.dtype), matrix, precision=precision, preferred_element_type=result)
+        if state.mesh is not None and state.partition.get(node.inputs[1]) == BY_COLUMNS:
+            # Left to choose, XLA may gather the whole matrix on every device and not the much smaller result.
+            y = lax.with_sharding_constraint(y, NamedSharding(state.mesh, BY_COLUMNS))
     # In the product's own type, a GPU adds the bias in the same launch.
     y = (y if bias is None else y + bias.astype(y.dtype)).astype(jnp.float32 if exact else x.dtype)
     return y.reshape(*x.shape[:-1], -1)
@@ -160,8 +165,9 @@ def _quantised_linear(state: Pass, node: Node, x: jax.Array, codes: jax.Array, s
     bits, block_size = node.attributes.get("bits", 4), node.attributes["block_size"]
     product = partial(kernels.matmul_nbits, bits=bits, block_size=block_size, backend=state.backend)
     codes = codes.reshape(node.attributes["N"], -1, block_size * bits // 8)
-    y = on_every_device(product, state.mesh)(x.reshape(-1, x.shape[-1]), codes, scales, zero_points, bias)
-    return y.reshape(*x.shape[:-1], -1)
+    rows = x.reshape(-1, x.shape[-1]).astype(x.dtype if state.quantised_type is None else state.quantised_type)
+    y = on_every_device(product, state.mesh)(rows, codes, scales, zero_points, bias)
+    return y.reshape(*x.shape[:-1], -1).astype(x.dtype)
 
 
 def on_every_device(function: Any, mesh: Mesh | None) -> Any:

@@ -54,6 +54,11 @@ class PagedModel:
         shapes = (self.program.shapes.get(name) for node in self._stages[0] for name in node.outputs)
         return max(math.prod(value.shape) for value in jax.tree.leaves(list(shapes)) if value.from_tokens)
 
+    @property
+    def is_quantised(self) -> bool:
+        """Whether any product reads block-quantised weights."""
+        return any(node.op == "MatMulNBits" for node in self.source.nodes)
+
     def unpacked(self) -> PagedModel:
         """The same model over plain matrices, which have gradients and types that do not follow their values."""
         return replace(self, program=roll_layers(self.source)) if _packs(self.backend, self.mesh) else self
@@ -99,9 +104,11 @@ class PagedModel:
 
     def _start(self, weights: Any, rows: dict[str, Any], positions: jax.Array) -> Pass:
         values = self.program.constants | weights | rows
-        return Pass(
-            values, set(rows), positions, self.backend, self.mesh, self.deterministic, logits=self.program.logits
-        )
+        state = Pass(values, set(rows), positions, self.backend, self.mesh, self.deterministic, self.partition)
+        state.logits = self.program.logits
+        if self.dtype in HALVES and (self.backend in TRITON or not on_cpu()):  # tensor cores take 16 bits
+            state.quantised_type = self.dtype
+        return state
 
     def trunk(self, weights: Any, cache: Any, packed: Packed, decoding: bool = False) -> tuple[Any, Any]:
         trunk, head = self._stages
@@ -170,7 +177,7 @@ def build_paged(
         program = shard.separate_linears(program)
     if dtype in HALVES:
         program = narrowed(program, dtype)
-        program = pointwise.match_products(program) if backend in TRITON else program
+        program = pointwise.match_products(program, dtype) if backend in TRITON else program
 
     program, groups = _assign_pools(program, decoder, dtype)
     vocab_size = _vocab_size(program)

@@ -48,12 +48,17 @@ def fuse_norms(program: Program) -> Program:
     return program.rewritten(filter(None, (changed.get(node, node) for node in program.nodes)), {})
 
 
-def match_products(program: Program) -> Program:
+def match_products(program: Program, quantised_type: np.dtype) -> Program:
     """Tells each AddNorm of a float32 graph the types in which the products before and after it work."""
     producers, readers = program.producers(), program.readers()
 
+    def works_in(node: Node | None) -> np.dtype:
+        if node and is_linear(node):
+            return program.weights[node.inputs[1]].dtype
+        return quantised_type if node and node.op == "MatMulNBits" else FLOAT
+
     def type_of(*nodes: Node | None) -> np.dtype:
-        types = {program.weights[node.inputs[1]].dtype if node and is_linear(node) else FLOAT for node in nodes}
+        types = set(map(works_in, nodes))
         return types.pop() if len(types) == 1 else FLOAT
 
     def match(node: Node) -> Node:

@@ -15,6 +15,7 @@ from accel.decoder.values import Traced
 from accel.package.graph import Node
 
 AXIS = "tensor"
+BY_ROWS, BY_COLUMNS = PartitionSpec(AXIS, None), PartitionSpec(None, AXIS)
 
 
 def separate_linears(program: Program) -> Program:
@@ -65,9 +66,9 @@ def partition(program: Program, devices: int) -> dict[str, PartitionSpec]:
         if is_linear(node):
             rows, columns = program.weights[node.inputs[1]].shape
             if node.inputs[0] in cut and rows % devices == 0:
-                specs[node.inputs[1]] = PartitionSpec(AXIS, None)
+                specs[node.inputs[1]] = BY_ROWS
             elif columns % devices == 0:
-                specs[node.inputs[1]] = PartitionSpec(None, AXIS)
+                specs[node.inputs[1]] = BY_COLUMNS
                 cut.update(node.outputs)
         elif is_attention(node) or not cut.isdisjoint(node.reads):
             cut.update(node.outputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -13,10 +14,12 @@ import jax
 import numpy as np
 
 from accel.decoder import Model
+from accel.engine import memory
 from accel.engine.automata import Automata
+from accel.engine.compile import compile_loop, compiler_options
 from accel.engine.loop import Loop
 from accel.engine.request import Request, encode
-from accel.engine.settings import Sizes
+from accel.engine.settings import Sizes, size_pools
 from accel.engine.state import (
     HEADER,
     Counters,
@@ -32,15 +35,10 @@ from accel.errors import RequestError
 from accel.workflow.served import RowProgram
 from accel_kernels.backend import on_cpu
 
+logger = logging.getLogger(__name__)
+
 WATCHED_STEPS = 16
 READ_SECONDS = 0.25
-# Puts the loops, and not only their bodies, into one CUDA graph.
-WHOLE_LOOP = {
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
-    "xla_gpu_graph_min_graph_size": 1,
-}
-# XLA's own products would split a decode step's sums, and spend a launch on joining each.
-CUBLAS = {"xla_gpu_enable_triton_gemm": False}
 
 
 class Update(NamedTuple):
@@ -98,9 +96,8 @@ class Engine:
         self.pinned = (0,) * len(sizes.pages)  # pages of each group that requests cannot have
         self._automata = Automata(model.vocab_size)
         self.scoring: Any = None  # the programs of `engine.scoring`, once made
-        self.compiler_options: dict[str, Any] = dict(WHOLE_LOOP) if capture_loop else {}
-        if model.backend == "triton" and not getattr(model, "deterministic", False):
-            self.compiler_options |= CUBLAS
+        self.compiler_options = compiler_options(model, capture_loop)
+        self._captures_loop = capture_loop and not on_cpu()
         self._weights: Any = None
         self._compiled: Any = None
         self._state: State | None = None
@@ -133,10 +130,34 @@ class Engine:
         if self._call is not None:
             wait([self._call])
         if self._state is None:  # at first, or after a call that failed and took the donated arrays with it
+            if not self.epoch:
+                self._fit_pools()
             with jax.enable_x64(False):
                 self._state = self._place(self.empty_state())
             self.epoch, self.pinned = self.epoch + 1, (0,) * len(self.sizes.pages)
         return self._state
+
+    def claim_memory(self) -> None:
+        """On a GPU, allocates the pools if that is still to do. From then on `sizes` is final."""
+        if not self.epoch and not on_cpu():
+            _ = self.weights, self.state
+
+    def _fit_pools(self) -> None:
+        """Sizes the pools again just before they are allocated: another model may have taken memory meanwhile."""
+        gpu = memory.gpu_memory(own_bytes=0 if self._weights is None else memory.weight_bytes(self.model))
+        if gpu is None:
+            return
+        self.sizes = size_pools(self.sizes, self.model, gpu)
+        self.loop = Loop(self.model, self.program, self.sizes)
+        alone = size_pools(self.sizes, self.model, gpu._replace(taken=0))
+        if 2 * sum(self.sizes.pages) < sum(alone.pages):
+            logger.warning(
+                "Other models or arrays hold %.1f GiB of the GPU, so this one's cache has %s pages and not %s. "
+                "To share more evenly, give each LLM a part of the card with gpu_memory_utilization",
+                gpu.taken / memory.GIB,
+                f"{sum(self.sizes.pages):,}",
+                f"{sum(alone.pages):,}",
+            )
 
     def _place(self, tree: Any) -> Any:
         mesh = self.model.mesh
@@ -157,12 +178,13 @@ class Engine:
             shardings = self.model.mesh and (jax.tree.map(lambda x: x.sharding, self.state), None, None)
             jitted = jax.jit(self.loop, donate_argnums=1, out_shardings=shardings, compiler_options=options)
             began = time.perf_counter()
-            compiling = self._worker.submit(jitted.lower(*arguments).compile)
+            compiling = self._worker.submit(compile_loop, jitted.lower(*arguments), self._captures_loop)
         _ = self.weights, self.state
         self._compiled, self.compile_seconds = compiling.result(), time.perf_counter() - began
 
     def run(self, requests: Iterable[Request]) -> Iterator[Update]:
         """Draws on `requests` only as the queue has room. A later run ends an unfinished one, and keeps its cache."""
+        self.claim_memory()
         run = self._run = _Run(iter(requests))
         self.stats = Stats()
         self._read_ahead(run, 1)

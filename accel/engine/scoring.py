@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from accel.decoder import Packed
+from accel.engine.compile import jit
 from accel.engine.engine import Engine, Stats
 from accel.engine.scoring_plan import Pool, Span, Step, Tree, build_tree, plan_steps
 from accel.engine.scoring_programs import Compared, Scored, Steps, compare_rows, run_steps, score_rows
@@ -61,8 +62,8 @@ def programs(engine: Engine) -> Programs:
     if engine.scoring is None:
         model = engine.model
         shardings = model.mesh and (None, jax.tree.map(lambda x: x.sharding, engine.state.cache))
-        trunk = jax.jit(partial(run_steps, model), donate_argnums=1, out_shardings=shardings)
-        engine.scoring = Programs(trunk, jax.jit(partial(score_rows, model)))
+        trunk = jit(model, partial(run_steps, model), donate_argnums=1, out_shardings=shardings)
+        engine.scoring = Programs(trunk, jit(model, partial(score_rows, model)))
     return engine.scoring
 
 
@@ -74,7 +75,7 @@ def score_spans(engine: Engine, spans: Sequence[Span], progress: Progress) -> Sc
 
 def compare_spans(engine: Engine, other: Engine, spans: Sequence[Span], progress: Progress) -> Compared:
     """Two models in lockstep on one plan, so that neither's logits are ever stored."""
-    head = jax.jit(partial(compare_rows, (engine.model, other.model)))
+    head = jit(engine.model, partial(compare_rows, (engine.model, other.model)))
     return _run([engine, other], spans, partial(head, (engine.weights, other.weights)), progress)
 
 

@@ -14,6 +14,7 @@ from jax import lax
 from accel.decoder import Model, Packed
 from accel.decoder.attention_call import DOMAIN
 from accel.decoder.paged import PagedModel
+from accel.engine.compile import NO_REMATERIALIZATION, jit
 from accel.engine.sequences_plan import Chunk, History
 from accel.engine.settings import Sizes
 from accel.errors import UnsupportedError
@@ -51,7 +52,7 @@ class Forward:
                 return cache, logits, model.activations(weights, hidden)
 
         shardings = model.mesh and (jax.tree.map(lambda x: x.sharding, cache), None, None)
-        self._step = jax.jit(sequence_step, donate_argnums=1, out_shardings=shardings)
+        self._step = jit(model, sequence_step, donate_argnums=1, out_shardings=shardings)
         self._weights, self._sizes = weights, sizes
 
     def __call__(self, cache: Any, rows: Sequence[History], chunks: Sequence[Chunk]) -> Any:
@@ -115,12 +116,12 @@ def _rounded_up(pages: np.ndarray) -> np.ndarray:
     return np.pad(pages, (0, (1 << max(len(pages) - 1, 0).bit_length()) - len(pages)))
 
 
-@jax.jit
+@partial(jax.jit, compiler_options=NO_REMATERIALIZATION)
 def _read(array: jax.Array, pages: jax.Array) -> jax.Array:
     return array[:, pages]
 
 
-@partial(jax.jit, donate_argnums=0)
+@partial(jax.jit, donate_argnums=0, compiler_options=NO_REMATERIALIZATION)
 def _write(array: jax.Array, paged: jax.Array, pages: jax.Array, count: jax.Array) -> jax.Array:
     def write(i: jax.Array, array: jax.Array) -> jax.Array:
         return lax.dynamic_update_index_in_dim(array, paged[:, i], pages[i], 1)
@@ -128,7 +129,7 @@ def _write(array: jax.Array, paged: jax.Array, pages: jax.Array, count: jax.Arra
     return lax.fori_loop(0, count, write, array)
 
 
-@partial(jax.jit, donate_argnums=0)
+@partial(jax.jit, donate_argnums=0, compiler_options=NO_REMATERIALIZATION)
 def _copy(array: jax.Array, pairs: jax.Array, count: jax.Array) -> jax.Array:
     # Each page is read a turn before it is written: a read and a write in one turn would have XLA copy the pool.
     def copy(i: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

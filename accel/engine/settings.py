@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, replace
-
-import jax
+from typing import NamedTuple
 
 from accel.decoder import CacheGroup, Model
+from accel.engine import memory
+from accel.engine.memory import GpuMemory
 from accel.errors import RequestError
 from accel_kernels.backend import on_cpu
 
 MAX_LOGPROBS = 20
 MAX_LOGIT_BIAS = 300
 KEY_WORDS = 4  # a page of a prompt is known by 128 bits of a hash chained over all pages up to it
-CPU_POOL_BYTES = 1 << 30
 SMALL_STEP = 64  # rows; up to here a GPU treats every token as a decode token anyway
+
+
+class PoolSettings(NamedTuple):
+    """What the caller said of the pools' size."""
+
+    num_pages: int | None = None
+    gpu_memory_utilization: float = 0.9
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ class Sizes:
     max_chunk: int
     steps: int = 48  # of one device call, at most; returns keep progress and Ctrl-C live
     decode_budgets: tuple[int, ...] = ()  # those that take no prompt chunk, and so launch no prefill kernel
+    pool: PoolSettings = PoolSettings()
 
     @property
     def columns(self) -> int:
@@ -57,7 +64,9 @@ def choose_sizes(
     pages: int | None,
     memory_share: float,
     deterministic: bool,
+    gpu: GpuMemory | None = None,
 ) -> Sizes:
+    """Fills in what the caller left open. `gpu` stands in for the default device's memory."""
     cpu = on_cpu()
     default_slots, default_tokens, default_page = (32, 256, 64) if cpu else (256, 4096, 16)
     if model.max_chunk:
@@ -87,19 +96,33 @@ def choose_sizes(
         budgets = _budgets(slots, max_tokens, cpu, one_row=cpu and model.dtype.itemsize == 4)
     chunk = min(budgets[-1], model.max_chunk or budgets[-1])
     windows = tuple(group.window for group in model.groups)
-    sizes = Sizes(slots, budgets, page_size, (), windows, model.max_len, chunk)
-
-    if pages is None:
-        counts = _fit_pages(sizes, model.groups, _pool_bytes(model, sizes, memory_share))
-    else:
-        counts = (pages,) * len(windows)
-    limits = [
-        n * page_size
-        for n, window in zip(counts, windows, strict=True)
-        if n < sizes.pages_needed(window, model.max_len)
-    ]
     decoding = () if cpu else tuple(rows for rows in budgets[:-1] if SMALL_STEP < rows <= slots)
-    return replace(sizes, pages=counts, width=min([model.max_len, *limits]), decode_budgets=decoding)
+    pool = PoolSettings(pages, memory_share)
+    sizes = Sizes(slots, budgets, page_size, (), windows, model.max_len, chunk, decode_budgets=decoding, pool=pool)
+    return size_pools(sizes, model, gpu or memory.gpu_memory())
+
+
+def size_pools(sizes: Sizes, model: Model, gpu: GpuMemory | None) -> Sizes:
+    """`sizes` with the pages that its pool settings give on this GPU, or on a CPU if there is none."""
+    sizes = replace(sizes, width=model.max_len)
+    pages, share = sizes.pool
+    devices = model.mesh.size if model.mesh else 1
+    token_bytes = sum(group.token_bytes for group in model.groups) // devices
+    needs = None if gpu is None else memory.footprint(model, sizes.slots, sizes.budgets[-1])
+    if pages is not None:
+        if gpu and needs:
+            memory.check_pool_fits(gpu, needs, pages * sizes.page_size * token_bytes)
+        counts = (pages,) * len(model.groups)
+    elif gpu and needs:
+        counts = _fit_pages(sizes, model.groups, devices * memory.gpu_pool_bytes(gpu, needs, share, token_bytes))
+    else:
+        counts = _fit_pages(sizes, model.groups, memory.host_pool_bytes())
+    limits = [
+        count * sizes.page_size
+        for count, window in zip(counts, sizes.windows, strict=True)
+        if count < sizes.pages_needed(window, model.max_len)
+    ]
+    return replace(sizes, pages=counts, width=min([model.max_len, *limits]))
 
 
 def _budgets(slots: int, max_tokens: int, cpu: bool, one_row: bool) -> tuple[int, ...]:
@@ -111,30 +134,8 @@ def _budgets(slots: int, max_tokens: int, cpu: bool, one_row: bool) -> tuple[int
     return tuple(sorted({size for size in sizes if size < max_tokens} | {max_tokens}))
 
 
-def _pool_bytes(model: Model, sizes: Sizes, memory_share: float) -> int:
-    """Modest on a CPU. On a GPU, what is left of the given share after the weights and a step's temporaries."""
-    stats = None if on_cpu() else jax.local_devices()[0].memory_stats()
-    if not stats:
-        return min(CPU_POOL_BYTES, _host_memory() // 4)
-    devices = model.mesh.size if model.mesh else 1
-    shapes = model.weight_shapes().values()
-    weights = sum(x.size * x.dtype.itemsize for x in shapes)
-    temporaries = 32 * (sizes.budgets[-1] * model.widest + sizes.slots * model.vocab_size) + (1 << 30)
-    free = int(stats["bytes_limit"] * memory_share) - stats["bytes_in_use"] - temporaries
-    if free * devices <= weights:
-        raise RequestError(
-            f"the weights take {weights / 2**30:.1f} GiB, but gpu_memory_utilization={memory_share} leaves "
-            f"{max(free, 0) * devices / 2**30:.1f} GiB; raise it or tensor_parallel_size, or use a 16-bit dtype"
-        )
-    return free * devices - weights
-
-
-def _host_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 4 * CPU_POOL_BYTES
-
-
-def _fit_pages(sizes: Sizes, groups: tuple[CacheGroup, ...], memory: int) -> tuple[int, ...]:
-    """Pools for the longest length that every slot can reach within `memory`."""
+def _fit_pages(sizes: Sizes, groups: tuple[CacheGroup, ...], pool_bytes: int) -> tuple[int, ...]:
+    """Pools for the longest length that every slot can reach within `pool_bytes`."""
 
     def pages_at(length: int) -> tuple[int, ...]:
         whole, size = ceil_div(sizes.slots * length, sizes.page_size), sizes.page_size
@@ -149,5 +150,5 @@ def _fit_pages(sizes: Sizes, groups: tuple[CacheGroup, ...], memory: int) -> tup
     while low < high:
         middle = (low + high + 1) // 2
         used = sum(n * group.token_bytes for n, group in zip(pages_at(middle), groups, strict=True)) * sizes.page_size
-        low, high = (middle, high) if used <= memory else (low, middle - 1)
+        low, high = (middle, high) if used <= pool_bytes else (low, middle - 1)
     return pages_at(low)
