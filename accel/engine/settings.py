@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from accel.decoder import CacheGroup, Model
@@ -35,7 +35,7 @@ class Sizes:
     max_chunk: int
     steps: int = 48  # of one device call, at most; returns keep progress and Ctrl-C live
     decode_budgets: tuple[int, ...] = ()  # those that take no prompt chunk, and so launch no prefill kernel
-    pool: PoolSettings = PoolSettings()
+    pool: PoolSettings = field(default_factory=PoolSettings)
 
     @property
     def columns(self) -> int:
