@@ -23,7 +23,7 @@ sweeps:
     - paged_attention:model=llama-2-7b/phi-3-mini/gemma-2-9b,batch=32,context=2048
     - paged_attention:model=llama-3.1-8b,batch=32,context=8192,kv_dtype=float8_e4m3fn/int8
     - paged_attention:model=llama-3.1-8b,batch=32,context=8192,window=1024
-    - paged_attention:model=llama-3.1-8b,batch=32,context=2048,page_size=1/16
+    - paged_attention:model=llama-3.1-8b,batch=32,context=2048,page_size=1/64
     - paged_attention:model=llama-3.1-8b,batch=32,context=2048,deterministic=true
   prefill:
     - paged_attention:model=llama-3.1-8b,prompts=1,prompt=1024/16384/32768

@@ -21,9 +21,12 @@ def kernels(
     ] = None,
     list_shapes: Annotated[bool, typer.Option("--list", help="Print the shapes and run nothing.")] = False,
     static: Annotated[bool, typer.Option("--static", help="Report what the kernels compile to. Needs no GPU.")] = False,
-    arch: Annotated[list[int] | None, typer.Option(help="Targets of --static. By default 80, 90 and 100.")] = None,
+    arch: Annotated[
+        list[int] | None, typer.Option(help="Targets of --static. By default 80, 86, 89, 90, 100 and 120.")
+    ] = None,
     tune: Annotated[
-        bool, typer.Option("--tune", help="Search for the best tile settings on this GPU and save them.")
+        bool,
+        typer.Option("--tune", help="Search for the best tile settings on this GPU and save them. A rerun resumes."),
     ] = False,
     repeats: Annotated[int, typer.Option(min=3, help="Timed calls of each implementation.")] = 20,
     seconds: Annotated[float | None, typer.Option(min=0, help="Start no new measurement after this long.")] = None,
@@ -53,7 +56,7 @@ def kernels(
         typer.echo(command.listing(shape or []))
         return
     if mode == "static":
-        report = command.static(shape or [], impl or [], arch or [80, 90, 100], output)
+        report = command.static(shape or [], impl or [], arch or [80, 86, 89, 90, 100, 120], output)
     elif mode == "tune":
         report = command.tune(shape or [], repeats, seconds, host_clock, output)
     else:

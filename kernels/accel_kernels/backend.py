@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 import jax
 
-from accel_kernels import native
+from accel_kernels import native, ptxas
 
 Backend = Literal["auto", "triton", "interpret", "native", "xla", "reference"]
 TRITON = "triton", "interpret"  # the backends that run the Triton source
@@ -117,4 +117,6 @@ def resolve(backend: Backend) -> Backend:
         raise ValueError("backend='interpret' works on CPU memory: set JAX_PLATFORMS=cpu, or use jax.default_device")
     if importlib.util.find_spec("triton") is None:
         raise ValueError(f"backend={backend!r} needs the triton package, which is not installed; use 'xla'")
+    if backend == "triton" and _chosen.value is None:
+        ptxas.find(target().arch)  # raises now, and not after a model has been loaded and traced
     return backend

@@ -43,6 +43,16 @@ class Hazard(NamedTuple):
         return f"{self.write} overwrites an operand of {self.product}"
 
 
+def has_register_operands(ptx: str) -> bool:
+    """Whether a product takes its left operand from registers, without which there can be no hazard."""
+    return re.search(r"wgmma\.mma_async\S*\s*\{[^}]*\},\s*\{", ptx) is not None
+
+
+def has_partial_waits(ptx: str) -> bool:
+    """Whether a wait leaves products in flight. Every hazard known so far follows such a wait."""
+    return re.search(r"wgmma\.wait_group\S*\s+[1-9]", ptx) is not None
+
+
 def find(sass: str) -> list[Hazard]:
     """Each product whose register operand can be overwritten in flight, given the output of `nvdisasm -c`."""
     code, labels = _parse(sass)

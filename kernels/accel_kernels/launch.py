@@ -7,6 +7,7 @@ results, in order, and appends two null scratch pointers.
 
 import dataclasses
 import functools
+import logging
 import re
 import zlib
 from collections.abc import Mapping, Sequence
@@ -22,9 +23,12 @@ from jaxlib import gpu_triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from accel_kernels import interpret, ptxas
+from accel_kernels import hazards, interpret, ptxas
 from accel_kernels.backend import Backend, Target, target
+from accel_kernels.machine_code import MachineCode, assemble
 from accel_kernels.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
 _DEFAULTS = {"num_warps": 4, "num_stages": 1, "max_registers": 0}
@@ -168,12 +172,43 @@ def compiled(build: Build) -> Any:
         return triton.compile(source, target=GPUTarget("cuda", build.arch, 32), options=options)
 
 
+def assembled(build: Build) -> MachineCode:
+    """What a GPU would run. Triton's own cubin is not that: it comes from another ptxas."""
+    return assemble(compiled(build).asm["ptx"], build.arch, ptxas.find(build.arch))
+
+
+def register_hazards(build: Build) -> list[hazards.Hazard]:
+    """The register races in a kernel's machine code. Assembles only a kernel that could have one."""
+    if not hazards.has_register_operands(compiled(build).asm["ptx"]):
+        return []
+    return hazards.find(assembled(build).sass)
+
+
+@functools.cache
+def race_free(build: Build) -> Build:
+    """`build`, or if it has a register race the same with one stage, for which Triton waits for each product.
+
+    Our kernels leave no product in flight after a wait, and pass at the cost of a search of their PTX. This guards
+    against a kernel, a setting or a release of Triton with which that does not hold.
+    """
+    found = hazards.has_partial_waits(compiled(build).asm["ptx"]) and register_hazards(build)
+    if not found:
+        return build
+    problem = f"{build.kernel.fn.__name__} has a register race with num_stages={build.num_stages}: {found[0]}"
+    unpipelined = dataclasses.replace(build, num_stages=1)
+    if register_hazards(unpipelined):
+        raise ValueError(f"{problem}; use other tile settings")
+    log.warning("%s. Using num_stages=1, which is slower", problem)
+    return unpipelined
+
+
 def _serialized(call: Launch) -> bytes:
     """The handler's description of the launch, checked against what neither Triton nor XLA checks."""
     if not hasattr(gpu_triton, "TritonKernel"):
         raise ValueError("backend='triton' needs JAX's CUDA plugin, at the version of jaxlib: install jax[cuda13]")
     ptxas.select(call.build.arch)
-    build, binary = call.build, compiled(call.build)
+    build = race_free(call.build)
+    binary = compiled(build)
     meta, ptx = binary.metadata, binary.asm["ptx"]
     if meta.shared > call.target.shared_bytes:
         raise ValueError(

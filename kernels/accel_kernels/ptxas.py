@@ -27,8 +27,12 @@ class Ptxas(NamedTuple):
     path: Path
     version: tuple[int, ...]  # (13, 0, 88)
 
+    @property
+    def release(self) -> str:
+        return ".".join(map(str, self.version))
+
     def __str__(self) -> str:
-        return f"ptxas {'.'.join(map(str, self.version))} at {self.path}"
+        return f"ptxas {self.release} at {self.path}"
 
 
 def ptx_version(arch: int) -> int:
@@ -74,7 +78,7 @@ def select(arch: int) -> Ptxas:
         # A folder with one link: the assembler's own folder would also hide the user's nvcc from other libraries.
         folder = tempfile.mkdtemp(prefix="accel-ptxas-")
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
-        Path(folder, "ptxas").symlink_to(chosen.path.resolve())
+        Path(folder, "ptxas").symlink_to(chosen.path)
         os.environ["PATH"] = os.pathsep.join([folder, *os.get_exec_path()])
     return chosen
 

@@ -8,10 +8,8 @@ from typing import Any
 import jax
 from jax.extend.core import jaxprs_in_params
 
-from accel_kernels import hazards, ptxas
 from accel_kernels.backend import compile_for
-from accel_kernels.launch import Launch, compiled, launch_p
-from accel_kernels.machine_code import MachineCode, assemble
+from accel_kernels.launch import Launch, assembled, compiled, launch_p, register_hazards
 from accel_kernels.settings import Settings
 
 _REGISTER_FILE = 65_536
@@ -62,14 +60,14 @@ def analyse(function: Callable[..., Any], *arguments: Any, arch: int) -> list[Re
 
 def machine_code(call: Launch) -> str:
     """The kernel's SASS."""
-    return _assembled(call).sass
+    return assembled(call.build).sass
 
 
 def resources(call: Launch) -> Resources:
     """Compiles one launch and reads its machine code."""
     binary, device = compiled(call.build), call.target
-    assembled = _assembled(call)
-    code, registers = assembled.sass, assembled.registers
+    assembly = assembled(call.build)
+    code, registers = assembly.sass, assembly.registers
     warps, shared = binary.metadata.num_warps, binary.metadata.shared
 
     # Registers are handed out in eights, and the driver keeps 1 KiB of shared memory for each program.
@@ -90,7 +88,7 @@ def resources(call: Launch) -> Resources:
         settings=call.settings,
         num_warps=warps,
         registers=registers,
-        spill_bytes=assembled.stack_bytes,
+        spill_bytes=assembly.stack_bytes,
         shared_bytes=shared,
         shared_limit=device.shared_bytes,
         programs_per_multiprocessor=min(limits),
@@ -99,11 +97,6 @@ def resources(call: Launch) -> Resources:
         tensor_core=next((name for name in _TENSOR_CORE if re.search(rf"\b{name}\b", code)), None),
         products=len(re.findall(r"= tt\.dot ", binary.asm["ttir"])),
         scalar_products=len(re.findall(r"= tt\.dot .*-> tensor<[^>]*#blocked", binary.asm["ttgir"])),
-        serialized_wgmma=assembled.serialized_wgmma,
-        hazards=tuple(map(str, hazards.find(code))),
+        serialized_wgmma=assembly.serialized_wgmma,
+        hazards=tuple(map(str, register_hazards(call.build))),
     )
-
-
-def _assembled(call: Launch) -> MachineCode:
-    arch = call.build.arch
-    return assemble(compiled(call.build).asm["ptx"], arch, ptxas.find(arch))

@@ -13,6 +13,7 @@ import accel_kernels
 from accel.bench.kernels import measure, report, shapes, timing
 from accel.cli.bench_kernels import kernels
 from accel.errors import AccelError
+from accel_kernels import ptxas
 
 ATTENTION = (
     "paged_attention:heads=4,kv_heads=2,head_dim=16,page_size=4,batch=3,context=30,ragged=true,prompts=2,prompt=5"
@@ -162,11 +163,40 @@ def test_shapes_past_the_time_limit_are_reported_as_skipped():
     assert (row["status"], row["note"]) == ("skipped", "--seconds ran out")
 
 
+def test_a_killed_run_keeps_each_measurement_that_it_made(tmp_path, monkeypatch):
+    enter = measure.Trial.enter
+
+    def killed_at_the_reference(trial, name, timer):
+        return sys.exit(137) if name == "reference" else enter(trial, name, timer)
+
+    monkeypatch.setattr(measure.Trial, "enter", killed_at_the_reference)
+    output = tmp_path / "times.json"
+    assert bench("--shape", NORM, "--impl=xla", "--impl=reference", "--repeats=3", "-o", output).exit_code == 137
+    (row,) = json.loads(output.read_text())["rows"]
+    assert row["impl"] == "xla" and row["share_of_peak"] > 0
+
+
+def test_pages_are_the_engines_unless_a_shape_sets_them():
+    spec = "rope_append:heads=1,kv_heads=1,head_dim=16,batch=1"
+    assert {shape.page_size for shape in shapes.expand(["targets", "tune-decode", spec], "bfloat16").values()} == {16}
+    on_cpu = bench("--shape", spec, "--shape", spec + ",page_size=4", "--impl=xla", "--seconds=0", "--json")
+    assert [row["fields"]["page_size"] for row in json.loads(on_cpu.stdout)["rows"]] == [64, 4]
+
+
+def test_static_fails_on_a_register_race(monkeypatch):
+    static = pytest.importorskip("accel_kernels.static")
+    monkeypatch.setattr(static, "register_hazards", lambda build: ["a write"])
+    result = bench("--static", "--arch=90", "--shape=gated_activation:rows=1,ffn=8")
+    assert result.exit_code == 1 and "| register race |" in result.stdout
+
+
 @pytest.mark.lowering
 def test_static_reads_the_machine_code():
     pytest.importorskip("triton")
     result = bench("--static", "--arch", 80, "--arch", 90, "--shape", "matmul_nbits:model=qwen3-0.6b,rows=1", "--json")
-    rows = json.loads(result.stdout)["rows"]
+    saved = json.loads(result.stdout)
+    assert saved["versions"]["ptxas"] == ptxas.find().release
+    rows = saved["rows"]
     assert [(row["arch"], row["tensor_core"], row["spill_bytes"]) for row in rows] == [
         (80, "HMMA", 0),
         (90, "HGMMA", 0),

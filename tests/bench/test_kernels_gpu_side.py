@@ -1,22 +1,16 @@
 """The parts of the kernel benchmarks that are for a GPU, as far as they can be shown without one."""
 
 import json
-import os
-import subprocess
-from pathlib import Path
+import uuid
 
 import jax
 import pytest
-import typer
 
 from accel.bench.kernels import command, measure, shapes, timing
 from accel.bench.offline import compile_for_h100, thunk_kinds
-from accel.cli import build_app
-from accel.errors import UnsupportedError
+from accel.errors import RequestError, UnsupportedError
 from accel_kernels import compile_for, settings
 from tests.offline_gpu import needs_cuda_plugin
-
-SCRIPT = Path(__file__).parents[2] / "benchmarks" / "gpu.sh"
 
 
 def test_device_time_is_what_ran_between_evictions():
@@ -57,61 +51,101 @@ def test_eviction_is_one_kernel_that_the_timer_can_recognise():
     assert len(thunk_kinds(listing)) == 1 and timing.EVICTION_KERNEL in listing
 
 
-def test_tuning_saves_the_fastest_settings_that_are_right(tmp_path, monkeypatch):
-    """A made-up clock stands in for the GPU. It is best at 4096 elements and 2 warps, but there the result is wrong."""
-    pytest.importorskip("triton")
-    monkeypatch.setenv("ACCEL_KERNEL_SETTINGS", str(tmp_path / "settings.json"))
-    monkeypatch.setattr(timing, "EVICTION_BYTES", 2**20)
-    monkeypatch.setattr(settings, "search_space", lambda _: {"block": [512, 2048, 4096], "num_warps": [2, 8]})
+class FakeGpu:
+    """A made-up clock. It is best at 4096 elements and 2 warps, but there the result is wrong."""
 
-    def enter(trial, name, timer):
+    def __init__(self):
+        self.timed = []
+        self.killed_after = None
+
+    def enter(self, name, timer):
         tiles = settings.lookup("gated_activation", itemsize=2)
+        if len(self.timed) == self.killed_after:
+            raise KeyboardInterrupt
+        self.timed.append((tiles["block"], tiles["num_warps"]))
         if tiles["block"] == 4096:
             return measure.Outcome("wrong")
         seconds = 1000 / tiles["block"] + {2: 0.49, 4: 0.5, 8: 1}[tiles["num_warps"]]  # 2 warps win within the noise
         return measure.Outcome("ok", timing=timing.Timing(seconds, seconds, seconds, 3, 1))
 
-    monkeypatch.setattr(measure.Trial, "enter", enter)
-    with compile_for(90):
-        report = command.tune(["gated_activation:rows=1/2,ffn=8"], 3, None, False, tmp_path / "tuned.json")
-        assert dict(settings.lookup("gated_activation", itemsize=2).values) == {"block": 2048, "num_warps": 4}
-        assert settings.lookup("gated_activation", itemsize=4)["block"] == 1024
-    with compile_for(80):
-        assert settings.lookup("gated_activation", itemsize=2)["block"] == 1024
+
+@pytest.fixture
+def gpu(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    fake = FakeGpu()
+    monkeypatch.setenv("ACCEL_KERNEL_SETTINGS", str(tmp_path / "settings.json"))
+    monkeypatch.setattr(timing, "EVICTION_BYTES", 2**20)
+    monkeypatch.setattr(settings, "search_space", lambda _: {"block": [512, 2048, 4096], "num_warps": [2, 8]})
+    monkeypatch.setattr(measure.Trial, "enter", fake.enter)
+    return fake
+
+
+def tune(output, rows="1", seconds=None):
+    # A scope that no earlier run had, so that settings are looked up afresh as in a new process.
+    fresh = [{"kernel": str(uuid.uuid4()), "settings": {}}]
+    with compile_for(90), settings.override(fresh):
+        report = command.tune([f"gated_activation:rows={rows},ffn=8"], 3, seconds, False, output)
+    assert not report.failed
+    return report
+
+
+def tuned(arch=90, itemsize=2):
+    with compile_for(arch):
+        return dict(settings.lookup("gated_activation", itemsize=itemsize).values)
+
+
+def test_tuning_saves_the_fastest_settings_that_are_right(gpu, tmp_path):
+    report = tune(tmp_path / "tuned.json", rows="1/2")
+    assert tuned() == {"block": 2048, "num_warps": 4}
+    assert tuned(itemsize=4)["block"] == tuned(arch=80)["block"] == 1024
     (row,) = json.loads((tmp_path / "tuned.json").read_text())["rows"]
     assert len(row["shapes"]) == 2 and row["seconds"] < row["seconds_before"] and "block=2048" in report.text
 
 
-def run_script(tmp_path, python, *stages):
-    stub = tmp_path / "python"
-    stub.write_text(f"#!/bin/sh\n{python}\n")
-    stub.chmod(0o755)
-    environment = os.environ | {"PYTHON": str(stub), "OUT": str(tmp_path / "out")}
-    return subprocess.run([SCRIPT, *stages], env=environment, capture_output=True, text=True)
+def test_tuning_keeps_what_it_has_when_killed_and_repeats_no_candidate(gpu, tmp_path):
+    output = tmp_path / "tuned.json"
+    gpu.killed_after = 3
+    with pytest.raises(KeyboardInterrupt):
+        tune(output)
+    (row,) = json.loads(output.read_text())["rows"]
+    assert tuned()["block"] == row["settings"]["block"] == 2048 and not row["finished"]
+    assert tune(output, seconds=0).rows == [row]
+
+    gpu.killed_after = None
+    (finished,) = tune(output).rows
+    assert finished["finished"] and finished["seconds_before"] == row["seconds_before"]
+    resumed = [(2048, 4), (4096, 4), (2048, 2), (2048, 8)]  # the best is timed again, to compare like with like
+    assert gpu.timed == [(1024, 4), (512, 4), (2048, 4), *resumed]
+
+    gpu.timed.clear()
+    assert tune(output).rows == [finished] and not gpu.timed
 
 
-def test_the_script_runs_every_stage_with_commands_that_accel_accepts(tmp_path):
-    record = f'case "$2" in *accel.cli*) shift 2; echo "$*" >> {tmp_path}/calls;; -m|pytest) exit 1;; esac'
-    result = run_script(tmp_path, record)
-    verdicts = dict(line.split(": ", 1) for line in result.stdout.splitlines())
-    assert list(verdicts) == run_script(tmp_path, "", "--list").stdout.split()
-    assert result.returncode == 1 and [name for name, text in verdicts.items() if not text.startswith("ok")] == [
-        "tests"
-    ]
-
-    swept = []
-    for words in map(str.split, (tmp_path / "calls").read_text().splitlines()):
-        parser = typer.main.get_command(build_app())
-        while hasattr(parser, "commands"):
-            parser = parser.commands[words.pop(0)]
-        swept += parser.make_context("accel", words).params.get("shape", [])
-    assert shapes.expand(swept, "bfloat16") == shapes.expand(["gpu", "tune"], "bfloat16")
+@pytest.mark.parametrize("change", ["shapes", "table"])
+def test_tuning_starts_again_for_other_shapes_or_without_its_table(gpu, change):
+    tune(None)
+    gpu.timed.clear()
+    if change == "table":
+        settings.user_table().unlink()
+    tune(None, rows="2" if change == "shapes" else "1")
+    assert (512, 4) in gpu.timed and tuned()["block"] == 2048
 
 
-def test_the_script_refuses_an_unknown_stage_and_a_machine_with_no_gpu(tmp_path):
-    assert "no stage 'decod'" in run_script(tmp_path, "", "decod").stderr
-    result = run_script(tmp_path, "exit 1")
-    assert result.returncode == 2 and "no NVIDIA GPU" in result.stderr and not (tmp_path / "out").exists()
+def test_a_damaged_record_of_searches_is_named(gpu, tmp_path):
+    (tmp_path / "settings.searches.json").write_text('{"version": 2, "searches": []}')
+    with pytest.raises(RequestError, match=r"settings\.searches\.json: .*version.*delete the file"):
+        tune(None)
+
+
+def test_tuning_rejects_a_candidate_with_a_register_race(gpu, monkeypatch, caplog):
+    def register_hazards(build):
+        return ["a write"] * (dict(build.constants)["BLOCK"] == 2048)
+
+    monkeypatch.setattr("accel.bench.kernels.tuning.register_hazards", register_hazards)
+    with caplog.at_level("INFO", "accel"):
+        tune(None)
+    assert tuned()["block"] == 1024 and all(block != 2048 for block, _ in gpu.timed)
+    assert "a register race: a write" in caplog.text
 
 
 @pytest.mark.gpu

@@ -15,14 +15,15 @@ import jax
 import msgspec
 
 from accel.bench.generate import hardware
-from accel.bench.kernels import measure, report, roofline, shapes
+from accel.bench.kernels import measure, report, roofline, searches, shapes
 from accel.bench.kernels.entrants import function_of
+from accel.bench.kernels.paged import CPU_PAGE_SIZE
 from accel.bench.kernels.peers import PEERS
 from accel.bench.kernels.problem import Shape
 from accel.bench.kernels.report import Report, Row
 from accel.bench.kernels.timing import Timer
 from accel.errors import RequestError, UnsupportedError
-from accel_kernels import settings
+from accel_kernels import ptxas, settings
 from accel_kernels.backend import TARGETS, compile_for, on_cpu, resolve, target
 
 logger = logging.getLogger(__name__)
@@ -43,6 +44,13 @@ def _context(**more: Any) -> dict[str, Any]:
 def _deadline(seconds: float | None) -> Callable[[], bool]:
     end = monotonic() + (math.inf if seconds is None else seconds)
     return lambda: monotonic() < end
+
+
+def _default_backend() -> str:
+    try:
+        return resolve("auto")
+    except ValueError as error:  # a GPU without Triton, or with an old ptxas
+        raise UnsupportedError(str(error)) from None
 
 
 def _trial(label: str, shape: Shape) -> measure.Trial:
@@ -71,8 +79,11 @@ def time(
     plot: Path | None,
 ) -> Report:
     in_time = _deadline(seconds)
-    chosen = shapes.expand(specs or ["cpu" if on_cpu() else "gpu"], "float32" if on_cpu() else "bfloat16")
-    measure.check_names(names, list(chosen.values()))
+    if on_cpu():
+        chosen = shapes.expand(specs or ["cpu"], "float32", CPU_PAGE_SIZE)
+    else:
+        chosen = shapes.expand(specs or ["gpu"], "bfloat16")
+    measure.check_names(names or [_default_backend()], list(chosen.values()))
     if plot is not None:
         roofline.check(plot)
 
@@ -88,11 +99,15 @@ def time(
             logger.info("[%d/%d] %s", number, len(chosen), label)
             trial = _trial(label, shape)
         for name in measure.entrants(names, shape):
-            outcome = trial.enter(name, timer) if trial else measure.Outcome("skipped", "--seconds ran out")
+            if trial and in_time():
+                outcome = trial.enter(name, timer)
+                logger.info("  %s: %s", name, outcome)
+            else:
+                outcome = measure.Outcome("skipped", "--seconds ran out")
             result.rows.append(_timing_row(label, shape, name, outcome))
             result.failed |= outcome.status in ("wrong", "failed") and name not in PEERS
-        report.compare(result, peaks)
-        result.save(output)
+            report.compare(result, peaks)
+            result.save(output)
 
     report.compare(result, [*peaks, timer.peaks(dtypes)])
     result.save(output)
@@ -121,8 +136,17 @@ def static(specs: Sequence[str], names: Sequence[str], archs: Sequence[int], out
         measure.check_names(names, list(chosen.values()))
     from accel_kernels.static import analyse
 
+    try:
+        assemblers = {ptxas.find(arch).release for arch in archs}
+    except ValueError as error:
+        raise UnsupportedError(str(error)) from None
     context = _context(impl=names[0])
-    caption = f"Compiled by triton {context['versions']['triton']} and read from the machine code; nothing was run."
+    versions = context["versions"]
+    versions["ptxas"] = " and ".join(sorted(assemblers))
+    caption = (
+        f"Compiled by triton {versions['triton']} and ptxas {versions['ptxas']}, and read from the machine code; "
+        "nothing was run."
+    )
     result = Report(context, report.RESOURCES, caption)
     for number, (label, shape) in enumerate(chosen.items(), 1):
         logger.info("[%d/%d] %s", number, len(chosen), label)
@@ -140,41 +164,48 @@ def static(specs: Sequence[str], names: Sequence[str], archs: Sequence[int], out
                 tiles = {"settings_of": found.settings and found.settings.kernel}
                 tiles |= {"settings": found.settings and dict(found.settings.values)}  # type: ignore[dict-item]
                 result.rows.append({"shape": label} | dataclasses.asdict(found) | tiles)
-                result.failed |= not found.programs_per_multiprocessor
+                result.failed |= bool(found.hazards) or not found.programs_per_multiprocessor
         result.save(output)
     return result
 
 
 def tune(specs: Sequence[str], repeats: int, seconds: float | None, host_clock: bool, output: Path | None) -> Report:
     in_time, chosen = _deadline(seconds), shapes.expand(specs or ["tune"], "bfloat16")
-    if resolve("auto") != "triton":
+    if _default_backend() != "triton":
         raise UnsupportedError("--tune times Triton kernels, which needs an NVIDIA GPU; --static works without one")
     from accel.bench.kernels import tuning
 
     timer, table = Timer(repeats, host_clock), settings.user_table()
     context = _context(device=target().name, table=str(table))
     result = Report(context, report.TUNED, f"{target().name}; settings are saved in {table}.")
-    classes = tuning.shape_classes(chosen)
+    result.save(output)
+    try:
+        classes = tuning.shape_classes(chosen)
+    except ValueError as error:  # a damaged table, or a size that a kernel refuses
+        raise RequestError(str(error)) from None
+
     for number, (start, labels) in enumerate(classes.items(), 1):
+        title = f"[{number}/{len(classes)}] {start.kernel} {dict(start.shape)}"
+        earlier_rows = list(result.rows)
+        search = tuning.resume(start, [chosen[label] for label in labels])
+        if search.tried:
+            result.rows = [*earlier_rows, tuning.row(start, search) | {"shapes": labels}]
+            result.save(output)
+        if search.finished:
+            logger.info("%s is already tuned; delete %s to search again", title, searches.path())
+            continue
         if not in_time():
-            logger.warning("--seconds ran out; %d shape classes keep their settings", len(classes) - number + 1)
-            break
-        logger.info("[%d/%d] %s %s", number, len(classes), start.kernel, dict(start.shape))
-        trials = {chosen[label]: _trial(label, chosen[label]) for label in labels}
+            logger.warning("%s is left for the next run: --seconds ran out", title)
+            continue
 
-        def clock(shape: Shape, trials: dict[Shape, measure.Trial] = trials) -> float | None:
-            outcome = trials[shape].enter("triton", timer)
-            if outcome.timing is None:
-                logger.info("  a candidate %s: %s", "is wrong" if outcome.status == "wrong" else "failed", outcome.note)
-                return None
-            return outcome.timing.median
-
-        if (found := tuning.search(start, list(trials), clock, in_time)) is None:
+        logger.info("%s", title)
+        clock = functools.partial(tuning.measure, start, [_trial(label, chosen[label]) for label in labels], timer)
+        step = None
+        for step in tuning.advance(start, search, clock, in_time):
+            result.rows = [*earlier_rows, tuning.row(start, step) | {"shapes": labels}]
+            result.save(output)
+        del clock  # frees this class's arrays before the next one's are made
+        if step is None:
             logger.error("%s fails with its present settings on one of %s", start.kernel, ", ".join(labels))
             result.failed = True
-            continue
-        entry, before, after = found
-        settings.save([entry])
-        result.rows.append(entry | {"shapes": labels, "seconds_before": before, "seconds": after})
-        result.save(output)
     return result

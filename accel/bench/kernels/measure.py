@@ -24,6 +24,13 @@ class Outcome:
     error: float | None = None  # as a share of the tolerance
     timing: Timing | None = None
 
+    @classmethod
+    def of_failure(cls, failure: Exception) -> "Outcome":
+        return cls("failed", f"{type(failure).__name__}: {' '.join(str(failure).split())[:400]}")
+
+    def __str__(self) -> str:
+        return f"{self.timing.median * 1e6:,.1f} us" if self.timing else f"{self.status}: {self.note}"
+
 
 def check_names(names: Sequence[str], shapes: Sequence[Shape]) -> None:
     """Refuses a wrong `--impl` before anything runs."""
@@ -82,4 +89,4 @@ class Trial:
         except AccelError:
             raise
         except Exception as failure:  # a peer's or a user's fault is a row of the report, not the end of the sweep
-            return Outcome("failed", f"{type(failure).__name__}: {' '.join(str(failure).split())[:400]}")
+            return Outcome.of_failure(failure)

@@ -12,6 +12,7 @@ from accel_kernels import KVPool, RaggedBatch, make_pool, paged_attention, ragge
 from accel_kernels.pool import from_stored, to_stored
 
 CHECKED_ROWS = 1024  # the reference reads a row's whole context for each row, so more would take minutes
+GPU_PAGE_SIZE, CPU_PAGE_SIZE = 16, 64  # the engine's defaults
 
 
 class Paged(Shape, frozen=True, kw_only=True):
@@ -26,7 +27,7 @@ class Paged(Shape, frozen=True, kw_only=True):
     prompts: Amount = 0
     prompt: Count = 128
     cached: Amount = 0  # tokens before each chunk
-    page_size: Count = 64
+    page_size: Count = GPU_PAGE_SIZE
 
     def __post_init__(self) -> None:
         if not self.batch + self.prompts:

@@ -24,7 +24,7 @@ class Report:
         return json.dumps({"version": VERSION, **self.context, "rows": self.rows}, indent=1, allow_nan=False)
 
     def save(self, path: Path | None) -> None:
-        """Called after each shape, so that a run that is cut short keeps what it has."""
+        """Called after each measurement, so that a run that is cut short keeps what it has."""
         if path is not None:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(self.json() + "\n")
@@ -69,6 +69,11 @@ def _timed(text: Callable[[Row], str]) -> Callable[[Row], str]:
     return lambda row: text(row) if row["status"] == "ok" else ""
 
 
+def _faults(row: Row) -> str:
+    faults = {"register race": row["hazards"], "serialised wgmma": row["serialized_wgmma"]}
+    return ", ".join(name for name, found in faults.items() if found)
+
+
 TIMES: Columns = {
     "shape": lambda row: row["shape"],
     "impl": lambda row: row["impl"],
@@ -90,11 +95,13 @@ RESOURCES: Columns = {
     "occupancy": lambda row: f"{row['occupancy']:.0%}" if row["programs_per_multiprocessor"] else "does not fit",
     "widest load": lambda row: row["widest_load"],
     "tensor core": lambda row: row["tensor_core"] or "",
+    "faults": _faults,
 }
 TUNED: Columns = {
     "kernel": lambda row: row["kernel"],
     "shape class": lambda row: ",".join(f"{name}={value}" for name, value in row["when"].items()),
     "us before": lambda row: f"{row['seconds_before'] * 1e6:,.1f}",
     "us after": lambda row: f"{row['seconds'] * 1e6:,.1f}",
+    "search": lambda row: "finished" if row["finished"] else "cut short",
     "settings": lambda row: ",".join(f"{name}={value}" for name, value in row["settings"].items()),
 }

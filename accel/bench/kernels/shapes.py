@@ -30,21 +30,24 @@ def config() -> dict[str, Any]:
     return yaml.safe_load(resources.files("accel.configs").joinpath("kernels.yaml").read_text())
 
 
-def expand(specs: Sequence[str], dtype: str) -> dict[str, Shape]:
-    """Each shape under the spec that names it alone. `dtype` is for those that set none."""
-    return dict(itertools.chain.from_iterable(_expand(spec, dtype) for spec in specs))
+def expand(specs: Sequence[str], dtype: str, page_size: int = paged.GPU_PAGE_SIZE) -> dict[str, Shape]:
+    """Each shape under the spec that names it alone. `dtype` and `page_size` are for those that set none."""
+    return dict(itertools.chain.from_iterable(_expand(spec, dtype, page_size) for spec in specs))
 
 
-def _expand(spec: str, dtype: str) -> Iterator[tuple[str, Shape]]:
+def _expand(spec: str, dtype: str, page_size: int) -> Iterator[tuple[str, Shape]]:
     sweeps = config()["sweeps"]
     if spec in sweeps:
-        yield from expand(sweeps[spec], dtype).items()
+        yield from expand(sweeps[spec], dtype, page_size).items()
         return
     kernel, _, text = spec.partition(":")
     if kernel not in KERNELS:
         raise RequestError(
             f"--shape {spec}: {kernel!r} is neither a sweep ({', '.join(sweeps)}) nor a kernel ({', '.join(KERNELS)})"
         )
+    defaults: dict[str, Any] = {"dtype": dtype}
+    if issubclass(KERNELS[kernel], paged.Paged):
+        defaults["page_size"] = page_size
     choices = {}
     for field in filter(None, text.split(",")):
         name, equals, values = field.strip().partition("=")
@@ -54,7 +57,7 @@ def _expand(spec: str, dtype: str) -> Iterator[tuple[str, Shape]]:
     for chosen in itertools.product(*choices.values()):
         fields = dict(zip(choices, chosen, strict=True))
         label = f"{kernel}:" + ",".join(map("=".join, fields.items()))
-        yield label, _shape(label, KERNELS[kernel], {"dtype": dtype} | fields)
+        yield label, _shape(label, KERNELS[kernel], defaults | fields)
 
 
 def _shape(label: str, kind: type[Shape], fields: dict[str, Any]) -> Shape:
