@@ -41,6 +41,7 @@ class Config:
     embeds: bool = False  # takes `inputs_embeds`; see `embedding_model`
     logits_to_keep: bool = False
     head: str = "float"  # or "int8", "bnb4": quantizations found on the hub
+    quantised: bool = False  # the feed-forward matrices are 4-bit MatMulNBits
     # For the primitives form only:
     merged: bool = False  # both a first-call and a with-past graph, under `If(use_cache_branch)`
     tokens_only: bool = False  # no mask or position inputs; positions come from the cache's shape
@@ -101,13 +102,21 @@ def _forward(g, c, past):
         attended = {"gqa": _fused, "attention": _standard, "primitives": _spelled}[c.form](g, c, layer, past, *qkv)
         x = g.Add(x, g.MatMul(attended, g.weight(f"{layer}.o", c.heads * size, c.hidden, scale=0.11)))
         h = norm(x, f"{layer}.mlp_norm")
-        gate, up = (g.MatMul(h, g.weight(f"{layer}.{name}", c.hidden, 2 * c.hidden)) for name in ("gate", "up"))
-        x = g.Add(
-            x, g.MatMul(g.Mul(g.Mul(gate, g.Sigmoid(gate)), up), g.weight(f"{layer}.down", 2 * c.hidden, c.hidden))
-        )
+        gate, up = (_product(g, c, h, f"{layer}.{name}", c.hidden, 2 * c.hidden) for name in ("gate", "up"))
+        gated = g.Mul(g.Mul(gate, g.Sigmoid(gate)), up)
+        x = g.Add(x, _product(g, c, gated, f"{layer}.down", 2 * c.hidden, c.hidden))
     if c.logits_to_keep:
         x = g.Slice(x, g.Unsqueeze(g.Neg("num_logits_to_keep"), [0]), [END], [1])
     _head(g, c, norm(x, "norm"))
+
+
+def _product(g, c, x, name, depth, width):
+    if not c.quantised:
+        return g.MatMul(x, g.weight(name, depth, width))
+    blocks = depth // 32
+    codes = np.random.default_rng([c.seed, zlib.crc32(name.encode())]).integers(0, 256, (width, blocks, 16), np.uint8)
+    scales = g.weight(f"{name}.scales", width, blocks, scale=0.03)
+    return g.MatMulNBits(x, codes, scales, K=depth, N=width, block_size=32, domain="com.microsoft")
 
 
 def _head(g, c, x):

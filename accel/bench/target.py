@@ -14,7 +14,7 @@ import jax
 from accel.api import loading
 from accel.bench import offline
 from accel.engine import Engine
-from accel.engine.memory import MOST_JAX_SHARE, GpuMemory
+from accel.engine.memory import WIDER_JAX_SHARES, GpuMemory
 from accel.engine.settings import SMALL_STEP, size_pools
 from accel.errors import RequestError, UnsupportedError
 from accel.package import Package, find_decoder
@@ -58,7 +58,7 @@ def h100_engine(package: Package, options: loading.EngineOptions) -> Engine:
         sizes = loading.build_engine(model, program, options).sizes
     card = offline.DEVICE["device_memory_size"]
     try:
-        sizes = size_pools(sizes, model, GpuMemory(card, int(MOST_JAX_SHARE * card)))
+        sizes = size_pools(sizes, model, GpuMemory(card, int(WIDER_JAX_SHARES[0] * card)))
     except RequestError as error:
         log.warning("It does not fit an H100: %s", error)
     return Engine(model, program, sizes, options.capture_loop)

@@ -16,7 +16,7 @@ from accel.errors import RequestError
 GIB = 1 << 30
 CPU_POOL_BYTES = GIB
 JAX_SHARE = 0.75  # of a card, unless the user sets another
-MOST_JAX_SHARE = 0.95  # the rest is for the CUDA context, graphs and libraries
+WIDER_JAX_SHARES = 0.9, 0.95  # the command line's, and the most that leaves room for the CUDA context and graphs
 SHARE_OF_REST = 0.9  # of what other models in the process have left
 XLA_SHARE = 0.8  # XLA logs an error for a program whose arguments take more of the card than this
 FEWEST_TOKENS = 1024  # a default pool that holds fewer is not worth starting with
@@ -76,7 +76,9 @@ def weight_bytes(model: Model) -> int:
 def footprint(model: Model, slots: int, rows: int) -> Footprint:
     """An upper bound for `slots` requests and steps of up to `rows` tokens."""
     tables = 8 * slots * model.max_len + GIB // 8
-    temporaries = 32 * (rows * model.widest + slots * model.vocab_size) + GIB
+    trunk = 16 * rows * model.widest  # four float32 copies of the widest value
+    logits = 32 * slots * model.vocab_size  # eight, with penalties and log-probabilities
+    temporaries = max(trunk, logits) + GIB  # XLA gives the two the same memory in turn
     return Footprint(weight_bytes(model), tables, temporaries)
 
 
@@ -128,18 +130,24 @@ def _shortage(memory: GpuMemory, share: float, needed: int) -> str:
             "Delete them, or give each LLM a part of the card with gpu_memory_utilization"
         )
     cause = f"gpu_memory_utilization is {share}, of the {_gib(memory.capacity)} that JAX takes of {_gib(memory.card)}"
-    widened = alone._replace(capacity=int(MOST_JAX_SHARE * memory.card))
     variable = (
-        "XLA_CLIENT_MEM_FRACTION" if "XLA_CLIENT_MEM_FRACTION" in os.environ else "XLA_PYTHON_CLIENT_MEM_FRACTION"
+        "XLA_CLIENT_MEM_FRACTION" if os.environ.get("XLA_CLIENT_MEM_FRACTION") else "XLA_PYTHON_CLIENT_MEM_FRACTION"
     )
-    widen = f"{variable}={MOST_JAX_SHARE} in the environment before JAX starts"
+    wider = {
+        f"{variable}={fraction} in the environment before JAX starts": GpuMemory(
+            memory.card, int(fraction * memory.card)
+        )
+        for fraction in WIDER_JAX_SHARES
+    }
+    for setting, widened in wider.items():
+        if _budget(widened, share) >= needed:
+            return f"{cause}. Set {setting}"
     if _budget(alone, 1.0) >= needed:
         return f"{cause}. Set gpu_memory_utilization={_share_for(alone, needed)}"
-    if _budget(widened, share) >= needed:
-        return f"{cause}. Set {widen}"
-    if _budget(widened, 1.0) >= needed:
-        return f"{cause}. Set gpu_memory_utilization={_share_for(widened, needed)}, and {widen}"
-    return f"{cause}. Lower max_num_batched_tokens, raise tensor_parallel_size, or use a 16-bit dtype or 4-bit weights"
+    for setting, widened in wider.items():
+        if _budget(widened, 1.0) >= needed:
+            return f"{cause}. Set gpu_memory_utilization={_share_for(widened, needed)}, and {setting}"
+    return f"{cause}. Lower max_num_seqs, raise tensor_parallel_size, or use a 16-bit dtype or 4-bit weights"
 
 
 def _share_for(memory: GpuMemory, needed: int) -> float:

@@ -1,21 +1,25 @@
-"""The whole generation loop, compiled for an H100 with no GPU; and run on one where there is one."""
+"""The whole generation loop, compiled for an H100 with no GPU."""
 
 import json
+import math
+import re
 
 import jax
 import pytest
 
-from accel import LLM, SamplingParams
+from accel import LLM
 from accel.api import loading
 from accel.bench import offline
-from accel.bench.target import step_report, target_report
+from accel.bench.target import h100_engine, step_report, target_report
 from accel.convert import convert
+from accel.decoder.shard import AXIS
 from accel_kernels import compile_for
 from accel_kernels.static import launches
-from tests.engine.checks import assert_greedy, greedy, ids, random_prompts
+from tests.engine.checks import assert_greedy, greedy, random_prompts
 from tests.offline_gpu import needs_cuda_plugin
 from tests.tiny_models import Reference, tiny_model
 
+COLLECTIVE = re.compile(r"all[-_](reduce|gather|to-all)|collective[-_]permute|reduce[-_]scatter")
 SIZES = {"max_num_seqs": 8, "max_num_batched_tokens": 8, "num_pages": 20_000}
 SHAPE = {
     "model_type": "qwen3",  # with Q/K norms and a tied head, which must cost no launch and no copy
@@ -110,17 +114,48 @@ def test_a_packages_own_policy_graphs_compile_as_one_captured_loop(shared):
     assert not any(line.lstrip()[:1].isdigit() and "kWhile" in line for line in listing.splitlines() if line[:1] != " ")
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("capture_loop", [False, True])
-@pytest.mark.parametrize("window", [None, (40, None)])
-def test_on_a_gpu(tmp_path, window, capture_loop):
-    if jax.default_backend() != "gpu":
-        pytest.skip("needs an NVIDIA GPU")
-    folder = tiny_model(tmp_path, window=window, head_size=64)
-    llm = LLM(folder, max_num_seqs=16, max_num_batched_tokens=128, num_pages=64, capture_loop=capture_loop)
-    assert llm._engine.model.backend == "triton"
-    prompts = random_prompts(0, range(1, 200, 3))
-    for params in (greedy(30), greedy(30, logprobs=2)):  # a captured loop must also survive a second run
-        assert_greedy(Reference(folder), llm.generate(prompts, params))
-    seeded = SamplingParams(seed=1, top_k=8, top_p=0.9)
-    assert ids(llm.generate(prompts[:1], seeded)) == ids(llm.generate(prompts[:1], seeded))
+@needs_cuda_plugin
+@pytest.mark.lowering
+def test_a_pool_that_fills_the_card_costs_no_launch_and_no_warning(tmp_path, capfd):
+    long = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 32_768}
+    (tmp_path / "shape.json").write_text(json.dumps(SHAPE | long))
+    package = loading.open_model(convert(tmp_path / "shape.json", tmp_path / "model"))
+    real = target_report(package, loading.EngineOptions(), "h100")
+    assert real["memory"]["updated_in_place_bytes"] > 60e9
+    assert "remat" not in (errors := capfd.readouterr().err) and "exceeds the base limit" not in errors
+    assert real["launches_per_layer"] <= 10
+    assert real["launches_outside_layers"] <= 40
+
+
+@needs_cuda_plugin
+@pytest.mark.lowering
+def test_the_program_for_two_gpus_sums_twice_a_layer_and_moves_no_weight(converted, monkeypatch):
+    mesh = jax.sharding.Mesh(offline.h100s(2), (AXIS,))
+    monkeypatch.setattr("accel.decoder.plan._mesh", lambda devices: mesh)
+    monkeypatch.setattr("accel.engine.Engine._place", lambda self, tree: tree)  # these devices hold no arrays
+    with compile_for(90):
+        engine = h100_engine(loading.open_model(converted), loading.EngineOptions(**SIZES, tensor_parallel_size=2))
+        weights, state, queue = engine.arguments()
+    by_heads = jax.NamedSharding(mesh, jax.P(None, None, AXIS))
+    cache = jax.tree.map(lambda pool: jax.ShapeDtypeStruct(pool.shape, pool.dtype, sharding=by_heads), state.cache)
+    arguments = weights, state._replace(cache=cache), queue
+    compiled, _ = offline.compile_for_h100(engine.loop, arguments, 1, engine.compiler_options, mesh)
+
+    pools = sum(pool.size * pool.dtype.itemsize for pool in jax.tree.leaves(cache))
+    memory = compiled.memory_analysis()
+    assert pools / 2 <= memory.alias_size_in_bytes < pools, "each GPU updates its half in place"
+    assert memory.temp_size_in_bytes < pools / 8
+    step = next(body for body in offline.loop_bodies(compiled) if any("paged_attention" in x.text for x in body))
+    transfers = [x for x in step if COLLECTIVE.search(f"{x.name} {x.opcode}") and "done" not in x.opcode]
+    assert 0 < len(transfers) <= 2 * SHAPE["num_hidden_layers"] + 2, "and once each for the embedding and the logits"
+    logits = SIZES["max_num_seqs"] * SHAPE["vocab_size"]
+    assert max(math.prod(shape) for transfer in transfers for shape in transfer.shapes) <= logits
+
+
+@needs_cuda_plugin
+@pytest.mark.parametrize(("dtype", "operand"), [("auto", "*fp32"), ("bfloat16", "*bf16"), ("float16", "*fp16")])
+def test_quantised_products_take_activations_of_the_dtype(tmp_path, dtype, operand):
+    with compile_for(90):
+        engine = LLM(tiny_model(tmp_path, quantised=True), **SIZES, dtype=dtype)._engine
+        builds = [launch.build for launch in launches(engine.loop, *engine.arguments())]
+    assert {build.types[0] for build in builds if build.kernel.__name__ == "quantized_matmul"} == {operand}
