@@ -21,6 +21,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from usage_reports import switch_off_for_benchmarks
+
 MOST_MEMORY, MOST_TIME = 1.10, 1.25
 ACCEL = [sys.executable, "-m", "accel"]
 WORDS = ["the", "of", "river", "stone", "why", "count", "seven", "blue", "under", "light"]
@@ -92,4 +94,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    switch_off_for_benchmarks()
     main()

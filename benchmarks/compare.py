@@ -27,6 +27,7 @@ import onnx
 from gguf_export import write_gguf
 from limits import least_seconds, measure_limits
 from report import draw_chart, table
+from usage_reports import switch_off_for_benchmarks
 
 from accel.bench.generate import hardware
 from accel.bench.workloads import draw_workload
@@ -187,4 +188,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    switch_off_for_benchmarks()
     main()

@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from usage_reports import switch_off_for_benchmarks
 
 BACKENDS = "accel", "hf", "onnxruntime-genai"
 PACKAGES = "jax", "lm-eval", "torch", "transformers", "onnxruntime-genai"
@@ -202,4 +203,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    switch_off_for_benchmarks()
     sys.exit(main())

@@ -15,6 +15,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from usage_reports import switch_off_for_benchmarks
+
 from accel import LLM, SamplingParams
 
 MODEL = "openai-community/gpt2"
@@ -62,4 +64,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    switch_off_for_benchmarks()
     sys.exit(main())

@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any
 
 from compare import HERE, model_for
+from usage_reports import switch_off_for_benchmarks
 
 from accel import LLM
 from accel.bench.generate import hardware, timed_run
@@ -158,4 +159,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    switch_off_for_benchmarks()
     main()

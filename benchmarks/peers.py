@@ -15,6 +15,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from usage_reports import switch_off_for_benchmarks
+
 Job = dict[str, Any]  # prompts, lengths, temperature, batch; and texts, if the prompts must be tokenized
 Run = Callable[[Job], list[list[int]]]
 THREADS = len(os.sched_getaffinity(0))
@@ -176,4 +178,5 @@ def main(engine: str, model: str, dtype: str) -> None:
 
 
 if __name__ == "__main__":
+    switch_off_for_benchmarks()
     main(*sys.argv[1:])

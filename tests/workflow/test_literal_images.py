@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from accel.errors import PackageError, RequestError, UnsupportedError
+from tests.peers import require
 from tests.workflow.literal_packages import adapter, build, contract, emit, invoke
 
-Image = pytest.importorskip("PIL.Image")
+Image = require("PIL.Image")
 
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
 NORMALIZE = [{"op": "rescale", "scale": 1 / 255}, {"op": "normalize", "mean": MEAN, "std": STD}]
@@ -63,7 +64,7 @@ def test_patches_are_in_the_declared_order(tmp_path, settings, nesting):
 
 @pytest.mark.parametrize("size", [(3, 5), (21, 30), (90, 50)])
 def test_patches_match_transformers(tmp_path, size):
-    module = pytest.importorskip("transformers.models.qwen2_vl.image_processing_pil_qwen2_vl")
+    module = require("transformers.models.qwen2_vl.image_processing_pil_qwen2_vl")
     settings = {"patch_size": 2, "temporal_patch_size": 2, "merge_size": 2}
     reference = module.Qwen2VLImageProcessorPil(
         min_pixels=64, max_pixels=1024, image_mean=MEAN, image_std=STD, **settings
