@@ -26,6 +26,7 @@ from accel.engine import Engine, Request, Stats
 from accel.errors import AccelError, RequestError
 from accel.package import find_decoder
 from accel.text import Tokenizer, load_tokenizer
+from accel.text.messages import is_conversation
 from accel_kernels.backend import Backend
 
 REFUSAL_BACKLOG = 1024
@@ -97,7 +98,7 @@ class LLM:
             planned, loading.generation_loop(package, decoder, planned, options), options
         )
 
-        eos = package.eos_token_ids or (() if loaded is None or loaded.eos_token_id is None else (loaded.eos_token_id,))
+        eos = package.eos_token_ids or loading.tokenizer_eos(loaded, planned.vocab_size)
         self._maker = RequestMaker(self._engine, loaded, eos, enable_prefix_caching and planned.prefix_reusable)
         self._sequences: Any = None  # the store behind the handles, once one is opened
         self._seeds = random.Random(seed)  # for requests that bring none
@@ -169,8 +170,9 @@ class LLM:
         """Like `generate`, for one conversation or a list of them, through the model's chat template."""
         refuse_options("chat", unknown)
         tokenizer = self._maker.need_tokenizer("messages")
-        if isinstance(messages, str) or not isinstance(messages, Sequence):
+        if not is_conversation(messages):
             raise RequestError(f"messages must be a list of {{'role', 'content'}} dicts, not {messages!r:.60}")
+        conversations = [messages] if len(messages) and not is_conversation(next(iter(messages))) else messages
         settings = {
             "add_generation_prompt": not continue_final_message
             if add_generation_prompt is None
@@ -182,7 +184,7 @@ class LLM:
             "tokenize": False,
         }
         texts = []
-        for index, conversation in enumerate([messages] if messages and isinstance(messages[0], Mapping) else messages):
+        for index, conversation in enumerate(conversations):
             with _naming("conversation", index):
                 texts.append(tokenizer.apply_chat_template(conversation, **settings))
         return self._generate(texts, sampling_params, use_tqdm, add_special_tokens=False)  # the template adds them

@@ -17,6 +17,8 @@ from accel.decoder import Model, plan_model
 from accel.engine import Engine, choose_sizes
 from accel.errors import PackageError, RequestError
 from accel.package import Decoder, Package, locate, open_package
+from accel.package.source import locate_tokenizer
+from accel.text import Tokenizer
 from accel.tracer import check_supported
 from accel.workflow.served import NotServable, RowProgram, builtin_manifest, compile_rows
 from accel_kernels.backend import Backend, on_cpu, resolve, why_not_faster
@@ -85,16 +87,17 @@ def open_model(model: str | os.PathLike[str], file: str | None = None, revision:
 
 def tokenizer_folder(tokenizer: str | os.PathLike[str]) -> Path:
     """A file or folder as it is; else the tokenizer files of a repository on the hub."""
-    if os.path.exists(tokenizer):
-        return Path(tokenizer)
-    from huggingface_hub import snapshot_download  # slow to import
-
-    patterns = ["tokenizer*.json", "special_tokens_map.json", "chat_template.*"]
     try:
-        return Path(snapshot_download(str(tokenizer), allow_patterns=patterns))
-    except Exception as error:  # the client's errors share no base
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise PackageError(f"tokenizer '{tokenizer}' is not a local path, nor on the hub: {cause}") from None
+        return locate_tokenizer(tokenizer)
+    except PackageError as error:
+        raise PackageError(f"tokenizer: {error}") from None
+
+
+def tokenizer_eos(tokenizer: Tokenizer | None, vocab_size: int) -> tuple[int, ...]:
+    """The tokenizer's end-of-sequence token, if it has one that the model can write."""
+    if tokenizer is None or tokenizer.eos_token_id is None or tokenizer.eos_token_id >= vocab_size:
+        return ()
+    return (tokenizer.eos_token_id,)
 
 
 def plan(package: Package, decoder: Decoder, options: EngineOptions, dense: bool = True) -> Model:

@@ -67,6 +67,7 @@ def write_package(contents: Contents, out: Path, dtype: np.dtype | None, hollow:
             # The graph goes last: what a killed process leaves behind cannot be loaded even under its hidden name.
             files = {**contents.text_files, _MANIFEST: manifest.encode(), GRAPH: model.SerializeToString()}
             for name, content in files.items():
+                (folder / name).parent.mkdir(exist_ok=True)
                 with _durable(folder / name) as file:
                     file.write(content)
     except OSError as error:

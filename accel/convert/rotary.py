@@ -17,6 +17,8 @@ from accel.errors import PackageError, UnsupportedError
 log = logging.getLogger(__name__)
 
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
+_TRAINED_CONTEXT = "original_max_position_embeddings"
+_OUTER_SETTINGS = ("rope_theta", "partial_rotary_factor", "rope_interleaved", _TRAINED_CONTEXT)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,10 +65,12 @@ def read_rotary(config: dict[str, Any], head_size: int, positions: int, path: Pa
         raise PackageError(f"{path}: rotary settings: expected an object, got {nested!r}")
     if any(isinstance(value, dict) for value in nested.values()):
         raise UnsupportedError(f"{path}: rotary settings that differ between layers are not supported")
-    outer = ("rope_theta", "partial_rotary_factor", "rope_interleaved", "original_max_position_embeddings")
-    fields = {name: config.get(name) for name in outer} | nested
+    outer = {name: config[name] for name in _OUTER_SETTINGS if config.get(name) is not None}
+    fields = outer | {name: value for name, value in nested.items() if value is not None}
+    if _TRAINED_CONTEXT in outer:  # the one setting for which transformers prefers the outer value
+        fields[_TRAINED_CONTEXT] = outer[_TRAINED_CONTEXT]
     try:
-        settings = msgspec.convert({name: value for name, value in fields.items() if value is not None}, _Settings)
+        settings = msgspec.convert(fields, _Settings)
     except msgspec.ValidationError as error:
         raise PackageError(f"{path}: rotary settings: {error}") from None
 

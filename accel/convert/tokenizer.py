@@ -9,19 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from accel.convert.architecture import read_json
+from accel.convert.bpe import build_bpe_tokenizer
 from accel.errors import PackageError
+from accel.package import layout
 
 log = logging.getLogger(__name__)
 
 GENERATION_CONFIG = "generation_config.json"
-TEXT_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    GENERATION_CONFIG,
-)
+TEXT_FILES = (*layout.TOKENIZER_FILES, *layout.BPE_FILES, GENERATION_CONFIG)
 
 _SPECIAL = {"pad": "<pad>", "bos": "<s>", "eos": "</s>"}
 _MERGES = 61  # which makes 320 tokens
@@ -31,17 +26,29 @@ _CHAT_TEMPLATE = (
 )
 
 
+def text_sources(folder: Path) -> list[Path]:
+    """The files of a checkpoint that the text side of its package is made from."""
+    templates = sorted(folder.glob(f"{layout.TEMPLATE_FOLDER}/*.jinja"))
+    return [path for path in (*(folder / name for name in TEXT_FILES), *templates) if path.is_file()]
+
+
 def checkpoint_text_files(folder: Path, config: dict[str, Any]) -> dict[str, bytes]:
-    """The files to copy. The generation config is given the special token ids that only `config` has."""
-    present = [folder / name for name in TEXT_FILES if (folder / name).is_file()]
-    parsed = {path.name: read_json(path) for path in present if path.suffix == ".json"}
-    if "tokenizer.json" not in parsed:
-        log.warning("%s has no tokenizer.json, so the package will take and give token ids only", folder)
+    """The files to write. The generation config is given the special token ids that only `config` has."""
+    copied = [path for path in text_sources(folder) if path.name not in layout.BPE_FILES]
+    parsed = {path.name: read_json(path) for path in copied if path.suffix == ".json"}
+    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in copied}
+    if "tokenizer.json" not in files:
+        built = build_bpe_tokenizer(folder, parsed.get("tokenizer_config.json", {}), config["model_type"])
+        if built is not None:
+            files["tokenizer.json"] = _json(built)
+        else:
+            advice = layout.why_no_tokenizer([path.name for path in folder.iterdir()])
+            log.warning("%s has no tokenizer.json, so the package will take and give token ids only%s", folder, advice)
     generation = parsed.get(GENERATION_CONFIG, {})
     for key in (f"{role}_token_id" for role in _SPECIAL):
         if generation.get(key) is None and config.get(key) is not None:
             generation[key] = config[key]
-    return {path.name: path.read_bytes() for path in present} | {GENERATION_CONFIG: _json(generation)}
+    return files | {GENERATION_CONFIG: _json(generation)}
 
 
 def byte_level_text_files(vocabulary: int) -> dict[str, bytes]:

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from accel.convert.architecture import EMBEDDING, HEAD, Architecture, read_json
 from accel.errors import PackageError, UnsupportedError
+from accel.package.layout import SHARD_INDEX, SINGLE_WEIGHTS
 
 FLOAT_TYPES = {
     "float32": np.dtype(np.float32),
@@ -60,9 +61,9 @@ def checkpoint_weights(folder: Path, architecture: Architecture) -> dict[str, La
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (single := folder / "model.safetensors").is_file():
+    if (single := folder / SINGLE_WEIGHTS).is_file():
         return [single]
-    if (index := folder / "model.safetensors.index.json").is_file():
+    if (index := folder / SHARD_INDEX).is_file():
         shards = read_json(index).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise PackageError(f"{index}: weight_map must map tensor names to file names")

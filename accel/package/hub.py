@@ -18,30 +18,44 @@ from accel.package.onnx_file import external_files, read_model
 
 logger = logging.getLogger(__name__)
 
-_TEXT_FILES = (
-    "config.json", "generation_config.json", layout.GENAI_CONFIG, "tokenizer.json", "tokenizer_config.json",
-    "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
-)  # fmt: skip
-_SHARD_INDEX = "model.safetensors.index.json"
+_CONFIGS = ("config.json", "generation_config.json", layout.GENAI_CONFIG)
 
 
 def fetch(repo: str, file: str | None, revision: str | None) -> tuple[Path, layout.Choice, set[PurePosixPath]]:
     """The snapshot's folder, the chosen model in it, and all the repository's files. Offline, the cache stands in."""
+    files, cached = _list_repository(repo, revision)
+    if cached is not None:
+        return cached, layout.choose(files, file, f"{repo} (as cached; the hub cannot be reached)"), files
+    choice = layout.choose(files, file, repo)
+    download = _Download(repo, revision, files)
+    download.model(choice)
+    return download.snapshot, choice, files
+
+
+def fetch_tokenizer(repo: str) -> Path:
+    """The snapshot's folder, with the repository's tokenizer in it. Offline, the cache stands in."""
+    files, cached = _list_repository(repo, None)
+    if PurePosixPath("tokenizer.json") not in files:
+        raise PackageError(f"{repo} has no tokenizer.json{layout.why_no_tokenizer(set(map(str, files)))}")
+    if cached is not None:
+        return cached
+    download = _Download(repo, None, files)
+    download.tokenizer(PurePosixPath())
+    return download.snapshot
+
+
+def _list_repository(repo: str, revision: str | None) -> tuple[set[PurePosixPath], Path | None]:
+    """The repository's files. If the hub cannot be reached: those of the cached snapshot, and its folder."""
     import huggingface_hub.errors  # slow to import, and a local model never needs it
 
     try:
-        files = set(map(PurePosixPath, huggingface_hub.list_repo_files(repo, revision=revision)))
+        return set(map(PurePosixPath, huggingface_hub.list_repo_files(repo, revision=revision))), None
     except Exception as error:  # the client's errors, and those of whichever HTTP library it uses, share no base
         snapshot = _cached_snapshot(repo, revision)
         if snapshot is None or isinstance(error, huggingface_hub.errors.RevisionNotFoundError):
             raise PackageError(f"{repo} is not a local path, and {_explain(error, revision)}") from None
         logger.info("Using the cached files of %s: %s", repo, _explain(error, revision))
-        files = list_files(snapshot)
-        return snapshot, layout.choose(files, file, f"{repo} (as cached; the hub cannot be reached)"), files
-    choice = layout.choose(files, file, repo)
-    download = _Download(repo, revision, files)
-    download.model(choice)
-    return download.snapshot, choice, files
+        return list_files(snapshot), snapshot
 
 
 def _cached_snapshot(repo: str, revision: str | None) -> Path | None:
@@ -87,9 +101,11 @@ class _Download:
 
     def model(self, choice: layout.Choice) -> None:
         for folder in (choice.folder, *choice.folder.parents):
-            for name in _TEXT_FILES:
-                self.get(folder / name)
+            self.text(folder)
         if choice.kind == "checkpoint":
+            if choice.folder / "tokenizer.json" not in self.files:
+                for name in layout.BPE_FILES:
+                    self.get(choice.folder / name)
             self.shards(choice.folder)
         else:
             for path in dict.fromkeys(self.artifacts(choice)):
@@ -98,12 +114,21 @@ class _Download:
                     for location in external_files(read_model(local)):
                         self.get(path.parent / location)
 
+    def text(self, folder: PurePosixPath) -> None:
+        for name in _CONFIGS:
+            self.get(folder / name)
+        self.tokenizer(folder)
+
+    def tokenizer(self, folder: PurePosixPath) -> None:
+        for path in layout.tokenizer_files(self.files, folder):
+            self.get(path)
+
     def shards(self, folder: PurePosixPath) -> None:
-        if index := self.get(folder / _SHARD_INDEX):
+        if folder / layout.SINGLE_WEIGHTS in self.files:  # as in transformers, it wins over an index left behind
+            shards = {folder / layout.SINGLE_WEIGHTS}
+        elif index := self.get(folder / layout.SHARD_INDEX):
             weight_map = read_json(index).get("weight_map")
             shards = {folder / str(name) for name in weight_map.values()} if isinstance(weight_map, dict) else set()
-        elif folder / "model.safetensors" in self.files:
-            shards = {folder / "model.safetensors"}
         else:
             shards = {path for path in self.files if path.parent == folder and path.suffix == ".safetensors"}
         for path in sorted(shards):
@@ -117,7 +142,9 @@ class _Download:
             for component in manifest.workflow.components.values():
                 if isinstance(component.implementation, Onnx | Adapter) and component.implementation.artifact:
                     yield folder / component.implementation.artifact
-            yield from (folder / artifact.location for artifact in manifest.package.tokenizer.artifacts)
+            for artifact in manifest.package.tokenizer.artifacts:
+                self.text((folder / artifact.location).parent)  # the files beside it are read too
+                yield folder / artifact.location
             return
         config = self.get(folder / layout.GENAI_CONFIG)
         named = [folder / name for name in genai_graphs(config)] if config else []

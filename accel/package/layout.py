@@ -15,7 +15,19 @@ MANIFESTS = ("inference_metadata.yaml", "inference_metadata.yml", "inference_met
 GENAI_CONFIG = "genai_config.json"
 GRAPH_SUFFIXES = (".onnx", ".onnx.textproto")
 MANIFEST_SUFFIXES = (".yaml", ".yml")
+TEMPLATE_FOLDER = "additional_chat_templates"
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+BPE_FILES = ("vocab.json", "merges.txt")  # from which the converter can build a tokenizer.json
+SINGLE_WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 
+_OTHER_VOCABULARIES = ("tokenizer.model", "tiktoken.model", "tekken.json", "spiece.model", "vocab.json", "vocab.txt")
 _PARTS = ("embed_tokens", "embedding", "vision_encoder", "audio_encoder", "speech_encoder", "encoder_model")
 _MERGED, _HALVES = "decoder_model_merged", ("decoder_with_past_model", "decoder_model")
 
@@ -91,6 +103,23 @@ def embedding_graphs(files: Iterable[PurePosixPath], decoder: PurePosixPath) -> 
 
     beside = (path for path in files if path.parent == decoder.parent and path != decoder)
     return sorted((path for path in beside if "embed" in path.name and path.name.endswith(GRAPH_SUFFIXES)), key=rank)
+
+
+def tokenizer_files(files: Collection[PurePosixPath], folder: PurePosixPath) -> list[PurePosixPath]:
+    """The files of `folder` that tokenizing and chat templates depend on."""
+    templates = sorted(path for path in files if path.parent == folder / TEMPLATE_FOLDER and path.suffix == ".jinja")
+    return [folder / name for name in TOKENIZER_FILES if folder / name in files] + templates
+
+
+def why_no_tokenizer(names: Collection[str]) -> str:
+    """The end of a message about a missing tokenizer.json: what to do if `names` has the vocabulary in another form."""
+    found = [name for name in _OTHER_VOCABULARIES if name in names]
+    if not found:
+        return ""
+    return (
+        f". accel does not read {found[0]}; transformers makes a tokenizer.json from it with "
+        "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER), and then tokenizer=FOLDER (--tokenizer) uses it"
+    )
 
 
 def _is_part(path: PurePosixPath, files: Collection[PurePosixPath]) -> bool:

@@ -53,6 +53,16 @@ def locate(model: str | os.PathLike[str], *, file: str | None = None, revision: 
     return Source(choice.kind, top / choice.folder, graph, manifest, top, others, repo)
 
 
+def locate_tokenizer(tokenizer: str | os.PathLike[str]) -> Path:
+    """Finds `tokenizer`: a file, a folder or a hub id."""
+    path = Path(os.path.expanduser(tokenizer))
+    if os.fspath(tokenizer) and os.path.exists(path):
+        return path
+    if not _is_hub_id(os.fspath(tokenizer)):
+        raise PackageError(f"'{tokenizer}': no such file or folder")
+    return hub.fetch_tokenizer(os.fspath(tokenizer))
+
+
 def _is_hub_id(name: str) -> bool:
     suffixes = (*layout.GRAPH_SUFFIXES, *layout.MANIFEST_SUFFIXES, ".json", ".safetensors")
     return _HUB_ID.fullmatch(name) is not None and not name.endswith(suffixes)

@@ -1,93 +1,191 @@
-"""Chat templates, rendered as transformers renders them, in a sandbox: a template is a stranger's program."""
+"""Renders conversations with a chat template, and reports whatever the template keeps from the model."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import lru_cache
-from typing import Any, NoReturn
+import logging
+from collections.abc import Hashable, Mapping
+from functools import cached_property
+from typing import Any
 
 import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from accel.errors import PackageError, RequestError
+from accel.text.dialect import REASONING_FIELDS, ROLES, Dialect, adapt, find_dialect, mark, needs_merging
+from accel.text.messages import Message, called_function, normalize_messages, text_part
+from accel.text.sandbox import compile_template
 
-Message = Mapping[str, Any]
+log = logging.getLogger(__name__)
 
 # Marks the end of a message that is to be continued. The space shows whether the template trims messages.
 _CURSOR = "\ue000cursor\ue000 "
+_MAX_SHAPES = 4096
+_MAX_WARNINGS = 100  # a field's name is the user's, so there may be no end of them
+_CHECKED_APART = ("role", "content", "tool_calls", "tool_call_id")
+_ANY_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "look_up",
+        "description": "Looks a word up.",
+        "parameters": {
+            "type": "object",
+            "properties": {"word": {"type": "string", "description": "The word."}},
+            "required": ["word"],
+        },
+    },
+}
 
 
-def render_chat(
-    template: str, origin: str, messages: Sequence[Message], continue_final_message: bool, variables: Mapping[str, Any]
-) -> str:
-    """`messages` as one prompt. `origin` names the template in errors."""
-    if not isinstance(messages, list | tuple) or not messages:
-        raise RequestError("a conversation is a non-empty list of messages, each with a role and content")
-    checked = [_checked(index, message) for index, message in enumerate(messages)]
-    if continue_final_message:
-        if not isinstance(checked[-1].get("content"), str):
-            raise RequestError("continue_final_message: the last message has no text to continue")
-        checked[-1]["content"] += _CURSOR
-    try:
-        compiled = _compile(template)
-    except jinja2.TemplateSyntaxError as error:
-        raise PackageError(f"{origin}, line {error.lineno}: {error.message}") from None
-    try:
-        prompt = compiled.render({**variables, "messages": checked})
-    except Exception as error:  # a template can fail in any way that Python can
-        raise RequestError(f"{origin} cannot render this conversation: {error}") from None
-    if not continue_final_message:
+class ChatTemplate:
+    """One template. `origin` names it in messages, and `special_tokens` are variables that it always gets.
+
+    What a template leaves out depends on a conversation's shape: its roles and fields, but not its text. So each shape
+    is checked once, by rendering it with a mark in place of each text and looking for the marks.
+    """
+
+    def __init__(self, source: str, origin: str, special_tokens: Mapping[str, str]) -> None:
+        self._source = source
+        self._origin = origin
+        self._defaults = {**special_tokens, "tools": None, "documents": None, "add_generation_prompt": False}
+        self._checked_shapes: set[Hashable] = set()
+        self._warnings: set[str] = set()
+
+    def render(self, conversation: Any, continue_final_message: bool, variables: Mapping[str, Any]) -> str:
+        """The prompt for one conversation."""
+        given = normalize_messages(conversation)
+        messages = adapt(given, self._dialect)
+        if continue_final_message:
+            prompt = self._render_unfinished(messages, variables)
+        else:
+            prompt = self._render(messages, variables)
+
+        shape = _shape(given, variables)
+        if shape not in self._checked_shapes:
+            if needs_merging(given, self._dialect):
+                self._warn("shows one instruction, at the start, so system and developer messages are merged there")
+            self._check_messages(messages, variables)
+            self._check_variables(messages, variables)
+            if len(self._checked_shapes) >= _MAX_SHAPES:
+                self._checked_shapes.clear()
+            self._checked_shapes.add(shape)
         return prompt
-    before, found, after = prompt.rpartition(_CURSOR.rstrip())
-    if not found:
-        raise RequestError(f"continue_final_message: {origin} does not write out the last message")
-    return before if after.startswith(" ") else before.rstrip()
+
+    @cached_property
+    def _dialect(self) -> Dialect:
+        try:
+            words = compile_template(self._source).words
+        except jinja2.TemplateSyntaxError as error:
+            raise PackageError(f"{self._origin}, line {error.lineno}: {error.message}") from None
+
+        def render(messages: list[Message]) -> str:
+            return self._try_render(messages, {}) or self._try_render(messages, {"tools": [_ANY_TOOL]}) or ""
+
+        return find_dialect(render, words)
+
+    def _render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        template = compile_template(self._source).template
+        try:
+            return template.render({**self._defaults, **variables, "messages": messages})
+        except Exception as error:  # a template can fail in any way that Python can
+            raise RequestError(f"{self._origin} cannot render this conversation: {error}") from None
+
+    def _try_render(self, messages: list[Message], variables: Mapping[str, Any]) -> str | None:
+        try:
+            return self._render(messages, variables)
+        except RequestError:
+            return None
+
+    def _render_unfinished(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        """The prompt up to the end of the last message's text."""
+        content = messages[-1]["content"]
+        if isinstance(content, list):
+            content = [*content[:-1], text_part(content[-1]["text"] + _CURSOR)]
+        elif isinstance(content, str) and (content or "tool_calls" not in messages[-1]):
+            content += _CURSOR
+        else:
+            raise RequestError("continue_final_message: the last message has no text to continue")
+        prompt = self._render([*messages[:-1], {**messages[-1], "content": content}], variables)
+        before, found, after = prompt.rpartition(_CURSOR.rstrip())
+        if not found:
+            raise RequestError(f"continue_final_message: {self._origin} does not write out the last message")
+        return before if after.startswith(" ") else before.rstrip()
+
+    def _check_messages(self, messages: list[Message], variables: Mapping[str, Any]) -> None:
+        marks = _Marks(compile_template(self._source).words)
+        prompt = self._try_render([marks.put_in(message) for message in messages], variables)
+        if prompt is None:
+            self._warn("depends on the text of messages, so accel cannot check that it shows them all")
+            return
+        for text, (role, what) in marks.places.items():
+            if text in prompt:
+                continue
+            if what == "content" and role not in (*ROLES, "developer"):
+                raise RequestError(f"{self._origin} drops messages with the role {role!r:.60}; use {', '.join(ROLES)}")
+            self._warn(f"leaves out the {what:.60} of some or all {role:.60} messages, so the model does not see that")
+
+    def _check_variables(self, messages: list[Message], variables: Mapping[str, Any]) -> None:
+        known = compile_template(self._source).variables
+        for name, value in variables.items():
+            if name in ("tools", "documents"):
+                without = {**variables, name: None}
+                if value and self._try_render(messages, without) == self._try_render(messages, variables):
+                    self._warn(f"leaves out {name}, so the model does not see them")
+            elif name not in known and name not in self._defaults:
+                self._warn(f"has no variable {name:.60}, so setting it has no effect")
+
+    def _warn(self, problem: str) -> None:
+        if problem not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
+            self._warnings.add(problem)
+            log.warning("%s %s", self._origin, problem)
 
 
-def _checked(index: int, message: Message) -> dict[str, Any]:
-    """A copy in which content given as a list of text parts is one string, which is what text models expect."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError(f"message {index}: expected a dict with a role and content, got {message!r:.80}")
-    content = message.get("content")
-    if isinstance(content, list | tuple):
-        parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
-        texts = [part for part in parts if isinstance(part, str)]
-        if len(texts) < len(parts):
-            raise RequestError(f"message {index}: content has a part that is not text")
-        return {**message, "content": "\n".join(texts)}
-    if content is None and message["role"] != "assistant":  # whose turn may be only tool calls
-        raise RequestError(f"message {index}: has no content")
-    return dict(message)
+class _Marks:
+    """Replaces what the model should see of each message with marks, and records what each mark stands for."""
+
+    def __init__(self, words: frozenset[str]) -> None:
+        self.places: dict[str, tuple[str, str]] = {}  # a role and a field
+        # A field that the template names may be left out by design, as the reasoning of earlier turns is.
+        self._exempt = {*_CHECKED_APART, *words}
+        if not words.isdisjoint(REASONING_FIELDS):
+            self._exempt.update(REASONING_FIELDS)
+
+    def put_in(self, message: Message) -> Message:
+        role, content = message["role"], message["content"]
+        marked = dict(message)
+        if isinstance(content, list):
+            marked["content"] = [text_part(part["text"] and self._new(role, "content")) for part in content]
+        elif isinstance(content, dict):
+            marked["content"] = {"result": self._new(role, "content")}
+        elif content not in ("", None):
+            marked["content"] = self._new(role, "content")
+        if "tool_calls" in message:
+            marked["tool_calls"] = [self._in_call(role, call) for call in message["tool_calls"]]
+        for name, value in message.items():
+            repeats_call = role == "tool" and name == "name"
+            if value and name not in self._exempt and not repeats_call:
+                marked[name] = self._new(role, str(name))
+        return marked
+
+    def _in_call(self, role: str, call: dict[str, Any]) -> dict[str, Any]:
+        function = {**called_function(call), "name": self._new(role, "tool calls")}
+        return {**call, "function": function} if "function" in call else function
+
+    def _new(self, role: str, what: str) -> str:
+        text = mark(len(self.places))
+        self.places[text] = role, what
+        return text
 
 
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training, and renders as its body."""
-
-    tags = {"generation"}  # noqa: RUF012 (jinja declares it as an instance variable)
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-@lru_cache(maxsize=16)
-def _compile(template: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+def _shape(messages: list[Message], variables: Mapping[str, Any]) -> Hashable:
+    """All that the checks depend on."""
+    switches = tuple(
+        (name, value is None, value is False, isinstance(value, list)) for name, value in variables.items()
     )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-    return environment.from_string(template)
+    return switches, *map(_message_shape, messages)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    """Unlike jinja's own filter, this neither escapes for HTML nor sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _message_shape(message: Message) -> Hashable:
+    content = message["content"]
+    if len(message) == 2 and content and type(content) is str:
+        return message["role"]
+    sizes = ((name, len(value) if isinstance(value, list) else bool(value)) for name, value in message.items())
+    return message["role"], type(content), *sizes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 
 from accel.errors import RequestError
@@ -9,6 +10,8 @@ from accel.text.tokenizer import Tokenizer
 
 _INCOMPLETE = "\ufffd"  # what the bytes of an unfinished character decode to
 _CONTEXT = 16  # the most earlier tokens that new ones are decoded after
+_FIRST_STAND_IN = 0xD800  # lone surrogates, which no decoded text holds
+_STAND_INS = re.compile("[\ud800-\udfff]")
 
 
 class Detokenizer:
@@ -16,6 +19,9 @@ class Detokenizer:
 
     A token has no text of its own: a character may span tokens, and a leading space shows only after other text. So
     new tokens are always decoded after some earlier ones, whose own text is then taken off the front.
+
+    A skipped special token still counts towards a stop string that spells it out. In the text that is searched, one
+    character stands in for it, so that no other stop string matches a piece of its spelling.
     """
 
     def __init__(
@@ -43,6 +49,7 @@ class Detokenizer:
         self._settled = ""
         self._pending: list[int] = []
         self._anchor, self._anchor_text = self._context, self._context_text  # what comes just before `_pending`
+        self._stand_ins, self._patterns = _stop_patterns(tokenizer, self._stops, skip_special_tokens)
         self._searched = 0  # no stop string that counts ends within this many characters
 
     def extend(self, token_ids: Iterable[int]) -> int | None:
@@ -71,6 +78,7 @@ class Detokenizer:
         """The whole characters of the output, with `token` added."""
         self._pending.append(token)
         new = _after(self._anchor_text, self._decode(self._anchor + self._pending))
+        new += self._stand_ins.get(token, "")
         if not new or new.endswith(_INCOMPLETE):
             return self._settled + new.rstrip(_INCOMPLETE)
         self._settled += new
@@ -80,11 +88,15 @@ class Detokenizer:
 
     def _cut_at_stop(self, text: str) -> bool:
         """Looks for the stop string that ends first, so that the result does not depend on where tokens are split."""
-        starts = ((text.find(stop, max(self._searched - len(stop) + 1, 0)), stop) for stop in self._stops)
-        matches = [(start + len(stop), start, stop) for start, stop in starts if start >= 0]
+        matches = []
+        for pattern, stop in self._patterns.items():
+            start = text.find(pattern, max(self._searched - len(pattern) + 1, 0))
+            if start >= 0:
+                matches.append((start + len(pattern), start, stop))
         if matches:
-            end, start, self.stop_reason = min(matches)
-            self._settled = text[: end if self._include_stop else start]
+            _, start, stop = min(matches)
+            self.stop_reason = stop
+            self._settled = _STAND_INS.sub("", text[:start]) + (stop if self._include_stop else "")
         return bool(matches)
 
     def _end_of(self, ids: list[int]) -> tuple[list[int], str]:
@@ -98,6 +110,21 @@ class Detokenizer:
 
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, self._skip_special_tokens)
+
+
+def _stop_patterns(
+    tokenizer: Tokenizer, stops: tuple[str, ...], skip_special_tokens: bool
+) -> tuple[dict[int, str], dict[str, str]]:
+    """The stand-in for each skipped token that a stop string spells, and the stop string for each text to look for."""
+    stand_ins: dict[int, str] = {}
+    patterns = {stop: stop for stop in stops}  # ordinary tokens can spell any of them
+    for stop in stops if skip_special_tokens else ():
+        pattern = stop
+        for token, spelling in tokenizer.skipped_tokens_in(stop):
+            stand_in = stand_ins.setdefault(token, chr(_FIRST_STAND_IN + len(stand_ins) % 2048))
+            pattern = pattern.replace(spelling, stand_in)
+        patterns[pattern] = stop
+    return stand_ins, patterns
 
 
 def _after(earlier: str, text: str) -> str:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
 from accel.errors import PackageError, RequestError, UnsupportedError
-from accel.text.chat import Message, render_chat
+from accel.package.layout import why_no_tokenizer
+from accel.text.backend import added_tokens, load_backend
+from accel.text.chat import ChatTemplate
+from accel.text.messages import is_conversation, normalize_tools
+from accel.text.tokenizer_files import TokenizerFiles, read_tokenizer_files
 from accel.text.vocabulary import spelled_bytes
 
-_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+_MAX_TEMPLATES = 64
 
 
 class Encoded(dict[str, Any]):
@@ -31,11 +34,14 @@ class Encoded(dict[str, Any]):
 class Tokenizer:
     """Made by `load_tokenizer`. It never truncates or pads, whatever its file says."""
 
-    def __init__(self, path: Path, special_tokens: dict[str, str], chat_template: str | dict[str, str] | None) -> None:
+    def __init__(self, path: Path, files: TokenizerFiles) -> None:
         self._path = path
-        self._backend = _load_backend(path)
-        self.special_tokens_map = special_tokens
-        self.chat_template = chat_template  # one template, or several by name
+        self._backend, self._encode_options = load_backend(path, files)
+        self._named_tokens = {name: token.content for name, token in files.named_tokens.items()}
+        self._additional_templates = files.additional_templates
+        self._templates: dict[str, ChatTemplate] = {}  # those used so far, by source
+        self.special_tokens_map = files.special_tokens_map
+        self.chat_template = files.chat_template  # one template, or several by name
         self.bos_token, self.bos_token_id = self._special("bos_token")
         self.eos_token, self.eos_token_id = self._special("eos_token")
         self.pad_token, self.pad_token_id = self._special("pad_token")
@@ -44,6 +50,22 @@ class Tokenizer:
 
     def __len__(self) -> int:
         return self._backend.get_vocab_size()
+
+    @cached_property
+    def skipped_tokens(self) -> dict[int, str]:
+        """The special tokens, which `skip_special_tokens` leaves out, by id."""
+        return {token_id: token.content for token_id, token in added_tokens(self._backend).items() if token.special}
+
+    def skipped_tokens_in(self, text: str) -> list[tuple[int, str]]:
+        """The id and spelling of each special token that `text` spells."""
+        ids, pattern = self._skipped_spellings
+        return [(ids[spelling], spelling) for spelling in pattern.findall(text)] if ids else []
+
+    @cached_property
+    def _skipped_spellings(self) -> tuple[dict[str, int], re.Pattern[str]]:
+        ids = {spelling: token_id for token_id, spelling in self.skipped_tokens.items()}
+        longest_first = sorted(ids, key=len, reverse=True)
+        return ids, re.compile("|".join(map(re.escape, longest_first)))
 
     def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True, **options: Any) -> Encoded:
         _refuse_options(options)
@@ -55,7 +77,7 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         _check_text(text, "the text")
-        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        return list(self._backend.encode(text, add_special_tokens=add_special_tokens, **self._encode_options).ids)
 
     def encode_batch(self, texts: Iterable[str], add_special_tokens: bool = True) -> list[list[int]]:
         """Encodes on all cores."""
@@ -64,7 +86,8 @@ class Tokenizer:
             _check_text(text, f"text {index}")
         # Before tokenizers 1.0, the plain method also works out character offsets.
         encode = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)
-        return [list(encoding.ids) for encoding in encode(texts, add_special_tokens=add_special_tokens)]
+        encodings = encode(texts, add_special_tokens=add_special_tokens, **self._encode_options)
+        return [list(encoding.ids) for encoding in encodings]
 
     def decode(self, ids: Any, skip_special_tokens: bool = False) -> str:
         """The text of one id or several. Ids in the padding of a model's vocabulary have no text."""
@@ -119,105 +142,63 @@ class Tokenizer:
         """The prompt for a conversation, as ids or as text; for a list of conversations, a list of prompts.
 
         `chat_template` is a template, or the name of one of the tokenizer's. Other keywords go to the template.
+        docs/conversations.md says what messages may hold.
         """
         if add_generation_prompt and continue_final_message:
             raise RequestError(
                 "add_generation_prompt starts a new message and continue_final_message does not: set one"
             )
-        if tools is not None and not all(isinstance(tool, Mapping) for tool in tools):
-            raise RequestError("tools is a list of dicts, each the JSON schema of a function")
         _refuse_options({name: variables.pop(name, None) for name in ("return_tensors", "padding", "truncation")})
         as_dict = variables.pop("return_dict", False)
-        template, origin = self._template(chat_template, with_tools=tools is not None)
-        variables = {**self.special_tokens_map, "documents": None, **variables}
-        variables.update(tools=tools, add_generation_prompt=add_generation_prompt)
+        variables["add_generation_prompt"] = add_generation_prompt
+        variables["tools"] = normalize_tools(tools)
+        template = self._template(chat_template, with_tools=variables["tools"] is not None)
 
-        def render(conversation: Sequence[Message]) -> str:
-            return render_chat(template, origin, conversation, continue_final_message, variables)
-
-        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        prompt = [render(conversation) for conversation in messages] if several else render(messages)
+        prompt: str | list[str]
+        if is_conversation(messages) and is_conversation(next(iter(messages), None)):
+            prompt = [template.render(conversation, continue_final_message, variables) for conversation in messages]
+        else:
+            prompt = template.render(messages, continue_final_message, variables)
         if not tokenize:
             return prompt
         encoded = self(prompt, add_special_tokens=False)  # the template has written its own BOS
         return encoded if as_dict else encoded.input_ids
 
-    def _template(self, given: str | None, with_tools: bool) -> tuple[str, str]:
-        """The template to use, and what to call it in errors."""
+    def _template(self, given: str | None, with_tools: bool) -> ChatTemplate:
         own = {"default": self.chat_template} if isinstance(self.chat_template, str) else self.chat_template or {}
-        if given is not None and given not in own:
-            return given, "the given chat template"
-        name = given or ("tool_use" if with_tools and "tool_use" in own else "default")
-        if name in own:
-            return own[name], f"the chat template of {self._path.parent}"
-        if own:
-            raise RequestError(f"{self._path.parent} has no default chat template; choose one of {', '.join(own)}")
-        raise RequestError(f"{self._path.parent} has no chat template; pass chat_template, or use plain prompts")
+        own = self._additional_templates | own
+        if given is None:
+            given = "tool_use" if with_tools and "tool_use" in own else "default"
+        if not isinstance(given, str):
+            raise RequestError(f"chat_template must be a template or the name of one, not {given!r:.60}")
+        is_name = given in own or (given != "" and "{" not in given)
+        if is_name and given not in own:
+            advice = f"choose one of {', '.join(own)}" if own else "pass chat_template, or use plain prompts"
+            which = "" if given == "default" and not own else f" named {given!r:.60}"
+            raise RequestError(f"{self._path.parent} has no chat template{which}; {advice}")
+
+        source = own[given] if is_name else given
+        if source not in self._templates:
+            if len(self._templates) >= _MAX_TEMPLATES:
+                self._templates.clear()
+            origin = f"the chat template of {self._path.parent}" if is_name else "the given chat template"
+            self._templates[source] = ChatTemplate(source, origin, self._named_tokens)
+        return self._templates[source]
 
     def _special(self, role: str) -> tuple[str | None, int | None]:
-        token = self.special_tokens_map.get(role)
+        token = self._named_tokens.get(role)
         return token, None if token is None else self._backend.token_to_id(token)
 
 
 def load_tokenizer(folder_or_file: str | Path) -> Tokenizer:
-    """Reads `tokenizer.json`, with the special tokens and chat template that lie beside it."""
+    """Reads `tokenizer.json`, with the special tokens, added tokens and chat templates that lie beside it."""
     path = Path(folder_or_file)
     if path.is_dir():
         path = path / "tokenizer.json"
     if not path.is_file():
-        raise PackageError(f"{path}: no such file")
-    config = _read_object(path.with_name("tokenizer_config.json"))
-    special = {}
-    for fields in (_read_object(path.with_name("special_tokens_map.json")), config):
-        for name in (f"{role}_token" for role in _ROLES):
-            token = fields.get(name)
-            if isinstance(content := token.get("content") if isinstance(token, dict) else token, str):
-                special[name] = content
-    return Tokenizer(path, special, _read_templates(path.parent, config))
-
-
-def _load_backend(path: Path) -> Any:
-    try:
-        backend: Any = tokenizers.Tokenizer.from_file(str(path))
-        if hasattr(backend, "compile"):  # from tokenizers 1.0, what is loaded is only a description
-            backend.truncation = backend.padding = None
-            return backend.compile()
-    except Exception as error:  # the library raises nothing narrower
-        raise PackageError(f"{path}: not a tokenizer that tokenizers {tokenizers.__version__} reads: {error}") from None
-    backend.no_truncation()
-    backend.no_padding()
-    return backend
-
-
-def _read_templates(folder: Path, config: dict[str, Any]) -> str | dict[str, str] | None:
-    if (path := folder / "chat_template.jinja").is_file():
-        named = {other.stem: _read_text(other) for other in sorted(folder.glob("additional_chat_templates/*.jinja"))}
-        return {"default": _read_text(path), **named} if named else _read_text(path)
-    found = _read_object(folder / "chat_template.json").get("chat_template") or config.get("chat_template")
-    if found is None or isinstance(found, str):
-        return found
-    try:
-        return {entry["name"]: str(entry["template"]) for entry in found}
-    except (KeyError, TypeError):
-        raise PackageError(f"{folder}: chat_template is neither a string nor a list of named templates") from None
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8")
-    except (OSError, UnicodeError) as error:
-        raise PackageError(f"{path}: cannot be read: {error}") from None
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    """An optional JSON file."""
-    try:
-        fields = json.loads(_read_text(path)) if path.is_file() else {}
-    except ValueError as error:
-        raise PackageError(f"{path}: not valid JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise PackageError(f"{path}: holds a {type(fields).__name__}, not a JSON object")
-    return fields
+        names = [other.name for other in path.parent.glob("*")]
+        raise PackageError(f"{path}: no such file{why_no_tokenizer(names)}")
+    return Tokenizer(path, read_tokenizer_files(path.parent))
 
 
 def _check_text(text: object, name: str) -> None:

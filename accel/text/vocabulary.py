@@ -47,7 +47,7 @@ def token_bytes(tokenizer: Tokenizer, vocab_size: int) -> list[bytes]:
     model, vocab = description["model"], description["model"]["vocab"]
     pieces = {i: x for x, i in vocab.items()} if isinstance(vocab, dict) else dict(enumerate(x for x, _ in vocab))
     pieces |= {x["id"]: "" if x["special"] else x["content"] for x in description.get("added_tokens", ())}
-    silent = {model.get("unk_token"), *tokenizer.special_tokens_map.values()}
+    silent = {model.get("unk_token"), *tokenizer.special_tokens_map.values(), *tokenizer.skipped_tokens.values()}
     pieces = {i: piece for i, piece in pieces.items() if piece not in silent and i != model.get("unk_id")}
     return [_decoded(pieces.get(token, ""), steps) for token in range(vocab_size)]
 

@@ -1,3 +1,4 @@
+import json
 import logging
 import shutil
 
@@ -8,6 +9,7 @@ import pytest
 import accel
 from accel import LLM, PackageError, RequestError, SamplingParams, UnsupportedError
 from accel.api import machine
+from accel.api.params import over_config
 from tests.conftest import TINY_OPTIONS
 from tests.engine.checks import greedy, ids
 from tests.tiny_models import reference_generate, tiny_model
@@ -52,6 +54,38 @@ def test_chat_options(tiny_llm):
     results = tiny_llm.chat([messages, messages[:1]], greedy(1), **options)
     assert [result.prompt for result in results] == ["f![a][b]", "f![a]"]
     assert tiny_llm.chat(messages, greedy(1), continue_final_message=True, **options)[0].prompt == "f![a][b"
+
+
+def test_chat_takes_arrays_of_messages_and_of_conversations(tiny_llm):
+    messages = np.array([{"role": "developer", "content": "a", "tool_calls": None}, {"role": "user", "content": "b"}])
+    expected = "<s>system\na</s>\n<s>user\nb</s>\n<s>assistant\n"
+    assert [result.prompt for result in tiny_llm.chat(messages, greedy(1))] == [expected]
+    assert [result.prompt for result in tiny_llm.chat([messages, messages], greedy(1))] == [expected] * 2
+
+
+def test_a_stop_string_that_is_a_special_token_stops(tiny_llm):
+    (output,) = tiny_llm.generate("a", greedy(8, logit_bias={1: 100}, stop=["<s>"]))[0].outputs
+    assert (output.token_ids, output.text, output.finish_reason, output.stop_reason) == ([1], "", "stop", "<s>")
+
+
+def test_a_token_keeps_its_leading_space_in_log_probabilities(tiny, tmp_path):
+    vocab = {"<unk>": 0, "a": 3, "▁yes": 4}
+    decoder = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
+    model = {"type": "WordLevel", "vocab": vocab, "unk_token": "<unk>"}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", "decoder": decoder, "model": model}))
+    llm = LLM(tiny, tokenizer=tmp_path, **TINY_OPTIONS)
+    (output,) = llm.generate("a", greedy(3, logit_bias={4: 100}, logprobs=0))[0].outputs
+    assert [step[4].decoded_token for step in output.logprobs] == [" yes"] * 3
+    assert output.text == " yes yes yes"
+
+
+def test_samples_differ_where_the_config_lists_a_filter_and_does_not_sample(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    search = {"do_sample": False, "top_k": 1}
+    (folder / "genai_config.json").write_text(json.dumps({"search": search}))
+    llm = LLM(folder, **TINY_OPTIONS)
+    params = over_config(llm.get_default_sampling_params(), {"temperature": 1.5, "n": 8, "max_tokens": 8})
+    assert len({tuple(output.token_ids) for output in llm.generate("a", params)[0].outputs}) == 8
 
 
 def test_output_ends_at_the_context_limit(tiny_llm):

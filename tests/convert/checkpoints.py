@@ -39,6 +39,11 @@ VARIANTS = {
         | {"mscale": 2.0, "mscale_all_dim": 0.5}
     },
     "longrope": {"rope_scaling": {"rope_type": "longrope", **_LONGROPE}},
+    "llama3-outer-context": {"rope_theta": 100.0, "rope_scaling": _LLAMA3, "original_max_position_embeddings": 16},
+    "yarn-outer-context": {"rope_parameters": {"rope_type": "yarn", "rope_theta": 100.0, **_ORIGINAL}}
+    | {"rope_theta": 7.0, "original_max_position_embeddings": 16},
+    "longrope-outer-context": {"rope_scaling": {"rope_type": "longrope", **_LONGROPE}}
+    | {"original_max_position_embeddings": 48},
     "mistral": {"model_type": "mistral", "sliding_window": 4},
     "mistral-no-window": {"model_type": "mistral", "sliding_window": None},
     "qwen2": {"model_type": "qwen2", **_QWEN_WINDOW},
@@ -132,6 +137,8 @@ def _rotations(config, length, size):
         "rope_theta": config.get("rope_theta", 1e4),
         **config.get("rope_scaling", config.get("rope_parameters", {})),
     }
+    if "original_max_position_embeddings" in config:
+        rope["original_max_position_embeddings"] = config["original_max_position_embeddings"]
     kind, gain = rope.get("rope_type", rope.get("type")), 1
     if kind == "yarn":
         step = 0.1 * math.log(rope["factor"])

@@ -17,6 +17,7 @@ from tests.convert.checkpoints import (
     reference_logits,
     write_checkpoint,
 )
+from tests.peers import require
 
 IDS = np.random.default_rng(1).integers(50, size=24).tolist()
 
@@ -42,11 +43,17 @@ def test_onnxruntime_matches_the_checkpoint(tmp_path, variant):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_onnxruntime_matches_transformers(tmp_path, variant):
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    torch, transformers = require("torch"), require("transformers")
     package = converted(tmp_path, BASE | VARIANTS[variant])
     with torch.no_grad():
         expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint")(torch.tensor([IDS]))
     np.testing.assert_allclose(onnxruntime_logits(package, IDS), expected.logits[0], atol=1e-4)
+
+
+def test_a_null_rotary_setting_leaves_the_outer_one_in_force(tmp_path):
+    config = BASE | VARIANTS["llama3"]
+    with_null = config | {"rope_scaling": config["rope_scaling"] | {"rope_theta": None}}
+    assert_matches_reference(converted(tmp_path, with_null), config, make_weights(config))
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])

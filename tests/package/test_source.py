@@ -5,8 +5,10 @@ import sys
 import huggingface_hub.constants
 import pytest
 
+from accel.convert.weights import weight_files
 from accel.errors import PackageError, RequestError, UnsupportedError
 from accel.package import find_decoder, locate, open_package
+from accel.package.source import locate_tokenizer
 from tests.package.manifests import write
 from tests.tiny_models import decoder_model, embedding_model, save, save_tokenizer, tiny_model
 
@@ -168,6 +170,44 @@ def test_safetensors_win_unless_a_graph_is_asked_for(variants, hub):
     assert locate(variants, file="model_fp16.onnx").kind == "package"
     with pytest.raises(PackageError, match="is a checkpoint"):
         open_package(locate(variants))
+
+
+@pytest.mark.parametrize("old_shards", ["deleted", "kept"])
+def test_single_weights_win_over_a_stale_index_as_in_a_folder(tmp_path, hub, old_shards):
+    hub.folder = tmp_path / "repository"
+    dump(hub.folder / "model.safetensors.index.json", {"weight_map": {"x": "old.safetensors"}})
+    for name in ("config.json", "model.safetensors", *["old.safetensors"] * (old_shards == "kept")):
+        dump(hub.folder / name, {})
+    for model in (hub.folder, "owner/name"):
+        assert [path.name for path in weight_files(locate(model).folder)] == ["model.safetensors"]
+
+
+def test_every_tokenizer_file_is_downloaded_for_a_model_and_for_a_tokenizer(variants, hub):
+    hub.folder = variants
+    extra = {"added_tokens.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"}
+    for name in extra:
+        dump(variants / name, {})
+    folder = locate_tokenizer("owner/name")
+    assert hub.downloaded == extra | {"tokenizer.json", "tokenizer_config.json"}
+    hub.downloaded.clear()
+    locate("owner/name", file="model_fp16.onnx")
+    assert extra < hub.downloaded
+    hub.online = False
+    assert locate_tokenizer("owner/name") == folder
+
+
+def test_a_vocabulary_with_merges_is_downloaded_only_when_it_is_needed(tmp_path, hub):
+    hub.folder = tmp_path / "repository"
+    for name in ("config.json", "model.safetensors", "vocab.json", "merges.txt"):
+        dump(hub.folder / name, {})
+    locate("owner/name")
+    assert {"vocab.json", "merges.txt"} < hub.downloaded
+    with pytest.raises(PackageError, match=r"owner/name has no tokenizer\.json"):
+        locate_tokenizer("owner/name")
+    hub.downloaded.clear()
+    dump(hub.folder / "tokenizer.json", {})
+    locate("owner/name")
+    assert hub.downloaded == {"config.json", "model.safetensors", "tokenizer.json"}
 
 
 def test_a_workflow_downloads_its_artifacts(variants, hub):

@@ -50,7 +50,8 @@ def piece_folder(tmp_path):
         },
     }
     (tmp_path / "tokenizer.json").write_text(json.dumps(description))
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"bos_token": {"content": "<s>"}, "pad_token": None}))
+    config = {"bos_token": {"__type": "AddedToken", "content": "<s>"}, "pad_token": None}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     (tmp_path / "special_tokens_map.json").write_text(json.dumps({"eos_token": "</s>", "unk_token": "<unk>"}))
     return tmp_path
 

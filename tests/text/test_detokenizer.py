@@ -39,6 +39,27 @@ def test_leading_spaces_and_special_tokens(pieces, stop):
     assert run(pieces, ["▁b"], prompt=[], stop=stop)[1] == "b"
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"stop": ["<s>"]}, (3, "G", "<s>")),
+        ({"stop": ["<s>"], "include_stop": True}, (3, "G<s>", "<s>")),
+        ({"stop": ["<s>"], "skip_special_tokens": False}, (3, "G</s>", "<s>")),
+        ({"stop": ["<s>"], "min_tokens": 3}, (None, "GHIJ", None)),
+        ({"stop": ["<s>H"]}, (4, "G", "<s>H")),
+        ({"stop": ["</s><s>"]}, (3, "G", "</s><s>")),
+        ({"stop": ["<s>J", "s", "J"]}, (5, "GHI", "J")),  # a piece of a skipped token's spelling is no match
+        ({"stop": ["GH"]}, (4, "", "GH")),
+    ],
+)
+def test_stop_strings_that_spell_a_special_token(pieces, options, expected):
+    assert run(pieces, ["G", "</s>", "<s>", "HI", "J"], **options) == expected
+
+
+def test_ordinary_tokens_can_spell_a_special_stop_string(pieces):
+    assert run(pieces, ["G", *as_bytes("<s>"), "J"], stop=["<s>"]) == (4, "G", "<s>")
+
+
 def test_characters_split_across_the_end_of_the_prompt(pieces):
     assert run(pieces, as_bytes("本"), prompt=as_bytes("日" * 9))[1] == "本"
     tokens = ["▁a", *as_bytes("🙂b")]

@@ -1,0 +1,83 @@
+"""Small chat templates, each with a habit that real ones have."""
+
+PROMPT = "{% if add_generation_prompt %}<assistant>{% endif %}"
+
+# Writes any role as it is, and knows nothing of tools.
+PASS_THROUGH = "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content | trim }}{{ eos_token }}{% endfor %}"
+PASS_THROUGH += PROMPT
+
+# A branch for each role that it knows, and nothing for the others.
+BRANCHES = """
+{%- for m in messages %}
+    {%- if m['role'] == 'system' %}[SYS {{ m['content'] }}]
+    {%- elif m['role'] == 'user' %}[ASK {{ m['content'] }}]
+    {%- elif m['role'] == 'assistant' %}{{ '[SAY ' + m['content'] + ']' }}
+    {%- endif %}
+{%- endfor %}"""
+
+# Takes its instruction from the first message only.
+FIRST_INSTRUCTION = """
+{%- if messages[0].role in ('system', 'developer') %}[{{ messages[0].role }} {{ messages[0].content }}]{% endif %}
+{%- for m in messages if m.role in ('user', 'assistant') %}<{{ m.content }}>{% endfor %}"""
+
+# Refuses anything but an instruction and then turns that alternate.
+ALTERNATING = """
+{%- set turns = messages[1:] if messages[0].role == 'system' else messages %}
+{%- if messages[0].role == 'system' %}[{{ messages[0].content }}]{% endif %}
+{%- for m in turns %}
+    {%- if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('roles must alternate') }}{% endif %}
+    {{- '<' + m.content + '>' }}
+{%- endfor %}"""
+
+# Tests for the key `tool_calls`, and encodes arguments itself.
+TOOLS = """
+{%- if tools is not none %}TOOLS {{ tools | tojson(indent=1) }}{% endif %}
+{%- for m in messages %}
+    {%- if 'tool_calls' in m %}
+        {%- if not m.tool_calls %}{{ raise_exception('a call is needed') }}{% endif %}
+        {%- for call in m.tool_calls %}
+            {%- set f = call.function if call.function is defined else call %}
+            {{- '<call ' + f.name }} {{ f.arguments | tojson }}>
+        {%- endfor %}
+    {%- else %}<{{ m.role }}>{{ m.content }}
+    {%- endif %}
+{%- endfor %}"""
+
+# Wants arguments as JSON text, and shows calls only in a turn whose content is null.
+TEXT_ARGUMENTS = """
+{%- for m in messages %}
+    {%- if m.content is none %}
+        {%- for call in m.tool_calls %}{{ '<call ' + call.function.name + ' ' + call.function.arguments + '>' }}
+        {%- endfor %}
+    {%- else %}<{{ m.role }}>{{ m.content }}
+    {%- endif %}
+{%- endfor %}"""
+
+# Prints arguments as it gets them, and opens a block for any content that is a string.
+PRINTED_ARGUMENTS = """
+{%- for m in messages %}
+    {%- if m.content is string %}<text>{{ m.content }}{% endif %}
+    {%- for call in m.tool_calls %}<call {{ call.function.name }} {{ call.function.arguments }}>{% endfor %}
+{%- endfor %}"""
+
+PARTS_ONLY = """
+{%- for m in messages %}<{{ m.role }}>
+    {%- for part in m.content %}{% if part.type == 'text' %}({{ part.text }}){% endif %}{% endfor %}
+{%- endfor %}"""
+
+# Takes a string or parts, but only the first part of an instruction.
+STRING_OR_PARTS = """
+{%- for m in messages %}<{{ m.role }}>
+    {%- if m.content is string %}{{ m.content }}
+    {%- elif m.role == 'system' %}{{ m.content[0].text }}
+    {%- else %}{% for part in m.content %}({{ part.text }}){% endfor %}
+    {%- endif %}
+{%- endfor %}"""
+
+# Shows the reasoning of the last turn only.
+REASONING = """
+{%- for m in messages %}<{{ m.role }}>
+    {%- if loop.last and m.reasoning_content %}[{{ m.reasoning_content }}]{% endif %}{{ m.content }}
+{%- endfor %}
+{%- if enable_thinking is false %}[]{% endif %}"""
+THINKING = REASONING.replace("reasoning_content", "thinking")
