@@ -16,6 +16,7 @@ from jax.custom_batching import sequential_vmap
 from accel.api.params import SamplingParams
 from accel.api.requests import RequestMaker
 from accel.decoder import Model, Packed
+from accel.decoder.constants import constant_weights
 from accel.engine import Engine
 from accel.engine.automata import Automata
 from accel.engine.request import encode
@@ -41,17 +42,18 @@ class Functional(NamedTuple):
 def functional(llm: LLM) -> Functional:
     """The model of `llm` as its weights and two pure functions. They have pools of their own, sized by their inputs."""
     engine = llm._unpacked
-    weights = engine.weights
-    # Layer numbers and the like describe the program. Left out, they do not stand in the way of a gradient.
-    indices = {name: x for name, x in weights.items() if x.dtype == np.int32 and x.ndim <= 1}
-    pure = _Pure(replace(llm._maker, engine=engine), indices)
-    return Functional({name: x for name, x in weights.items() if name not in indices}, pure.score, pure.generate)
+    # Constants stay out of `weights`, where weight decay would change them even without a gradient.
+    fixed = constant_weights(llm._decoder, engine.model, engine.weights)
+    constants = {name: x for name, x in engine.weights.items() if name in fixed}
+    parameters = {name: x for name, x in engine.weights.items() if name not in fixed}
+    pure = _Pure(replace(llm._maker, engine=engine), constants)
+    return Functional(parameters, pure.score, pure.generate)
 
 
 @dataclass(frozen=True, eq=False)
 class _Pure:
     maker: RequestMaker
-    indices: Weights
+    constants: Weights
 
     def score(self, weights: Weights, tokens: Any) -> jax.Array:
         """(batch, length - 1) log-probabilities of each token after the first; 0 for padding."""
@@ -60,9 +62,7 @@ class _Pure:
 
         def run(model: Model, weights: Weights, tokens: jax.Array) -> jax.Array:
             with jax.enable_x64(False):
-                return _score(
-                    model, engine.sizes.budgets[-1], engine.sizes.page_size, {**weights, **self.indices}, tokens
-                )
+                return _score(model, engine.sizes.budgets[-1], engine.sizes.page_size, self._all(weights), tokens)
 
         def backward(inputs: Any, cotangent: jax.Array) -> Any:
             # The kernels loop for as long as there is work, which has no transpose. Their plain definitions do.
@@ -86,23 +86,25 @@ class _Pure:
         prompts, live, valid = self._check(weights, prompts, 1, engine.model.max_len - (params.max_tokens or 0))
         if seeds is None:
             seeds = ((params.seed or 0) + np.arange(len(prompts))).astype(np.uint32)
-        seeds = jnp.asarray(seeds)
-        if seeds.shape != (len(prompts),) or seeds.dtype.kind not in "iu":
-            raise RequestError(f"seeds must be {len(prompts)} integers, not {seeds.dtype}{list(seeds.shape)}")
+        seeds = _row_seeds(jnp.asarray(seeds), len(prompts))
 
         @sequential_vmap  # a mapped `while_loop` would select between whole pools on every turn
         def run(weights: Weights, *rows: jax.Array) -> jax.Array:
             with jax.enable_x64(False):
-                return _generate(maker, params, {**weights, **self.indices}, *rows)
+                return _generate(maker, params, self._all(weights), *rows)
 
         tokens = run(dict(weights), prompts, jnp.maximum(live.sum(1, dtype=jnp.int32), 1), seeds.astype(jnp.int32))
         return jnp.where((valid & live[:, 0])[:, None], tokens, -1)
+
+    def _all(self, weights: Weights) -> Weights:
+        """`weights` and the constants. One that the caller gives takes the place of ours, and has no gradient."""
+        return {**weights, **{name: lax.stop_gradient(weights.get(name, x)) for name, x in self.constants.items()}}
 
     def _check(self, weights: Weights, tokens: Any, least: int, most: int) -> tuple[jax.Array, jax.Array, jax.Array]:
         """-> ids that are safe to look up, which of them come before any padding, and the rows that are well formed."""
         model, tokens = self.maker.engine.model, jnp.asarray(tokens)
         for name, like in model.weight_shapes().items():
-            found = self.indices.get(name, weights.get(name))
+            found = weights.get(name, self.constants.get(name))
             if found is None or (found.shape, found.dtype) != (like.shape, like.dtype):
                 have = "missing" if found is None else f"{found.dtype}{list(found.shape)}"
                 raise RequestError(f"weight '{name}' must be {like.dtype}{list(like.shape)}, and is {have}")
@@ -115,6 +117,22 @@ class _Pure:
         live = jnp.cumsum(tokens < 0, axis=1) == 0
         valid = jnp.where(live, tokens < model.vocab_size, tokens < 0).all(1)
         return jnp.clip(tokens, 0, model.vocab_size - 1), live, valid
+
+
+def _row_seeds(seeds: jax.Array, batch: int) -> jax.Array:
+    """An integer for each row, from those integers, from a JAX key for each row, or from one key for all."""
+    keys = seeds
+    if seeds.shape == (batch,) and jnp.issubdtype(seeds.dtype, jnp.integer):
+        return seeds
+    if seeds.dtype == np.uint32 and seeds.shape[-1:] == jax.random.PRNGKey(0).shape:
+        keys = jax.random.wrap_key_data(seeds)
+    if not jnp.issubdtype(keys.dtype, jax.dtypes.prng_key) or keys.shape not in ((), (batch,)):
+        raise RequestError(
+            f"seeds must be {batch} integers, {batch} JAX keys or one key, not {seeds.dtype}{list(seeds.shape)}"
+        )
+    if keys.ndim == 0:
+        keys = jax.random.split(keys, batch)
+    return jax.vmap(partial(jax.random.bits, dtype=jnp.uint32))(keys)
 
 
 def _score(model: Model, budget: int, page_size: int, weights: Weights, tokens: jax.Array) -> jax.Array:

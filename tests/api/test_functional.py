@@ -7,6 +7,7 @@ import pytest
 
 import accel
 from accel import LLM, RequestError, SamplingParams, UnsupportedError
+from accel.api.functional import _row_seeds
 from accel.convert import convert
 from tests.conftest import TINY_OPTIONS
 from tests.evaluate.reference import token_logprobs
@@ -57,6 +58,25 @@ def test_the_gradient_of_score_under_scan(pure):
         assert (up - down) / 2 == pytest.approx(float(jnp.vdot(step, gradient)), rel=0.02, abs=2e-6), name
 
 
+def test_a_step_with_weight_decay_leaves_the_rotary_tables_alone(tiny_llm, pure):
+    tables = {name: x for name, x in tiny_llm._unpacked.weights.items() if len(x.shape) == 2 and len(x) == 2048}
+    assert len(tables) == 2
+    assert tables.keys().isdisjoint(pure.weights)
+    gradient = jax.grad(lambda tables: pure.score(pure.weights | tables, TOKENS[:2]).sum())(tables)
+    assert not any(x.any() for x in gradient.values())
+
+
+def test_jax_keys_are_seeds(pure):
+    params, key = SamplingParams(max_tokens=6, ignore_eos=True), jax.random.key(5)
+    generate = jax.jit(lambda seeds: pure.generate(pure.weights, TOKENS[[0, 0, 0]], params, seeds))
+    keys = jax.random.split(key, 3)
+    rows = generate(keys).tolist()
+    assert len(set(map(tuple, rows))) == 3
+    assert generate(keys[::-1]).tolist() == rows[::-1]
+    seeds = [_row_seeds(form, 3).tolist() for form in (keys, key, jax.random.key_data(keys), jax.random.PRNGKey(5))]
+    assert seeds == [[int(jax.random.bits(own)) for own in keys]] * 4
+
+
 def test_generate_is_the_engines_loop(tiny, tiny_llm, pure, other):
     """More rows than slots, and more steps than one call of the loop makes."""
     settings = {"max_tokens": 30, "temperature": 0.8, "top_k": 20, "logit_bias": {7: 4.0}, "repetition_penalty": 1.2}
@@ -105,5 +125,7 @@ def test_bad_arguments(pure):
         pure.generate(pure.weights, TOKENS, SamplingParams(max_tokens=2040))
     with pytest.raises(RequestError, match="seeds must be 6 integers"):
         pure.generate(pure.weights, TOKENS, SamplingParams(), seeds=3)
+    with pytest.raises(RequestError, match=r"6 JAX keys or one key, not key<fry>\[2\]"):
+        pure.generate(pure.weights, TOKENS, SamplingParams(), seeds=jax.random.split(jax.random.key(0)))
     with pytest.raises(UnsupportedError, match="stop, n"):
         pure.generate(pure.weights, TOKENS, SamplingParams(stop="a", n=2))
