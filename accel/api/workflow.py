@@ -42,7 +42,8 @@ class Workflow:
         self._engine, self.reason = serve(self._package, self._options)
         self.path = "literal" if self._engine is None else "served"
         if self._engine is None and self._package.manifest.workflow.groups:
-            log.info("%s runs literally, with no paging: %s", self._package.manifest.source, self.reason)
+            level = logging.WARNING if self._package.has_loop else logging.INFO  # a single pass loses nothing
+            log.log(level, "%s runs literally, with no paging: %s", self._package.manifest.source, self.reason)
 
     @cached_property
     def _literal(self) -> LiteralWorkflow:

@@ -15,10 +15,11 @@ from accel.decoder.paged import build_paged
 from accel.decoder.probe import longest_accepted, run_as_written
 from accel.decoder.shard import AXIS
 from accel.decoder.tape import read_tape
+from accel.decoder.values import NotPageable
 from accel.decoder.verify import verify, verify_padding
-from accel.errors import AccelError, RequestError, UnsupportedError
+from accel.errors import RequestError, UnsupportedError
 from accel.package import Decoder
-from accel.tracer import check_supported, needs_64_bits
+from accel.tracer import OperandError, check_supported, needs_64_bits
 from accel_kernels.backend import Backend
 
 log = logging.getLogger(__name__)
@@ -49,13 +50,13 @@ def plan_model(
         limit, reason = max_len or UNDECLARED_LIMIT, "the package declares no limit"
     if max_len is not None and max_len < limit:
         limit, reason = max_len, "max_model_len sets it"
-    mesh = _mesh(devices)
+    wanted, mesh = limit, _mesh(devices)
 
     model: Model
     with jax.enable_x64(False):
         try:
             model = build_paged(decoder, read_tape(decoder, limit, reason), backend, dtype, mesh, deterministic)
-        except AccelError as error:
+        except NotPageable as error:
             if not dense:
                 raise UnsupportedError(f"its decoder cannot be paged: {error}") from None
             if max_len is None and limit > DENSE_LIMIT:
@@ -70,6 +71,8 @@ def plan_model(
         raise RequestError(f"tensor_parallel_size {devices} does not divide the model's {uneven[0]} KV heads")
     if max_len is not None and max_len > model.max_len:
         raise RequestError(f"max_model_len is {max_len}, but the limit is {model.max_len}: {model.max_len_reason}")
+    if model.max_len < wanted:
+        log.warning("%s: max_model_len is lowered to %d: %s", graph.source, model.max_len, model.max_len_reason)
     return model
 
 
@@ -97,7 +100,7 @@ def _dense(decoder: Decoder, backend: Backend, limit: int, limit_reason: str, re
             result, other = verify(decoder, model, DENSE_CHECK), "without"
             if result.passed:
                 result, other = verify_padding(model), "with no padding"
-        except AccelError as error:
+        except (UnsupportedError, OperandError) as error:  # the graph does not take this layout
             failures.append(str(error))
             continue
         if result.passed:

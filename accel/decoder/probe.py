@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,13 +27,27 @@ from accel.decoder.values import (
     signature,
     trace_node,
 )
-from accel.errors import AccelError
+from accel.errors import UnsupportedError
 from accel.package import Decoder
 from accel.package.graph import Graph, Node
 from accel.package.splice import renamed
+from accel.tracer import OperandError
 
 FOLD_LIMIT = 1024  # elements; a larger weight stays abstract, so that a probe never reads it
 LABEL_LIMIT = 16  # positions; a probe with a longer past follows the caches' shapes alone
+
+
+class TooLong(NotPageable):
+    """The graph does not hold at the length that was tried. Only this makes the length search go lower."""
+
+
+@contextmanager
+def refusal_as(kind: type[NotPageable]) -> Iterator[None]:
+    """Raises `kind` where the graph refuses a probe or the probe the graph. A fault or a damaged file passes."""
+    try:
+        yield
+    except (UnsupportedError, OperandError) as error:
+        raise kind(str(error)) from error
 
 
 @dataclass
@@ -120,22 +135,23 @@ def run_probe(decoder: Decoder, past: int, chunk: int, memo: dict[Hashable, Any]
 
 
 def run_as_written(decoder: Decoder, past: int, memo: dict[Hashable, Any]) -> None:
-    """Raises if one token cannot follow `past` others, as when a position table ends. Caches are plain tensors."""
+    """Raises `TooLong` if one token cannot follow `past` others, as when a table ends. Caches are plain tensors."""
     probe = Probe(past, 1, memo, length_inputs(decoder, past, 1))
     probe.values[decoder.tokens] = Traced((1, 1), np.dtype(np.int32))
     for port in decoder.caches:
         probe.values[port.input] = Traced(tuple(size or past for size in port.shape), port.dtype)
-    _run(probe, decoder.graph)
+    with refusal_as(TooLong):
+        _run(probe, decoder.graph)
 
 
 def longest_accepted(attempt: Callable[[int], object], low: int, limit: int, reason: str) -> tuple[int, str]:
-    """The greatest length from `low` to `limit` for which `attempt` does not raise, and why it ends there."""
+    """The greatest length from `low` to `limit` for which `attempt` raises no `TooLong`, and why it ends there."""
     length = high = limit
     while low < high:
         try:
             attempt(length)
             low = length
-        except AccelError as error:
+        except TooLong as error:
             high, reason = length - 1, str(error)
         length = (low + high + 1) // 2
     return min(limit, low), reason

@@ -13,7 +13,7 @@ import numpy as np
 from accel.decoder.attention_call import DOMAIN, Operands, is_attention
 from accel.decoder.lookups import table_lookups
 from accel.decoder.mixing import CHUNK, Mixes, across, follow
-from accel.decoder.probe import Probe, longest_accepted, run_probe
+from accel.decoder.probe import Probe, TooLong, longest_accepted, refusal_as, run_probe
 from accel.decoder.values import NotPageable, Traced, apply_to_reads, is_static, signature, trace_node
 from accel.errors import RequestError
 from accel.package import Decoder
@@ -53,6 +53,7 @@ class _Reading:
     lost: set[str] = field(default_factory=set)  # values that have been tried; a second try cannot end otherwise
 
 
+@refusal_as(NotPageable)
 def read_tape(decoder: Decoder, limit: int, limit_reason: str, activations: tuple[str, ...] = ()) -> Tape:
     """Raises `NotPageable` with the reason. The tape's limit is below `limit` if the graph changes before it."""
     memo: dict[Hashable, Any] = {}
@@ -81,9 +82,13 @@ def read_tape(decoder: Decoder, limit: int, limit_reason: str, activations: tupl
         _check_agreement(reading, probe)
         return probe
 
+    def attempt(length: int) -> None:
+        with refusal_as(TooLong):
+            accepted.append(agreeing(length - 1))
+
     # The longest length at which the graph is still this tape: position tables end, and LongRoPE switches them.
     accepted, shortest = [other], PASTS[1] + 1
-    limit, limit_reason = longest_accepted(lambda n: accepted.append(agreeing(n - 1)), shortest, limit, limit_reason)
+    limit, limit_reason = longest_accepted(attempt, shortest, limit, limit_reason)
     longest, low = accepted[-1], max(limit, shortest)
 
     windows = {name: int(counts[0]) for name, counts in longest.key_counts.items() if counts[0] <= longest.past}

@@ -2,10 +2,13 @@
 
 from accel.tracer import ops  # noqa: F401  (fills the registry)
 from accel.tracer.analysis import check_supported, needs_64_bits, shape_deciding, split_weights
+from accel.tracer.errors import OperandError, OperatorFault
 from accel.tracer.interpreter import DynamicShapeError, apply, evaluate, static_inputs
 
 __all__ = [
     "DynamicShapeError",
+    "OperandError",
+    "OperatorFault",
     "apply",
     "check_supported",
     "evaluate",

@@ -9,6 +9,7 @@ import numpy as np
 
 from accel.errors import AccelError, PackageError, RequestError, UnsupportedError
 from accel.package.graph import Graph, Node
+from accel.tracer.errors import node_error
 from accel.tracer.registry import Operator, find
 from accel.tracer.values import Value, describe, fits_32_bits, known, narrow
 
@@ -56,8 +57,7 @@ def apply(node: Node, inputs: Sequence[Value], scope: Mapping[str, Value] | None
         raise
     except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, NotImplementedError) as error:
         given = ", ".join(f"'{name}' {describe(x)}" for name, x in zip(node.inputs, inputs, strict=False) if name)
-        kind = RequestError if isinstance(error, IndexError) else AccelError
-        raise kind(f"{node}: {error} (inputs: {given or 'none'})") from error
+        raise node_error(error, str(node), given or "none") from error
     if any(node.outputs[len(outputs) :]):
         raise UnsupportedError(f"{node}: only its first {len(outputs)} outputs are supported")
     return [*outputs, *[None] * len(node.outputs)][: len(node.outputs)]

@@ -5,7 +5,8 @@
 - Keyword-only parameters are the attributes, with the specification's defaults. A `Literal` lists the supported values.
 - The keywords `node` and `scope` receive the node and the values that its subgraphs capture.
 - A tuple is returned for several outputs, a list for one sequence.
-- A function raises ValueError, IndexError or UnsupportedError with the cause; the interpreter adds the place.
+- A function raises ValueError, OutOfRange or UnsupportedError with the cause; the interpreter adds the place. Any
+  other exception is a fault, which stops the load.
 """
 
 import inspect

@@ -129,10 +129,11 @@ def read_first_logits(_, folder):
         (read_first_logits, "logits before its last token"),
     ],
 )
-def test_a_loop_that_paging_would_change_is_not_served(shared, tmp_path, edit, reason):
+def test_a_loop_that_paging_would_change_is_not_served(shared, tmp_path, caplog, edit, reason):
     workflow = Workflow(edited(tmp_path, edit), **SIZES)
     assert workflow.path == "literal"
     assert reason in workflow.reason
+    assert any(record.levelname == "WARNING" and "runs literally" in record.message for record in caplog.records)
 
 
 def test_only_the_standard_sampler_is_stood_in_for(shared, tmp_path):

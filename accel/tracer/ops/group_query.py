@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel.package.graph import Node
+from accel.tracer.errors import OutOfRange
 from accel.tracer.ops.attention import PAST_RANKS, attend, merge_heads, per_row, positions, split_heads
 from accel.tracer.ops.casting import cast
 from accel.tracer.ops.indexing import Gather, scatter
@@ -105,7 +106,7 @@ def GroupQueryAttention(
         base = np.zeros((batch, 1), np.int32)
         rows = max(capacity, int(total_sequence_length.item()) if known(total_sequence_length) else k.shape[2])
         if known(lengths) and lengths.size and not 0 <= lengths.min() <= lengths.max() <= rows:
-            raise IndexError(f"seqlens_k gives lengths of {lengths.ravel().tolist()}, for a cache of {rows}")
+            raise OutOfRange(f"seqlens_k gives lengths of {lengths.ravel().tolist()}, for a cache of {rows}")
     targets = xp.where(steps < live, at - base, rows)
     keys = _append(past_key, _quantize(k, k_scale, past_key.dtype), targets, rows)
     values = _append(past_value, _quantize(v, v_scale, past_value.dtype), targets, rows)

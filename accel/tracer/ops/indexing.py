@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from accel.tracer.errors import OutOfRange
 from accel.tracer.registry import operator
 from accel.tracer.values import Array, Static, along, axis_of, convert, is_float, known, namespace, widen
 
@@ -29,7 +30,7 @@ def checked(indices: Array, size: int) -> Array:
         return lax.select(indices < 0, indices + size, indices)
     if indices.size and not (-size <= indices.min() and indices.max() < size):
         bad = indices[(indices < -size) | (indices >= size)].flat[0]
-        raise IndexError(f"index {bad} is out of range for an axis of size {size}")
+        raise OutOfRange(f"index {bad} is out of range for an axis of size {size}")
     return np.where(indices < 0, indices + np.int64(size), indices).astype(np.int32)
 
 
@@ -96,7 +97,7 @@ def TensorScatter(
     rows = starts.reshape(batch, 1) + np.arange(count, dtype=np.int32)  # (batch, count)
     rows = rows % capacity if mode == "circular" else rows
     if known(rows) and rows.size and not 0 <= rows.min() <= rows.max() < capacity:
-        raise IndexError(f"rows {rows.min()} to {rows.max()} do not fit a cache of {capacity}")
+        raise OutOfRange(f"rows {rows.min()} to {rows.max()} do not fit a cache of {capacity}")
     where = (np.arange(batch, dtype=np.int32)[:, None], *[slice(None)] * (axis - 1), convert(rows, np.int32))
     return scatter(past_cache, where, xp.moveaxis(update, axis, 1))
 

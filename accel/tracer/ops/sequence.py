@@ -3,6 +3,7 @@
 import numpy as np
 
 from accel.package.graph import Graph, Port
+from accel.tracer.errors import OutOfRange
 from accel.tracer.ops.control import Scope, call
 from accel.tracer.ops.layout import Concat, split_sizes
 from accel.tracer.registry import operator
@@ -12,7 +13,7 @@ from accel.tracer.values import Array, Static, Value, ints, namespace
 def _position(position: np.ndarray, length: int, *, end: bool = False) -> int:
     index = int(position.item())
     if not -length <= index < length + end:
-        raise IndexError(f"position {index} is out of range for a sequence of {length}")
+        raise OutOfRange(f"position {index} is out of range for a sequence of {length}")
     return index + length if index < 0 else index
 
 
