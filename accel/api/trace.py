@@ -14,7 +14,7 @@ import numpy as np
 from accel.errors import RequestError
 from accel.package.graph import Graph, Port
 from accel.package.onnx_file import load_graph
-from accel.tracer import check_supported, evaluate, needs_64_bits, shape_deciding, split_weights
+from accel.tracer import check_supported, evaluate, load_weights, needs_64_bits, shape_deciding, split_weights
 from accel.tracer.values import convert, describe, fits_32_bits, is_float, narrow
 
 _log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def trace(path: str | os.PathLike[str]) -> tuple[Callable[[_Arrays, _Arrays], di
             return jax.tree.map(_to_jax, outputs)
 
     with _x64(wide):
-        return fn, jax.device_put(stored)
+        return fn, load_weights(stored)
 
 
 def _x64(enable: bool) -> AbstractContextManager:

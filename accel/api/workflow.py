@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from accel.api import loading, machine
 from accel.api.requests import check_fit, token_array
 from accel.engine import Engine, Request
-from accel.errors import RequestError, UnsupportedError
+from accel.errors import AccelError, RequestError, UnsupportedError
 from accel.package import Package, bind_inputs, find_decoder
 from accel.workflow.literal import LiteralWorkflow
 from accel.workflow.result import Outputs
@@ -41,6 +42,8 @@ class Workflow:
         self._package = loading.open_model(package, file, revision)
         self._engine, self.reason = serve(self._package, self._options)
         self.path = "literal" if self._engine is None else "served"
+        with suppress(AccelError):  # the first call raises it
+            _ = self._package.workflow_problem  # opens the graphs, so that their files cannot change unseen
         if self._engine is None and self._package.manifest.workflow.groups:
             level = logging.WARNING if self._package.has_loop else logging.INFO  # a single pass loses nothing
             log.log(level, "%s runs literally, with no paging: %s", self._package.manifest.source, self.reason)

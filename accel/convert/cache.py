@@ -23,6 +23,7 @@ from accel.convert.weights import weight_files
 from accel.errors import PackageError, UnsupportedError
 from accel.package.files import FileState, list_files
 from accel.package.onnx_file import load_graph, read_model
+from accel.package.stored import read_tensor
 from accel_kernels.native.in_use import mark_in_use
 
 log = logging.getLogger(__name__)
@@ -121,7 +122,7 @@ def _holds(out: Path, contents: Contents) -> bool:
         del found.graph.initializer[len(model.graph.initializer) :]  # the streamed ones, which are compared below
         stored = load_graph(out / GRAPH).initializers
         return found == model and all(
-            name in stored and _same_bits(np.asarray(stored[name]), tensor.load()) for name, tensor in tensors.items()
+            name in stored and _same_bits(read_tensor(stored[name]), tensor.load()) for name, tensor in tensors.items()
         )
     except (OSError, PackageError, UnsupportedError):
         return False

@@ -15,7 +15,7 @@ from accel.decoder.model import CacheGroup, Packed
 from accel.decoder.probe import for_ports
 from accel.errors import UnsupportedError
 from accel.package import Decoder
-from accel.tracer import evaluate, split_weights
+from accel.tracer import evaluate, load_weights, split_weights
 from accel_kernels.backend import Backend
 
 
@@ -50,10 +50,13 @@ class DenseModel:
         return jax.eval_shape(self._one_token, self.weight_shapes(), cache, scalar, scalar)[0].shape[0]
 
     def weight_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return jax.eval_shape(lambda weights: weights, split_weights(self.decoder.graph))
+        return {
+            name: jax.ShapeDtypeStruct(tensor.shape, jax.dtypes.canonicalize_dtype(tensor.dtype))
+            for name, tensor in split_weights(self.decoder.graph).items()
+        }
 
     def load_weights(self) -> dict[str, jax.Array]:
-        return jax.device_put(split_weights(self.decoder.graph))
+        return load_weights(split_weights(self.decoder.graph))
 
     def _empty(self, *slots: int) -> dict[str, jax.Array]:
         extent = self.max_len - self.left_padded

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from accel.decoder.attention_call import DOMAIN
 from accel.decoder.fuse import is_linear, linear
 from accel.decoder.program import FLOAT, HALVES, Program, Weight
 from accel.package.graph import Node
+from accel.package.stored import blocks
 from accel_kernels import panels
 
 SCANNED = 1 << 18  # elements at a time; a matrix that needs float32 shows it in the first few
@@ -31,24 +33,24 @@ def _reads_matrix(node: Node) -> bool:
     return node.domain == DOMAIN and node.op in ("Linear", "Embed")
 
 
-def with_exact_types(program: Program, release: Callable[[], None]) -> Program:
-    """Finds the float32 matrices that 16 bits can hold. This reads them; `release` is called after each."""
+def with_exact_types(program: Program) -> Program:
+    """Finds the float32 matrices that 16 bits can hold. This reads them, as far as it takes to tell."""
     found = {}
     for name in dict.fromkeys(node.inputs[1] for node in program.nodes if _reads_matrix(node)):
         if (weight := program.weights[name]).stored == FLOAT:
-            found[name] = replace(weight, stored=_exact_type(weight.read()))
-            release()
+            found[name] = replace(weight, stored=_exact_type(weight))
     return replace(program, weights=program.weights | found)
 
 
-def _exact_type(matrix: np.ndarray) -> np.dtype:
-    values = matrix.ravel("K")
-    parts = [values[start : start + SCANNED] for start in range(0, values.size, SCANNED)]
-    if not any(np.bitwise_or.reduce(part.view(np.uint32)) & 0xFFFF for part in parts):
+def _exact_type(matrix: Weight) -> np.dtype:
+    matrix = matrix.transpose_of or matrix  # the order of the elements does not matter
+    tensor = matrix.read() if matrix.tensor is None else matrix.tensor
+    if not any(np.bitwise_or.reduce(block.view(np.uint32)) & 0xFFFF for block in blocks(tensor, SCANNED)):
         return np.dtype(jnp.bfloat16)
     with np.errstate(over="ignore"):
-        fits = np.array_equal(values[:64].astype(np.float16), values[:64])
-        return np.dtype(np.float16) if fits and all((x.astype(np.float16) == x).all() for x in parts) else FLOAT
+        first_few, everything = blocks(tensor, 64, stop=64), blocks(tensor, SCANNED)
+        fits = all((block.astype(np.float16) == block).all() for block in chain(first_few, everything))
+    return np.dtype(np.float16) if fits else FLOAT
 
 
 def pack_matrices(program: Program) -> Program:
@@ -74,13 +76,14 @@ def pack_matrices(program: Program) -> Program:
         depth, width, block_size = (node.attributes[key] for key in ("K", "N", "block_size"))
         if groups or not depth or not all(name in program.weights for name in names if name):
             return node
-        bits, blocks = node.attributes.get("bits", 4), -(-depth // block_size)
+        bits, num_blocks = node.attributes.get("bits", 4), -(-depth // block_size)
 
         def read() -> np.ndarray:
             codes, scales, *zeros = (program.weights[name].read() for name in names if name)
-            return panels.pack_quantised(codes.reshape(width, blocks, -1), scales, zeros[0] if zeros else None, bits)
+            codes = codes.reshape(width, num_blocks, -1)
+            return panels.pack_quantised(codes, scales, zeros[0] if zeros else None, bits)
 
-        like = panels.quantised_like(blocks, width, bits, block_size, bool(names[2]))
+        like = panels.quantised_like(num_blocks, width, bits, block_size, bool(names[2]))
         product = linear(node, (x, add(f"{'+'.join(names)}/panels", like, read), bias), node.outputs, (width,))
         attributes = {"packed": (depth, width), "codes": (bits, block_size)}
         return replace(product, attributes={**product.attributes, **attributes})

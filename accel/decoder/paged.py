@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -26,7 +26,6 @@ from accel.decoder.tape import Tape
 from accel.decoder.values import NotPageable
 from accel.package import Decoder
 from accel.package.graph import Node
-from accel.package.tensors import page_releaser
 from accel_kernels.backend import TRITON, Backend, on_cpu
 
 
@@ -34,7 +33,6 @@ from accel_kernels.backend import TRITON, Backend, on_cpu
 class PagedModel:
     program: Program
     source: Program  # before it was laid out for a CPU
-    release: Callable[[], None]  # gives back the memory of the mapped files' pages that have been read
     groups: tuple[CacheGroup, ...]
     partition: dict[str, PartitionSpec]
     backend: Backend
@@ -79,9 +77,7 @@ class PagedModel:
         """
 
         def load(name: str, weight: Weight) -> jax.Array:
-            array = jax.device_put(weight.load(), self._sharding(self.partition.get(name))).block_until_ready()
-            self.release()
-            return array
+            return jax.device_put(weight.load(), self._sharding(self.partition.get(name))).block_until_ready()
 
         return {k: loaded[k] if loaded and k in loaded else load(k, w) for k, w in self.program.weights.items()}
 
@@ -157,7 +153,7 @@ def build_paged(
     decoder: Decoder, tape: Tape, backend: Backend, dtype: np.dtype | None, mesh: Mesh | None, deterministic: bool
 ) -> PagedModel:
     """`dtype` None is float32 on a CPU, which has no fast 16-bit path for every shape, and the stored type on a GPU."""
-    program, release = fuse.find_matrices(from_tape(tape)), page_releaser(tape.constants.values())
+    program = fuse.find_matrices(from_tape(tape))
     calls = list(filter(is_attention, program.nodes))
     native = program.shapes[calls[0].outputs[0]].dtype
     if dtype is None:
@@ -165,7 +161,7 @@ def build_paged(
     if dtype != native:
         program = widened(program)
     if _packs(backend, mesh) and dtype == FLOAT:
-        program = with_exact_types(program, release)
+        program = with_exact_types(program)
     program = fuse.fuse_attention_inputs(program)
     if mesh is None:
         program = fuse.pack_attention_inputs(fuse.merge_linears(program))
@@ -189,7 +185,7 @@ def build_paged(
     reason = f"all {len(calls)} attention calls are causal or windowed, and tokens meet nowhere else"
     limits = vocab_size, tape.limit, tape.limit_reason
     settings = backend, dtype, mesh, deterministic
-    return PagedModel(program, source, release, groups, partition, *settings, *limits, reusable, reason)
+    return PagedModel(program, source, groups, partition, *settings, *limits, reusable, reason)
 
 
 def _packs(backend: Backend, mesh: Mesh | None) -> bool:

@@ -31,9 +31,10 @@ from accel.errors import UnsupportedError
 from accel.package import Decoder
 from accel.package.graph import Graph, Node
 from accel.package.splice import renamed
+from accel.package.stored import Tensor
+from accel.package.tensors import is_weight
 from accel.tracer import OperandError
 
-FOLD_LIMIT = 1024  # elements; a larger weight stays abstract, so that a probe never reads it
 LABEL_LIMIT = 16  # positions; a probe with a longer past follows the caches' shapes alone
 
 
@@ -56,7 +57,7 @@ class Probe:
     chunk: int
     memo: dict[Hashable, Any]  # shared by all probes of a graph: traces by signature, and stand-ins by node
     values: dict[str, Any] = field(default_factory=dict)
-    initializers: dict[str, np.ndarray] = field(default_factory=dict)
+    initializers: dict[str, Tensor] = field(default_factory=dict)
     producers: dict[str, Node] = field(default_factory=dict)
     steps: list[Node] = field(default_factory=list)  # the nodes with traced results, in order
     key_counts: dict[str, np.ndarray] = field(default_factory=dict)  # attention output -> keys that each query sees
@@ -68,7 +69,7 @@ class Probe:
 
     def known(self, name: str, node: Node) -> np.ndarray:
         """The contents of a value that `node` needs while tracing, such as a mask cut from a large table."""
-        value = self.initializers.get(name, self.values[name])
+        value = np.asarray(self.initializers[name]) if name in self.initializers else self.values[name]
         if isinstance(value, np.ndarray):
             return value
         if not isinstance(value, Traced) or value.from_tokens:
@@ -160,9 +161,7 @@ def longest_accepted(attempt: Callable[[int], object], low: int, limit: int, rea
 def _run(probe: Probe, graph: Graph) -> None:
     probe.initializers.update(graph.initializers)
     for name, array in graph.initializers.items():
-        is_table = array.dtype in (np.bool_, np.int32, np.int64)  # masks and indices: these must fold
-        folds = array.size <= FOLD_LIMIT or is_table
-        probe.values[name] = array if folds else Traced(array.shape, array.dtype, from_tokens=False)
+        probe.values[name] = Traced(array.shape, array.dtype, from_tokens=False) if is_weight(array) else array
     for node in graph.nodes:
         reads = [probe.values[name] for name in node.reads]
         if node in probe.memo:

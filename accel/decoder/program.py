@@ -17,7 +17,9 @@ from accel.decoder.attention_call import DOMAIN
 from accel.decoder.tape import Tape
 from accel.decoder.values import Traced, apply_to_reads
 from accel.package.graph import Graph, Node, live_nodes
+from accel.package.stored import Tensor, read_tensor
 from accel.tracer import shape_deciding
+from accel.tracer.values import at_hand
 
 HALVES = np.dtype(np.float16), np.dtype(jnp.bfloat16)
 FLOAT = np.dtype(np.float32)
@@ -30,12 +32,14 @@ class Weight:
     shape: tuple[int, ...]
     dtype: np.dtype
     stored: np.dtype  # the type that holds its values exactly
-    read: Callable[[], np.ndarray]  # in any type; a view of the mapped file where that is possible
+    read: Callable[[], np.ndarray]  # in any type
     transpose_of: Weight | None = None
+    tensor: Tensor | None = None  # the graph's own, if the weight is just that; it can be read in parts
 
     @classmethod
-    def of(cls, array: np.ndarray) -> Weight:
-        return cls(array.shape, jax.dtypes.canonicalize_dtype(array.dtype), array.dtype, lambda: array)
+    def of(cls, tensor: Tensor) -> Weight:
+        dtype = jax.dtypes.canonicalize_dtype(tensor.dtype)
+        return cls(tensor.shape, dtype, tensor.dtype, lambda: read_tensor(tensor), tensor=tensor)
 
     @property
     def nbytes(self) -> int:
@@ -96,9 +100,9 @@ def from_tape(tape: Tape) -> Program:
     weights = {
         name: Weight.of(value)
         for name, value in tape.constants.items()
-        if isinstance(value, np.ndarray) and value.size > 1 and name not in static
+        if isinstance(value, Tensor) and value.size > 1 and name not in static
     }
-    constants = {name: value for name, value in tape.constants.items() if name not in weights}
+    constants = {name: at_hand(value) for name, value in tape.constants.items() if name not in weights}
     nodes = []
     for node in tape.nodes:
         folded = _fold(node, weights, constants, tape.shapes)

@@ -13,7 +13,7 @@ from accel.decoder.dense import DenseModel
 from accel.decoder.model import Model, Packed
 from accel.decoder.probe import length_inputs
 from accel.package import Decoder
-from accel.tracer import evaluate, split_weights
+from accel.tracer import evaluate, load_weights, split_weights
 
 PAGE_SIZE, CHUNK, DECODED = 16, 16, 4
 # Largest error allowed, as a share of the logits' range, by the narrowest type on either side.
@@ -67,7 +67,7 @@ def verify_padding(model: DenseModel) -> Verification:
 
     one, position = jnp.ones(1, jnp.int32), jnp.full(1, past, jnp.int32)
     with jax.enable_x64(False):
-        logits = both(split_weights(decoder.graph), exact, padded, Packed(one, position, one, position, ()))
+        logits = both(model.load_weights(), exact, padded, Packed(one, position, one, position, ()))
     return _compare(decoder, model, *(np.asarray(x, np.float32).reshape(1, -1) for x in logits))
 
 
@@ -83,7 +83,7 @@ def _uncached(decoder: Decoder, tokens: np.ndarray) -> np.ndarray:
     fixed |= {port.input: np.zeros([size or 0 for size in port.shape], port.dtype) for port in decoder.caches}
     graph = decoder.graph.pruned([decoder.logits])
     run = jax.jit(lambda weights, ids: evaluate(graph, weights | fixed | {decoder.tokens: ids})[decoder.logits])
-    logits = np.asarray(run(split_weights(graph), tokens[None]), np.float32)
+    logits = np.asarray(run(load_weights(split_weights(graph)), tokens[None]), np.float32)
     return logits.reshape(-1, logits.shape[-1])
 
 

@@ -11,6 +11,14 @@ from accel.errors import PackageError
 _MAX_LISTED = 20_000  # a home folder given by mistake is not searched to its end
 
 
+class FileChangedError(PackageError):
+    """A model's file was written to after it had been opened, so what is still to be read would not match the rest."""
+
+    @classmethod
+    def of(cls, path: Path) -> FileChangedError:
+        return cls(f"{path} changed after the model was opened; load the model again once the file is complete")
+
+
 class FileState(NamedTuple):
     """What the file system says of a file. Any write changes it, even one that then puts the file's times back."""
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 
+import numpy as np
+
 from accel.package.graph import Graph, Node
 
 Edges = Mapping[str, tuple[int, ...] | None]  # operator -> the inputs that a value passes through; None for all
@@ -103,8 +105,9 @@ class Flow:
                 return shape[0 if node.attributes.get("transB") else -1] if shape else None
             if node.op == "Reshape":
                 target = self.graph.initializers.get(node.inputs[-1])
-                known = target is not None and target.dtype.kind == "i" and target.size and target.flat[-1] > 0
-                return int(target.flat[-1]) if target is not None and known else None
+                if not isinstance(target, np.ndarray) or target.dtype.kind != "i" or not target.size:
+                    return None
+                return int(target.flat[-1]) if target.flat[-1] > 0 else None
             if node.op not in _KEEPS_WIDTH:
                 return None
             name = next((operand for operand in node.inputs if operand not in self.graph.initializers), "")

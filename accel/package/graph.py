@@ -9,6 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from accel.package.files import FileState
+from accel.package.stored import Tensor
+
 Dim = int | str | None  # a size, a symbol, or unknown
 
 
@@ -51,14 +54,15 @@ class Node:
 class Graph:
     """Nodes in execution order, with local functions inlined and `Constant` nodes turned into initializers.
 
-    Initializers that live in external data are read-only views of a mapped file. `inputs` excludes initializers.
+    Initializers that live in external data may be `StoredTensor`s. `inputs` excludes initializers.
     """
 
     nodes: tuple[Node, ...]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    initializers: Mapping[str, np.ndarray] = field(default_factory=dict)
+    initializers: Mapping[str, Tensor] = field(default_factory=dict)
     source: str = ""  # the file, for error messages
+    files: tuple[FileState, ...] = ()  # of that file and its data files, when they were opened
 
     @cached_property
     def captures(self) -> tuple[str, ...]:

@@ -4,45 +4,79 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from accel.errors import AccelError
+from accel.package.files import FileChangedError
 from accel.package.graph import Graph
 from accel.package.manifest import Onnx
 from accel.package.package import Package
+from accel.package.stored import StoredTensor, blocks
 
-_CHUNK_BYTES = 1 << 26
+_CHUNK_BYTES = 1 << 26  # of a tensor, for each digest; saved sequences and resumed jobs depend on this
+_BLOCK_BYTES = 1 << 20  # read at a time
+
+
+class ModelIdentity(NamedTuple):
+    """What a job has seen of its model, for each of its workers to check what it loads."""
+
+    fingerprint: str
+    files: str  # a digest of the files' sizes, times and inodes: if that is the same, so is the fingerprint
+
+
+def model_identity(package: Package) -> ModelIdentity:
+    return ModelIdentity(model_fingerprint(package), _files_digest(package))
+
+
+def check_same_model(package: Package, expected: ModelIdentity) -> None:
+    """Raises unless `package` is the expected model. Its weights are hashed only if its files are not the same ones."""
+    if _files_digest(package) != expected.files and model_fingerprint(package) != expected.fingerprint:
+        raise FileChangedError(f"{package.root}: the model's graph or weights changed while the job was starting")
 
 
 def model_fingerprint(package: Package) -> str:
     """32 hex digits over the nodes and weights of the package's graphs. File names and the tokenizer are no part of it.
 
-    Every byte counts, since a fine-tune may change a few rows of one table. The mapped weights are hashed in place and
-    on all cores, which costs about as much as reading them.
+    Every byte counts, since a fine-tune may change a few rows of one table. The weights are hashed a block at a time
+    and on all cores, which costs about as much as reading them.
     """
-    parts: list[Any] = []
+    parts = [part for graph in _graphs(package) for part in ([graph] if isinstance(graph, bytes) else _parts(graph))]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        large = {index: pool.submit(_digest, part) for index, part in enumerate(parts) if not isinstance(part, bytes)}
+        digests = [large[index].result() if index in large else _digest([part]) for index, part in enumerate(parts)]
+    return _digest(digests).hex()[:32]
+
+
+def _files_digest(package: Package) -> str:
+    states = [graph.files for graph in _graphs(package) if isinstance(graph, Graph)]
+    return hashlib.sha256(repr(states).encode()).hexdigest()
+
+
+def _graphs(package: Package) -> Iterator[Graph | bytes]:
+    """Each component's graph, or its name if that cannot be loaded: such a graph takes part in no result."""
     for name, component in sorted(package.manifest.workflow.components.items()):
         if isinstance(component.implementation, Onnx):
             try:
-                parts += _parts(package.graph(name))
-            except AccelError:  # a graph that cannot be loaded takes part in no result
-                parts.append(name.encode())
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        large = {index: pool.submit(_digest, part) for index, part in enumerate(parts) if len(part) > 1 << 16}
-        digests = [large[index].result() if index in large else _digest(part) for index, part in enumerate(parts)]
-    return _digest(b"".join(digests)).hex()[:32]
+                yield package.graph(name)
+            except FileChangedError:
+                raise
+            except AccelError:
+                yield name.encode()
 
 
-def _digest(data: Any) -> bytes:
-    return hashlib.sha256(data).digest()
+def _digest(buffers: Iterable[Any]) -> bytes:
+    digest = hashlib.sha256()
+    for buffer in buffers:
+        digest.update(buffer)
+    return digest.digest()
 
 
 def _parts(value: Any) -> Iterator[Any]:
-    """Buffers that spell out a graph, or any attribute of its nodes."""
+    """What spells out a graph, or any attribute of its nodes. Each part is bytes, or an iterator over buffers."""
     if isinstance(value, Graph):
         ports = [[(port.name, str(port.dtype), port.shape) for port in side] for side in (value.inputs, value.outputs)]
         yield repr((ports, len(value.nodes), sorted(value.initializers))).encode()
@@ -51,14 +85,15 @@ def _parts(value: Any) -> Iterator[Any]:
             yield repr((node.op, node.domain, node.opset, node.inputs, node.outputs, names)).encode()
             yield from _parts(tuple(node.attributes[name] for name in names))
         yield from _parts(tuple(value.initializers[name] for name in sorted(value.initializers)))
-    elif isinstance(value, np.ndarray):
+    elif isinstance(value, np.ndarray | StoredTensor):
         yield repr((value.dtype.name, value.shape)).encode()
         if value.dtype.hasobject:
-            yield repr(value.tolist()).encode()
+            yield repr(np.asarray(value).tolist()).encode()
         else:
-            data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
-            yield from (data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES))
-    elif isinstance(value, tuple) and any(isinstance(item, Graph | np.ndarray) for item in value):
+            chunk, block = _CHUNK_BYTES // value.dtype.itemsize, _BLOCK_BYTES // value.dtype.itemsize
+            for start in range(0, value.size, chunk):
+                yield (part.view(np.uint8) for part in blocks(value, block, start, start + chunk))
+    elif isinstance(value, tuple) and any(isinstance(item, Graph | np.ndarray | StoredTensor) for item in value):
         for item in value:
             yield from _parts(item)
     else:

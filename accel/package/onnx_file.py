@@ -7,7 +7,7 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,9 @@ from google.protobuf import message, text_format
 from onnx import AttributeProto
 
 from accel.errors import PackageError, UnsupportedError
+from accel.package.files import FileChangedError, FileState
 from accel.package.graph import Dim, Graph, Node, Port
+from accel.package.stored import read_tensor
 from accel.package.tensors import TensorReader, element_type, external_location
 
 MAX_NODES = 2_000_000  # after inlining, which can grow a small file without bound
@@ -34,7 +36,18 @@ def load_graph(path: str | os.PathLike[str], root: str | os.PathLike[str] | None
     """Reads a `.onnx` or `.onnx.textproto` file. Its external data must lie under `root`, by default its own folder."""
     path = Path(path)
     tensors = TensorReader(str(path), path.parent, None if root is None else Path(root))
-    return _ModelReader(read_model(path), str(path), tensors).read()
+    state = _state(path)
+    graph = _ModelReader(read_model(path), str(path), tensors).read()
+    if state is None or state != _state(path):  # then the data files may be those of another graph
+        raise FileChangedError.of(path)
+    return replace(graph, files=(state, *(file.state for file in tensors.files.values())))
+
+
+def _state(path: Path) -> FileState | None:
+    try:
+        return FileState.of(path.stat())
+    except (OSError, ValueError):
+        return None
 
 
 def graph_from_model(model: onnx.ModelProto, source: str = "", folder: str | os.PathLike[str] | None = None) -> Graph:
@@ -191,7 +204,7 @@ class _ModelReader:
             case AttributeProto.STRINGS:
                 return tuple(text.decode(errors="replace") for text in proto.strings)
             case AttributeProto.TENSOR:
-                return self.tensors(proto.t)
+                return read_tensor(self.tensors(proto.t))
             case AttributeProto.GRAPH:
                 return self.graph(proto.g, scope, depth + 1)
             case AttributeProto.TYPE_PROTO:

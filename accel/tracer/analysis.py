@@ -3,15 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import TypeVar
 
+import jax
 import numpy as np
 from onnx import TensorProto
 
 from accel.errors import PackageError, UnsupportedError
 from accel.package.graph import Graph, Node
+from accel.package.stored import Tensor, read_tensor
 from accel.tracer.interpreter import ARITHMETIC, static_inputs
 from accel.tracer.registry import OPERATORS, find
 from accel.tracer.values import fits_32_bits
+
+_Key = TypeVar("_Key")
 
 _LARGEST_CONSTANT = 16  # elements; anything larger is a weight
 
@@ -79,10 +84,12 @@ def needs_64_bits(graph: Graph) -> bool:
     return any(traits[port.name] & {_WIDE, _LARGE} for port in graph.outputs)
 
 
-def _traits(dtype: np.dtype | None, array: np.ndarray | None = None) -> set[str]:
+def _traits(dtype: np.dtype | None, array: Tensor | None = None) -> set[str]:
     if dtype is None or dtype.itemsize != 8:
         return set()
-    return {_WIDE} if dtype != np.int64 else {_INT64} if array is None or fits_32_bits(array) else {_INT64, _LARGE}
+    if dtype != np.int64:
+        return {_WIDE}
+    return {_INT64} if array is None or fits_32_bits(read_tensor(array)) else {_INT64, _LARGE}
 
 
 def _result_traits(node: Node, taken: set[str], traits: Mapping[str, set[str]]) -> set[str]:
@@ -119,7 +126,7 @@ def sources(graph: Graph, names: Iterable[str]) -> set[str]:
     return needed
 
 
-def split_weights(graph: Graph) -> dict[str, np.ndarray]:
+def split_weights(graph: Graph) -> dict[str, Tensor]:
     """The initializers to pass as arguments. Small ones, masks, indices and shapes are left to fold."""
     static = shape_deciding(graph)
     return {
@@ -127,6 +134,11 @@ def split_weights(graph: Graph) -> dict[str, np.ndarray]:
         for name, array in graph.initializers.items()
         if array.size > _LARGEST_CONSTANT and array.dtype not in (np.bool_, np.int64, np.uint64) and name not in static
     }
+
+
+def load_weights(weights: Mapping[_Key, Tensor]) -> dict[_Key, jax.Array]:
+    """The weights on the device, one at a time, so that the host never holds more than one."""
+    return {key: jax.block_until_ready(jax.device_put(read_tensor(tensor))) for key, tensor in weights.items()}
 
 
 def _objections(node: Node) -> Iterator[str]:

@@ -11,7 +11,7 @@ from accel.errors import AccelError, PackageError, RequestError, UnsupportedErro
 from accel.package.graph import Graph, Node
 from accel.tracer.errors import node_error
 from accel.tracer.registry import Operator, find
-from accel.tracer.values import Value, describe, fits_32_bits, known, narrow
+from accel.tracer.values import Value, at_hand, describe, fits_32_bits, known, narrow
 
 # Operators for which an operand that saturates at 32 bits is a wrong operand rather than a far bound.
 ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Mod", "Pow", "Sum", "MatMul", "CumSum", "ReduceSum", "ReduceProd"}
@@ -40,13 +40,13 @@ def apply(node: Node, inputs: Sequence[Value], scope: Mapping[str, Value] | None
         raise UnsupportedError(f"{node}: the operator is not supported")
     if objections := list(operator.objections(node)):
         raise UnsupportedError(f"{node}: not supported: {', '.join(objections)}")
+    inputs = [list(x) if isinstance(x, tuple) else at_hand(x) for x in inputs]
     for position in operator.static:
         if position < len(inputs) and not known(inputs[position]):
             name, role = node.inputs[position], operator.inputs[position].name
             raise DynamicShapeError(
                 f"{node}: its input {role} ('{name}') decides a shape, but is known only at run time", name
             )
-    inputs = [list(x) if isinstance(x, tuple) else x for x in inputs]
     try:
         if operator.ranks:
             operator.check_ranks(node, {name: x.shape for name, x in zip(node.inputs, inputs, strict=False) if name})
@@ -91,7 +91,7 @@ def run(graph: Graph, values: Mapping[str, Value]) -> list[Value]:
                 del scope[name]
     if missing := [name for name in results if name not in scope]:
         raise PackageError(f"nothing computes the output '{missing[0]}'")
-    return [scope[name] for name in results]
+    return [at_hand(scope[name]) for name in results]
 
 
 def _call(operator: Operator, node: Node, inputs: list[Value], scope: Mapping[str, Value]) -> tuple[Value, ...]:
@@ -102,7 +102,7 @@ def _call(operator: Operator, node: Node, inputs: list[Value], scope: Mapping[st
         keywords["node"] = node
     captured: dict[str, Value] = {}
     if "scope" in operator.context:
-        captured = keywords["scope"] = {name: scope[name] for name in node.reads if name in scope}
+        captured = keywords["scope"] = {name: at_hand(scope[name]) for name in node.reads if name in scope}
 
     def call(arguments: list[Value]) -> tuple[Value, ...]:
         result = operator.function(*arguments, **keywords)

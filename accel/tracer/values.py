@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from onnx import helper
 
+from accel.package.stored import StoredTensor
+
 Array = Any  # np.ndarray or jax.Array
 Value = Any  # an Array, a list of them, or None for an omitted input or an empty optional
 Static = Annotated[np.ndarray, "static"]  # an operator input that must be known while tracing
@@ -22,6 +24,11 @@ def known(*values: Value) -> bool:
         elif value is not None and not isinstance(value, np.ndarray | np.generic):
             return False
     return True
+
+
+def at_hand(value: Value) -> Value:
+    """A value as operators take it: an initializer that is still in its file is read."""
+    return np.asarray(value) if isinstance(value, StoredTensor) else value
 
 
 def namespace(*values: Value) -> Any:

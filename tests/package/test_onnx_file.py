@@ -1,5 +1,3 @@
-import mmap
-
 import ml_dtypes
 import numpy as np
 import onnx
@@ -8,6 +6,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from accel.errors import PackageError
 from accel.package.onnx_file import external_files, graph_from_model, load_graph
+from accel.package.stored import StoredTensor, read_tensor
 from tests.tiny_models import decoder_model, save
 
 node = helper.make_node
@@ -32,16 +31,13 @@ def with_data_at(location):
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "model.onnx.textproto"])
-def test_external_weights_are_read_only_views_of_the_file(tmp_path, name):
+def test_external_weights_stay_in_the_file_until_they_are_read(tmp_path, name):
     model = decoder_model(layers=1)
     graph = load_graph(save(model, tmp_path / name, external=True))
     for tensor in model.graph.initializer:
         np.testing.assert_array_equal(graph.initializers[tensor.name], numpy_helper.to_array(tensor))
-    owner = head = graph.initializers["head"]
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    assert isinstance(getattr(owner, "obj", owner), mmap.mmap)
-    assert not head.flags.writeable
+    assert isinstance(graph.initializers["head"], StoredTensor)
+    assert not graph.initializers["head"].read().flags.writeable
 
 
 @pytest.mark.parametrize("external", [False, True])
@@ -49,7 +45,7 @@ def test_external_weights_are_read_only_views_of_the_file(tmp_path, name):
 def test_narrow_types(tmp_path, dtype, external):
     weight = (np.arange(4097) % 8).astype(dtype)
     model = model_of([node("Identity", ["w"], ["y"])], [numpy_helper.from_array(weight, "w")])
-    loaded = load_graph(save(model, tmp_path / "m.onnx", external=external)).initializers["w"]
+    loaded = read_tensor(load_graph(save(model, tmp_path / "m.onnx", external=external)).initializers["w"])
     assert loaded.dtype == dtype
     np.testing.assert_array_equal(loaded.astype(np.float32), weight.astype(np.float32))
 

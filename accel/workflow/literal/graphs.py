@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from accel.errors import PackageError, UnsupportedError
 from accel.package.graph import Graph, Node
 from accel.tracer import apply
-from accel.tracer.values import Value, known
+from accel.tracer.values import Value, at_hand, known
 from accel.workflow.literal.cells import check_type
 from accel.workflow.literal.effects import Check
 from accel.workflow.literal.growing import ALLOWED_USES, Growing, apply_growing
@@ -25,7 +25,7 @@ _INDEXED_AXIS = {
 
 def call_graph(graph: Graph, values: Mapping[str, Value], check: Check) -> dict[str, Value]:
     """The outputs of `graph`. `values` holds its inputs and weights."""
-    scope = {**graph.initializers, **values}
+    scope = {name: at_hand(value) for name, value in {**graph.initializers, **values}.items()}
     for port in graph.inputs:
         check_type(scope[port.name], port.dtype, port.shape, f"the input '{port.name}' of {graph.source}")
     for node in graph.nodes:

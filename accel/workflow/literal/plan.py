@@ -11,6 +11,7 @@ import numpy as np
 from accel.package import Package
 from accel.package.graph import Graph
 from accel.package.manifest import Adapter, Binding, Branch, Emit, Invoke, Loop, Workflow, walk
+from accel.package.stored import Tensor
 from accel.tracer import check_supported, shape_deciding, split_weights, static_inputs
 from accel.workflow.literal.adapters import IMAGE
 
@@ -23,7 +24,7 @@ class Plan:
 
     workflow: Workflow
     graphs: dict[str, Graph] = field(default_factory=dict)  # of each invoke, cut down to the outputs that it keeps
-    weights: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)  # by component
+    weights: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # by component
     images: dict[str, Invoke] = field(default_factory=dict)  # these run on the host, before the program
     loops: dict[str, Loop] = field(default_factory=dict)
     buffered: list[str] = field(default_factory=list)  # the loops whose buffers may depend on their number of trips

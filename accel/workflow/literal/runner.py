@@ -13,6 +13,7 @@ import numpy as np
 from accel.errors import AccelError, PackageError, RequestError, UnsupportedError
 from accel.package import Package, missing_features
 from accel.package.validation import ROOT
+from accel.tracer import load_weights
 from accel.workflow.literal.effects import Effects, Fault
 from accel.workflow.literal.emits import replay
 from accel.workflow.literal.images import ImageProcessor
@@ -102,7 +103,7 @@ class LiteralWorkflow:
     def _weights(self) -> dict[str, dict[str, jax.Array]]:
         """On the device, and once even if several components use the same file."""
         distinct = {id(array): array for weights in self._plan.weights.values() for array in weights.values()}
-        placed = jax.device_put(distinct)
+        placed = load_weights(distinct)
         return {
             component: {name: placed[id(array)] for name, array in weights.items()}
             for component, weights in self._plan.weights.items()
