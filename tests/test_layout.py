@@ -10,7 +10,7 @@ import accel
 
 ROOT = Path(__file__).parents[1]
 LAYERS = (  # noqa: SIM905
-    "cli doctor jobs evaluate bench api engine workflow decoder tracer text convert cache package configs errors"
+    "cli doctor jobs evaluate bench api engine workflow decoder tracer text convert cache package reader configs errors"
 ).split()
 
 

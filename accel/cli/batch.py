@@ -1,3 +1,4 @@
+import json
 import logging
 import os
 import re
@@ -14,16 +15,16 @@ import typer
 
 from accel.cli import options
 from accel.errors import AccelError, RequestError
+from accel.jobs.streams import is_stream
 
 log = logging.getLogger(__name__)
 
 SOME_ROWS_FAILED, CRASHED = 1, 3
-READING = {
-    "format": (str, "jsonl, json, csv, tsv, parquet or text; by default told from the name and content."),
-    "encoding": (str, "Of an input that is not UTF-8 or UTF-16, such as cp1252."),
+READING = options.READING | {
     "column": (str, "The field that holds the prompt, if not 'prompt' or 'messages'."),
     "template": (str, "Make the prompt from a row's fields, as in 'Summarize: {text}'."),
     "system": (str, "A system message for rows that have none; implies --chat."),
+    "data_column": (list[str], "A field that is data, though it is named like a setting; may be repeated."),
 }
 CONSTRAINT = {
     "json_schema": (Path, "A file with a JSON schema that outputs must follow."),
@@ -75,14 +76,15 @@ def _shard(text: str) -> tuple[int, int]:
 
 
 def _structured_outputs(flags: dict[str, Any]) -> dict[str, Any]:
-    from accel.jobs.rows import parse_json
+    from accel.reader import parse_json
     from accel.text.constraint import StructuredOutputsParams
 
     if len(flags) > 1:
         raise RequestError("give only one of --json-schema, --regex and --choice")
     if path := flags.pop("json_schema", None):
+        data = path.read_bytes()
         try:
-            flags["json"] = parse_json(path.read_text("utf-8-sig"))
+            flags["json"] = parse_json(data.decode(json.detect_encoding(data)))
         except (RequestError, UnicodeError) as error:
             raise RequestError(f"{path}: {error}") from None
     return {"structured_outputs": StructuredOutputsParams(**flags)} if flags else {}
@@ -91,7 +93,7 @@ def _structured_outputs(flags: dict[str, Any]) -> dict[str, Any]:
 @contextmanager
 def _stopping_cleanly(output: str) -> Iterator[None]:
     """A signal unwinds the job as an exception does, which closes the output at the end of a line."""
-    advice = "" if output == "-" else "; run the same command again to resume"
+    advice = "" if is_stream(output) else "; run the same command again to resume"
     caught: list[int] = []
 
     def stop(number: int, frame: Any) -> None:

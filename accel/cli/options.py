@@ -19,6 +19,10 @@ SOURCE = {
     "file": (str, "The graph or subfolder to use, where the model has several."),
     "revision": (str, "Branch, tag or commit of a hub id."),
 }
+READING = {
+    "format": (str, "jsonl, json, csv, tsv, parquet or text; by default told from the name and content."),
+    "encoding": (str, "Of an input that is not UTF-8, UTF-16 or UTF-32, such as cp1252."),
+}
 ENGINE = {
     "backend": (str, "auto, triton, native, xla or interpret."),
     "dtype": (str, "auto, float32, float16 or bfloat16."),

@@ -1,75 +1,90 @@
-"""The input of `accel score`: JSON Lines of pairs or of documents, or plain text as one document."""
+"""The input of `accel score`: rows of pairs or of documents, or plain text as one document."""
 
 from __future__ import annotations
 
-import codecs
 import json
-import re
-import sys
-from collections.abc import Iterator
-from pathlib import Path
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from accel.errors import RequestError
+from accel.reader import Record, Wanted, find_field, is_null, open_source
 
-JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
-_FORMS = 'a record has "context" and "continuation", or "text"'
-_BETWEEN = re.compile(r"[\s\ufeff]*")  # joined files keep their byte order marks
+log = logging.getLogger(__name__)
+
+PAIR = ("context", "continuation")
+_USUAL = Wanted(
+    (PAIR, ("text",), ("prompt",)),
+    "context and continuation, or text",
+    "Choose columns with --column, or score the file as one document with --format text",
+)
+_FORMS = 'every row has "context" and "continuation", or every row has "text"; --column names other fields'
 
 
 class Inputs(NamedTuple):
     are_pairs: bool
     items: list[Any]
     names: list[str]  # the file and line of each
+    scored_fields: list[dict[str, Any]]  # of each row
+    other_fields: list[dict[str, Any]]
 
 
-def read_inputs(source: str) -> Inputs:
-    """`-` is standard input. A file is JSON if its name says so or, unless that ends in .txt, if it begins as such."""
-    name = "standard input" if source == "-" else source
-    text = _decode(sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes(), name)
-    if not text.strip():
-        raise RequestError(f"{name}: there is nothing to score")
-    suffix = Path(source).suffix.lower()
-    if suffix not in JSON_SUFFIXES and (suffix == ".txt" or not re.match(r'\s*\[?\s*\{\s*"', text)):
-        return Inputs(False, [text], [name])
-
-    records = list(_records(text, name))
+def read_inputs(name: str, form: str | None = None, encoding: str | None = None, columns: Sequence[str] = ()) -> Inputs:
+    """Reads the whole input. `columns` is the field of a document, or those of a context and its continuation."""
+    if len(columns) > len(PAIR):
+        raise RequestError("give --column once for documents, or twice for a context and its continuation")
+    wanted = replace(Wanted.named(columns) if columns else _USUAL, as_a_whole=True)
+    with open_source(name, form, encoding, wanted) as source:
+        if source.format == "text" and columns:
+            raise RequestError(f"{source.name} is read as plain text, which has no columns; name its --format")
+        if source.format == "text":
+            text = source.read_text()
+            records = [Record(1, {"text": text})] if text.strip() else []
+            places = [source.name]
+        else:
+            records = list(source)
+            places = [f"{source.name}, {record.place}" for record in records]
     if not records:
-        raise RequestError(f"{name}: there is nothing to score")
-    fields = ("context", "continuation") if {"context", "continuation"} & records[0][1].keys() else ("text",)
-    for place, record in records:
-        for field in fields:
-            if field not in record:
-                raise RequestError(f'{place}: no "{field}" among {list(record)!r:.80}; {_FORMS}, all alike')
-            if not isinstance(record[field], str | list):
-                raise RequestError(f'{place}: "{field}" must be text or token ids, not {json.dumps(record[field]):.60}')
-    items = [tuple(record[field] for field in fields) if len(fields) == 2 else record["text"] for _, record in records]
-    return Inputs(len(fields) == 2, items, [place for place, _ in records])
+        raise RequestError(f"{source.name}: there is nothing to score")
 
-
-def _decode(data: bytes, name: str) -> str:
-    """Line ends become \\n, so that a text scores the same wherever it was saved."""
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        text = data.decode(encoding)
-    except UnicodeError as error:
-        raise RequestError(f"{name}: not UTF-8 text ({error}); save it as UTF-8") from None
-    if "\0" in text:
-        raise RequestError(f"{name}: it has NUL characters, so it is binary or UTF-16; save it as UTF-8 text")
-    return re.sub(r"\r\n?", "\n", text)
-
-
-def _records(text: str, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Objects one after another, on one line each or on several, or in an array."""
-    decoder, end, counted, line = json.JSONDecoder(), 0, 0, 1
-    while (start := _BETWEEN.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, start), start
+    columns = columns or _usual_columns(records[0], source.name)
+    inputs = Inputs(len(columns) == len(PAIR), [], places, [], [])
+    for place, record in zip(places, records, strict=True):
         try:
-            value, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"{name}, line {line}: not valid JSON: {error}") from None
-        for index, record in enumerate(value if isinstance(value, list) else [value]):
-            place = f"{name}, line {line}" + (f", item {index}" if isinstance(value, list) else "")
-            if not isinstance(record, dict):
-                raise RequestError(f"{place}: {json.dumps(record):.60} is not an object; {_FORMS}")
-            yield place, record
+            keys = [_key(record, column) for column in columns]
+            values = tuple(_text_or_ids(record, key) for key in keys)
+        except RequestError as error:
+            raise RequestError(f"{place}: {error}") from None
+        inputs.items.append(values if inputs.are_pairs else values[0])
+        inputs.scored_fields.append({key: record.fields[key] for key in keys})
+        inputs.other_fields.append({key: value for key, value in record.fields.items() if key not in keys})
+    return inputs
+
+
+def _usual_columns(first: Record, source: str) -> Sequence[str]:
+    """What is scored, going by the first row."""
+    if any(find_field(first.fields, name) for name in PAIR):
+        return PAIR
+    if find_field(first.fields, "prompt") and not find_field(first.fields, "text"):
+        log.info("%s: each row's prompt is scored as a document; --column chooses other fields", source)
+        return ["prompt"]
+    return ["text"]
+
+
+def _key(record: Record, column: str) -> str:
+    if record.error is not None:
+        raise RequestError(record.error)
+    key = find_field(record.fields, column)
+    if key is None:
+        raise RequestError(f'no "{column}" among {list(record.fields)!r:.80}; {_FORMS}')
+    return key
+
+
+def _text_or_ids(record: Record, key: str) -> Any:
+    value = record.content[key]
+    if is_null(value):
+        return ""
+    if not isinstance(value, str | list):
+        raise RequestError(f'"{key}" must be text or token ids, not {json.dumps(value):.60}')
+    return value

@@ -5,35 +5,24 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, zip_longest
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from accel.api.params import COMMAND_LINE_TOKENS, SamplingParams, over_config
 from accel.errors import RequestError
 from accel.jobs import resume
-from accel.jobs.inputs import Input, open_input
-from accel.jobs.output import (
-    DONE,
-    FAILED,
-    FORMAT,
-    PENDING,
-    VERSION,
-    Journal,
-    Output,
-    State,
-    is_stream,
-    open_journal,
-    row_digest,
-)
+from accel.jobs.journal import DONE, FAILED, FORMAT, PENDING, VERSION, Journal, State, open_journal, row_digest
+from accel.jobs.output import FileOutput, StreamOutput
 from accel.jobs.progress import reporting
 from accel.jobs.requests import Recipe, make_recipe, setting_fields
 from accel.jobs.results import Result
-from accel.jobs.rows import Row, names_prompt
+from accel.jobs.rows import Row, Rows, prompt_columns
+from accel.jobs.streams import is_stream
 from accel.jobs.worker import Work, Worker
+from accel.reader import open_source
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +48,7 @@ class Job:
     shard: tuple[int, int] = (0, 1)
     sampling: dict[str, Any] = field(default_factory=dict)
     engine: dict[str, Any] = field(default_factory=dict)
+    data_column: Sequence[str] = ()
 
 
 class Tally(NamedTuple):
@@ -73,7 +63,7 @@ def run_here(work: Work, rows: Iterable[Row], count: int) -> Generator[Result, N
 
 
 def run_job(job: Job, runner: Runner = run_here) -> Tally:
-    recipe = make_recipe(job.column, job.template, job.system, job.chat)
+    recipe = make_recipe(job.column, job.template, job.system, job.chat, job.data_column)
     over_config(SamplingParams(), job.sampling)  # refuse a bad flag before reading anything
     if os.path.isfile(job.input) and os.path.exists(job.output) and os.path.samefile(job.input, job.output):
         raise RequestError(f"{job.output} is the input; choose another output")
@@ -85,50 +75,61 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
 
     with ExitStack() as stack:
         journal = None if is_stream(job.output) else stack.enter_context(open_journal(job.output))
-        scratch = Path(job.output).parent if journal else None
-        source = stack.enter_context(open_input(job.input, job.format, job.encoding, recipe.columns, scratch))
+        version = journal.state.version if journal and journal.state else VERSION
+        wanted = replace(prompt_columns(recipe.columns), tables_in_txt=version > 1)
+        scratch = journal.folder if journal else None
+        source = Rows(stack.enter_context(open_source(job.input, job.format, job.encoding, wanted, scratch)))
         _survey(source, recipe)
         if journal is None:
             statuses = bytearray(sum(1 for _ in source))
         else:
-            state, statuses = _begin(job, journal, source, State(FORMAT, VERSION, began, _settings(job, engine)))
+            state = State(FORMAT, version, began, _settings(job, engine, version))
+            statuses = _begin(job, journal, source, state)
             began = state.began
 
         index, shards = job.shard
         total, remaining = len(range(index, len(statuses), shards)), statuses[index::shards].count(PENDING)
         if remaining < total:
             log.info("%s has %s of %s rows already", job.output, f"{total - remaining:,}", f"{total:,}")
+        if remaining and version < VERSION:
+            log.info("An earlier version of accel began this job, so it keeps that version's sampling defaults")
         results: Iterator[Result] = iter(())
         if remaining:
             rows = source if journal is None else _unchanged(source, journal)
             pending = (
                 row for row in rows if (row.number - 1) % shards == index and statuses[row.number - 1] == PENDING
             )
-            work = Work(engine, job.sampling, recipe, job.truncate, job.model, began)
+            work = Work(engine, job.sampling, recipe, job.truncate, job.model, began, version)
             results = stack.enter_context(closing(runner(work, pending, remaining)))
             results = chain([next(results)], results)  # so that an engine that cannot start leaves no file
 
-        with closing(Output(job.output)) as output, reporting(total, total - remaining) as report:
+        output = StreamOutput(job.output) if journal is None else FileOutput(job.output, journal)
+        with closing(output), reporting(total, total - remaining) as report:
             for result in results:
                 assert statuses[result.number - 1] == PENDING, "a row was run twice"
-                output.write(result)
+                output.write(result.line)
                 statuses[result.number - 1] = FAILED if result.error else DONE
                 report(result)
+            output.verify()
         assert PENDING not in statuses[index::shards], "a row was lost"
         return Tally(total, statuses.count(FAILED))
 
 
-def _settings(job: Job, engine: dict[str, Any]) -> dict[str, Any]:
+def _settings(job: Job, engine: dict[str, Any], version: int) -> dict[str, Any]:
     flags = {name: getattr(job, name) for name in ("column", "template", "system", "chat", "truncate")}
     flags["shard"] = None if job.shard[1] == 1 else "{}/{}".format(*job.shard)
-    return resume.job_settings(engine, {"max_tokens": COMMAND_LINE_TOKENS, "seed": 0, **job.sampling, **flags})
+    flags["data_column"] = sorted(job.data_column) or None
+    defaults = {"seed": 0}
+    if version == 1:  # where every kind of row has the same default
+        defaults["max_tokens"] = COMMAND_LINE_TOKENS
+    return resume.job_settings(engine, {**defaults, **job.sampling, **flags})
 
 
-def _begin(job: Job, journal: Journal, source: Input, state: State) -> tuple[State, bytearray]:
+def _begin(job: Job, journal: Journal, source: Rows, state: State) -> bytearray:
     """Reads the whole input once, so that a damaged or changed file is refused before any work is done."""
     if journal.state is None:
         journal.save(state, map(row_digest, source))
-        return state, bytearray(sum(1 for _ in journal.digests()))
+        return bytearray(sum(1 for _ in journal.digests()))
     state.began = journal.state.began
     resume.check_settings(job.output, journal.state.settings, state.settings, job.retry_errors)
     statuses = journal.statuses()
@@ -136,30 +137,35 @@ def _begin(job: Job, journal: Journal, source: Input, state: State) -> tuple[Sta
     journal.mend(drop_errors=job.retry_errors and FAILED in statuses)
     if job.retry_errors:
         journal.save(state, map(row_digest, source))
-        statuses = statuses.replace(bytes([FAILED]), bytes([PENDING]))
-    return state, statuses
+        statuses = journal.statuses()
+    return statuses
 
 
-def _survey(source: Input, recipe: Recipe) -> None:
+def _survey(source: Rows, recipe: Recipe) -> None:
     """Refuses an input in which no row has a prompt: that is a wrong file or flag, and not a million bad rows."""
-    first = None
+    wanted, first = prompt_columns(recipe.columns), None
     for row in source:
-        if row.error is None and (row.openai or names_prompt(row.fields, recipe.columns)):
+        if row.error is None and (row.openai or wanted.among(row.fields)):
             if not row.openai and (names := setting_fields(row.fields, recipe)):
-                log.info("%s: these fields are read as each row's settings: %s", source.name, ", ".join(names))
+                log.info(
+                    "%s: these fields are read as each row's settings, over the flags: %s. "
+                    "If one is only data, pass --data-column NAME",
+                    source.name,
+                    ", ".join(names),
+                )
             return
         first = first or row
     if first is None:
         raise RequestError(f"{source.name} has no rows")
     if first.error is None:
-        wanted = " and ".join(recipe.columns) or "prompt or messages"
         raise RequestError(
-            f"{source.name}: no row has {wanted}; {first.place} has {', '.join(first.fields) or 'no fields':.200}. "
+            f"{source.name}: no row has {wanted.description}; "
+            f"{first.place} has {', '.join(first.fields) or 'no fields':.200}. "
             "Choose fields with --column or --template"
         )
 
 
-def _unchanged(source: Input, journal: Journal) -> Iterator[Row]:
+def _unchanged(source: Rows, journal: Journal) -> Iterator[Row]:
     for row, digest in zip_longest(source, journal.digests()):
         if row is None or row_digest(row) != digest:
             raise RequestError(f"{source.name} changed while the job was reading it")

@@ -13,13 +13,12 @@ import subprocess
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from accel.errors import AccelError, RequestError
 from accel.jobs.results import Result
-from accel.jobs.rows import Row
+from accel.jobs.rows import Row, take
 from accel.jobs.worker import Work, Worker
 
 log = logging.getLogger(__name__)
@@ -109,7 +108,7 @@ def _next_chunk(seat: _Seat, source: Iterator[Row]) -> list[Row]:
     if seat.resend:
         chunk, seat.resend = seat.resend, []
         return chunk
-    chunk = list(islice(source, min(CHUNK_ROWS, seat.share)))
+    chunk = take(source, min(CHUNK_ROWS, seat.share))
     seat.share -= len(chunk)
     seat.held.update((row.number, row) for row in chunk)
     return chunk

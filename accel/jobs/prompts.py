@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from accel.errors import RequestError
-from accel.jobs.rows import find_field
+from accel.reader import find_field, is_null
 from accel.text import Tokenizer
 
 # Text with more characters than this for each token of the context is refused unread: tokenizing it takes gigabytes.
@@ -52,8 +52,7 @@ class Template:
         for name in self.names:
             if (key := find_field(fields, name)) is None:
                 raise RequestError(f"the row has no field {name!r}; it has {', '.join(fields) or 'none':.200}")
-            if (value := fields[key]) is None or value != value:
-                raise RequestError(f"the field {key!r} is null")
+            value = "" if is_null(fields[key]) else fields[key]
             values[name] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         if not any(values.values()):
             raise RequestError(f"the prompt is empty: there is nothing in {', '.join(values)}")

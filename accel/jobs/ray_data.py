@@ -4,24 +4,34 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import logging
 import os
 import pickle
 import time
-from collections.abc import Generator, Iterable
-from itertools import islice
-from typing import Any
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from accel.api.params import SamplingParams
 from accel.errors import AccelError, RequestError, UnsupportedError
-from accel.jobs.output import row_digest
+from accel.jobs.journal import row_digest
 from accel.jobs.requests import make_recipe
-from accel.jobs.results import Result, kept_name
-from accel.jobs.rows import Row
-from accel.jobs.tables import record_row
+from accel.jobs.results import Result
+from accel.jobs.rows import Row, take
 from accel.jobs.worker import Work, Worker
+from accel.reader import arrow_records, kept_name
+
+log = logging.getLogger(__name__)
 
 # The engine runs dry at the end of each batch, so a large one is faster; a lost worker costs its batches.
 SMALLEST_BATCH, LARGEST_BATCH = 256, 4096
+
+
+class _Pool(NamedTuple):
+    """How many engines to run, and what each asks Ray for."""
+
+    engines: int
+    gpus: int
+    cpus: int
 
 
 def generate_dataset(
@@ -34,6 +44,7 @@ def generate_dataset(
     system: str | None = None,
     chat: bool = False,
     truncate: bool = False,
+    data_columns: Sequence[str] = (),
     concurrency: int | None = None,
     batch_size: int = LARGEST_BATCH,
     **options: Any,
@@ -50,12 +61,12 @@ def generate_dataset(
     work = Work(
         {"model": name, **options},
         sampling,
-        make_recipe(column, template, system, chat),
+        make_recipe(column, template, system, chat, data_columns),
         truncate,
         name,
         int(time.time()),
     )
-    return _map(dataset, _ColumnStage, work, _engines(work, concurrency), batch_size)
+    return _map(dataset, _ColumnStage, work, _plan_pool(work, concurrency), batch_size)
 
 
 def run_on_ray(workers: int | None, work: Work, rows: Iterable[Row], count: int) -> Generator[Result, None, None]:
@@ -70,14 +81,15 @@ def run_on_ray(workers: int | None, work: Work, rows: Iterable[Row], count: int)
         except ConnectionError as error:
             raise RequestError(f"--ray: the cluster cannot be reached: {error}") from None
     try:
-        engines = _engines(work, workers)
-        size = min(max(count // (8 * engines), SMALLEST_BATCH), LARGEST_BATCH)
+        pool = _plan_pool(work, workers)
+        size = min(max(count // (8 * pool.engines), SMALLEST_BATCH), LARGEST_BATCH)
         source, blocks = iter(rows), []
-        while chunk := list(islice(source, size)):
+        while chunk := take(source, size):
             blocks.append(ray.put(pyarrow.table({"rows": [pickle.dumps(chunk)]})))
         dataset = ray.data.from_arrow_refs(blocks)
         dataset.context.enable_progress_bars = False
-        results = _map(dataset, _LineStage, work, min(engines, len(blocks)), batch_size=1)
+        pool = pool._replace(engines=min(pool.engines, len(blocks)))
+        results = _map(dataset, _LineStage, work, pool, batch_size=1)
         for batch in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             for answer in map(pickle.loads, batch["results"].to_pylist()):
                 if isinstance(answer, AccelError):
@@ -115,23 +127,35 @@ class _ColumnStage:
     def __call__(self, batch: Any) -> Any:
         import pyarrow
 
-        rows = [record_row(record) for record in batch.to_pylist()]
-        for number, row in enumerate(rows, 1):
-            # A dataset's rows have no lasting order, so the seed comes from what a row says.
-            row.number, row.identity = number, row_digest(row).decode()
-        lines = [json.loads(result.line) for result in sorted(self._worker.run(rows))]
-        for line in lines:
-            line["error"] = line["error"] and line["error"]["message"].partition(": ")[2]
-            line["outputs"] = json.dumps(line["outputs"]) if "outputs" in line else None
-            line.setdefault("truncated", False)
+        outcomes = {result.number: _outcome(result) for result in self._worker.run(_dataset_rows(batch))}
+        lines = [outcomes[number] for number in sorted(outcomes)]
         text, integer = pyarrow.string(), pyarrow.int64()
         columns = {"generated_text": text, "finish_reason": text, "prompt_tokens": integer}
         columns |= {"completion_tokens": integer, "outputs": text, "truncated": pyarrow.bool_(), "error": text}
         names = batch.column_names
-        batch = batch.rename_columns([kept_name(name, names) if name in columns else name for name in names])
+        batch = batch.rename_columns([kept_name(name, names, columns) for name in names])
         for name, kind in columns.items():
-            batch = batch.append_column(name, pyarrow.array([line.get(name) for line in lines], kind))
+            batch = batch.append_column(name, pyarrow.array([line[name] for line in lines], kind))
         return batch
+
+
+def _dataset_rows(batch: Any) -> Iterator[Row]:
+    for number, row in enumerate(map(Row.of, arrow_records(batch)), 1):
+        row.number = number
+        row.identity = row_digest(row).decode()  # a dataset's rows have no lasting order to draw seeds from
+        yield row
+
+
+def _outcome(result: Result) -> dict[str, Any]:
+    """The values of the new columns."""
+    line = json.loads(result.line)
+    outcome = {
+        name: line.get(name) for name in ("generated_text", "finish_reason", "prompt_tokens", "completion_tokens")
+    }
+    outcome["outputs"] = json.dumps(line["outputs"]) if "outputs" in line else None
+    outcome["truncated"] = line.get("truncated", False)
+    outcome["error"] = result.error and result.error.partition(": ")[2]
+    return outcome
 
 
 def _import_ray() -> Any:
@@ -143,31 +167,52 @@ def _import_ray() -> Any:
     return ray
 
 
-def _gpus_each(work: Work) -> int:
-    has_gpus = _import_ray().cluster_resources().get("GPU")
-    return work.engine.get("tensor_parallel_size", 1) if has_gpus else 0
+def _plan_pool(work: Work, wanted: int | None) -> _Pool:
+    """Refuses engines that the cluster can never have room for, since Ray would wait for them for ever."""
+    ray = _import_ray()
+    live, scaled_up = ray.cluster_resources(), _autoscaler_limits(ray)
+    most_gpus = max(live.get("GPU", 0), scaled_up.get("GPU", 0))
+    if most_gpus:
+        each = work.engine.get("tensor_parallel_size", 1)
+        running = int(live.get("GPU", 0) // each)
+        engines = max(running, 1) if wanted is None else wanted
+        _check_room(engines, int(most_gpus // each), "GPU")
+        if engines > running:
+            log.info("The cluster has GPUs for %d of %d engines; the others wait for it to grow", running, engines)
+        return _Pool(engines, gpus=each, cpus=0)
+
+    engines = 1 if wanted is None else wanted
+    if work.engine.get("backend") == "triton":
+        log.info("The cluster has no GPU, so the engines wait for GPUs to join it")
+        return _Pool(engines, gpus=work.engine.get("tensor_parallel_size", 1), cpus=0)
+    most_cpus = int(max(live.get("CPU", 0), scaled_up.get("CPU", 0)))
+    _check_room(engines, most_cpus, "CPU")
+    log.info("The cluster has no GPU, so the engines run on CPUs; with the triton backend they would wait for GPUs")
+    # Engines that reserved every CPU would starve the tasks that read their rows and write their results.
+    return _Pool(engines, gpus=0, cpus=1 if engines < most_cpus else 0)
 
 
-def _engines(work: Work, wanted: int | None) -> int:
-    """Ray would wait for ever for engines that the cluster has no room for."""
-    resources, each = _import_ray().cluster_resources(), _gpus_each(work)
-    room = int(resources["GPU"] // each if each else resources.get("CPU", 0))
-    engines = wanted if wanted is not None else max(room, 1) if each else 1
+def _autoscaler_limits(ray: Any) -> dict[str, int]:
+    """The most of each resource that the cluster can grow to. Ray has no public call for it, and older ones none."""
+    try:
+        limits = ray._private.state.state.get_max_resources_from_cluster_config
+    except AttributeError:
+        return {}
+    return {} if ray.util.client.ray.is_connected() else limits() or {}  # a client cannot see the cluster's state
+
+
+def _check_room(engines: int, room: int, kind: str) -> None:
     if not 1 <= engines <= room:
-        raise RequestError(
-            f"{engines} engines were asked for, and the cluster has {'GPU' if each else 'CPU'}s for {room}"
-        )
-    return engines
+        raise RequestError(f"{engines} engines were asked for, and the cluster has {kind}s for {room}")
 
 
-def _map(dataset: Any, stage: type, work: Work, engines: int, batch_size: int) -> Any:
-    gpus = _gpus_each(work)
+def _map(dataset: Any, stage: type, work: Work, pool: _Pool, batch_size: int) -> Any:
     return dataset.map_batches(
         stage,
         fn_constructor_args=(work,),
-        compute=_import_ray().data.ActorPoolStrategy(size=engines),
+        compute=_import_ray().data.ActorPoolStrategy(size=pool.engines),
         batch_size=batch_size,
         batch_format="pyarrow",
-        num_gpus=gpus,
-        num_cpus=0 if gpus else 1,
+        num_gpus=pool.gpus,
+        num_cpus=pool.cpus,
     )

@@ -10,10 +10,11 @@ from typing import Any
 from accel.api.params import SamplingParams
 from accel.errors import RequestError, UnsupportedError
 from accel.jobs.prompts import Prompt, Template, conversation
-from accel.jobs.rows import PROMPT_FIELDS, Row, find_field, parse_json, plain_name
+from accel.jobs.protocol import CHAT_URL, COMPLETION_URL, what_is_asked
+from accel.jobs.rows import PROMPT_FIELDS, Row
+from accel.reader import find_field, is_null, parse_json, plain_name
 from accel.text.constraint import StructuredOutputsParams
 
-CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
 MAX_SAMPLES = 1024
 
 _SAMPLING = {field.name for field in dataclasses.fields(SamplingParams)} - {"detokenize"}
@@ -21,27 +22,13 @@ _SWITCHES = {field.name for field in dataclasses.fields(SamplingParams) if isins
 _CONSTRAINTS = ("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice")
 _CHAT = ("chat_template_kwargs", "add_generation_prompt", "continue_final_message")
 _SETTINGS = {*_SAMPLING, *_CONSTRAINTS, *_CHAT, "max_completion_tokens", "top_logprobs", "add_special_tokens"}
-_LABELS = {"model", "user", "metadata", "safety_identifier", "prompt_cache_key"}  # these ask for nothing
-# Fields of OpenAI and vLLM that are not implemented, each with the value that asks for nothing.
-_ABSENT: dict[str, Any] = {
-    "stream": False,
-    "store": False,
-    "echo": False,
-    "best_of": 1,
-    "use_beam_search": False,
-    "length_penalty": 1,
-    "tools": [],
-    "tool_choice": "none",
-    "functions": [],
-    "function_call": "none",
-    "modalities": ["text"],
-    "suffix": "",
-    "bad_words": [],
-    "detokenize": True,
-} | dict.fromkeys(
-    ("reasoning_effort", "guided_grammar", "prompt_logprobs", "allowed_token_ids", "truncate_prompt_tokens")
-)
-_LIKELY_DATA = {"stream", "store", "echo", "suffix", "functions", "modalities"}  # as columns of a plain row
+# Request fields that are not implemented, and that are so unlikely to be data that a plain row is refused for them.
+_NEVER_DATA = {
+    *("best_of", "use_beam_search", "length_penalty", "tools", "tool_choice", "function_call", "bad_words"),
+    *("detokenize", "reasoning_effort", "guided_grammar", "prompt_logprobs", "allowed_token_ids"),
+    "truncate_prompt_tokens",
+}
+_ENVELOPE = {"custom_id", "method", "url", "body"}
 _RESERVED_VARIABLES = {"messages", "tokenize", "tools", "chat_template", "return_dict", "self"}
 
 
@@ -53,6 +40,7 @@ class Recipe:
     template: Template | None = None
     system: str | None = None
     chat: bool = False
+    data_columns: tuple[str, ...] = ()  # never settings, whatever their names
 
     @property
     def columns(self) -> list[str]:
@@ -64,24 +52,30 @@ class Recipe:
 class Ask:
     prompt: Prompt | list[Any]  # or token ids
     sampling: dict[str, Any]  # fields of SamplingParams
+    url: str | None = None  # of an OpenAI request
 
 
-def make_recipe(column: str | None, template: str | None, system: str | None, chat: bool) -> Recipe:
+def make_recipe(
+    column: str | None, template: str | None, system: str | None, chat: bool, data_columns: Sequence[str] = ()
+) -> Recipe:
     if column is not None and template is not None:
         raise RequestError("--column and --template both say what the prompt is; give one")
-    return Recipe(column, None if template is None else Template.parse(template), system, chat)
+    names = (data_columns,) if isinstance(data_columns, str) else tuple(data_columns)
+    return Recipe(column, None if template is None else Template.parse(template), system, chat, names)
 
 
 def read_request(row: Row, recipe: Recipe) -> Ask:
     if row.error is not None:
         raise RequestError(row.error)
-    return _openai(row.fields, recipe) if row.openai else _plain(row.fields, recipe)
+    if not row.openai:
+        return _plain(row.content, recipe)
+    return dataclasses.replace(_openai(row.content, recipe), url=row.fields["url"])
 
 
 def setting_fields(fields: Mapping[str, Any], recipe: Recipe) -> list[str]:
     """The fields of a plain row that override flags. One that the prompt is made from is data, whatever its name."""
-    data = set(map(plain_name, recipe.columns))
-    known = (_SETTINGS | _ABSENT.keys() | {"system", "sampling_params"}) - _LIKELY_DATA - data
+    data = set(map(plain_name, [*recipe.columns, *recipe.data_columns]))
+    known = (_SETTINGS | _NEVER_DATA | {"system", "sampling_params"}) - data
     return [key for key in fields if plain_name(key) in known]
 
 
@@ -89,7 +83,7 @@ def _plain(fields: Mapping[str, Any], recipe: Recipe) -> Ask:
     given: dict[str, Any] = {}
     for key in setting_fields(fields, recipe):
         name, value = plain_name(key), fields[key]
-        if value is None or value != value or value == "":  # an empty cell, as CSV, Parquet and pandas have it
+        if is_null(value) or value == "":
             continue
         if name in given:
             raise RequestError(f"{name} is given twice")
@@ -125,7 +119,7 @@ def _content(fields: Mapping[str, Any], names: Sequence[str]) -> tuple[str, Any]
     found = {name: fields[key] for name in names if (key := find_field(fields, name)) is not None}
     if not found:
         raise RequestError(f"the row has no {' or '.join(names[:2])}; it has {', '.join(fields) or 'nothing':.200}")
-    filled = [(name, value) for name, value in found.items() if value not in (None, "", [])]
+    filled = [(name, value) for name, value in found.items() if not (is_null(value) or value in ("", []))]
     if len(filled) > 1:
         raise RequestError(f"the row has both {filled[0][0]} and {filled[1][0]}; choose one with --column")
     if not filled:
@@ -134,18 +128,24 @@ def _content(fields: Mapping[str, Any], names: Sequence[str]) -> tuple[str, Any]
 
 
 def _from_cell(name: str, value: Any) -> Any:
-    """A table has only text, and pandas turns a column of integers with gaps into floats."""
+    """A setting's value from a table, which has only text."""
     is_text = name in ("system", "guided_regex") or (name == "stop" and not str(value).startswith('["'))
     if isinstance(value, str) and not is_text:
         try:
             value = parse_json(value.lower() if value.strip().lower() in ("true", "false") else value)
         except RequestError:
             raise RequestError(f"{name} must be written as in JSON (0.7, true, [1, 2]), not {value!r:.60}") from None
+    return value
+
+
+def _integer_if_whole(value: Any) -> Any:
+    """16.0 is 16: pandas turns a column of integers with gaps into floats."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
 def _openai(fields: Mapping[str, Any], recipe: Recipe) -> Ask:
-    if unknown := fields.keys() - {"custom_id", "method", "url", "body"}:
+    fields = {name: value for name, value in fields.items() if value is not None}
+    if unknown := fields.keys() - _ENVELOPE:
         raise UnsupportedError(f"a batch request has no field {', '.join(sorted(unknown)):.200}")
     url, body = fields.get("url"), fields.get("body")
     if not isinstance(fields.get("custom_id"), str):
@@ -154,11 +154,13 @@ def _openai(fields: Mapping[str, Any], recipe: Recipe) -> Ask:
         raise RequestError(f"method must be POST, not {fields['method']!r:.60}")
     if url not in (CHAT_URL, COMPLETION_URL):
         raise UnsupportedError(f"url must be {CHAT_URL} or {COMPLETION_URL}, not {url!r:.60}")
+    body = _from_cell("body", body)
     if not isinstance(body, dict):
         raise RequestError(f"body must be an object, not {body!r:.60}")
     if recipe.columns:
         raise RequestError("--template and --column are for plain rows, and this is an OpenAI batch request")
-    given = {name: value for name, value in body.items() if value is not None and name not in _LABELS}
+    given = {name: value for name, value in body.items() if not is_null(value)}
+    given = _with_special_values(given)
     if (key := "messages" if url == CHAT_URL else "prompt") not in given:
         raise RequestError(f"the body of a request to {url} needs {key}")
     content = given.pop(key)
@@ -175,6 +177,18 @@ def _openai(fields: Mapping[str, Any], recipe: Recipe) -> Ask:
     return _ask((lambda cap: content[:cap]) if isinstance(content, str) else _token_ids(content), given, chat=False)
 
 
+def _with_special_values(body: dict[str, Any]) -> dict[str, Any]:
+    """Restates the values that OpenAI takes and `SamplingParams` does not."""
+    body = dict(body)
+    if body.get("top_p") == 0:  # the likeliest token alone
+        body |= {"top_p": 1.0, "top_k": 1}
+    stop = body.get("stop")
+    if isinstance(stop, str | list):
+        strings = [stop] if isinstance(stop, str) else stop
+        body["stop"] = [string for string in strings if string != ""]
+    return body
+
+
 def _token_ids(ids: Any) -> list[int]:
     if not (isinstance(ids, list) and all(type(token) is int for token in ids)):
         raise RequestError(f"the prompt must be text or a list of token ids, not {ids!r:.60}")
@@ -182,7 +196,7 @@ def _token_ids(ids: Any) -> list[int]:
 
 
 def _ask(make: Any, given: dict[str, Any], chat: bool) -> Ask:
-    given = {name: value for name, value in given.items() if name not in _ABSENT or value != _ABSENT[name]}
+    given = {name: _integer_if_whole(value) for name, value in what_is_asked(given).items()}
     if unknown := given.keys() - _SETTINGS:
         raise UnsupportedError(f"the request field {', '.join(sorted(unknown)):.200} is not implemented")
     for name in ("add_generation_prompt", "continue_final_message", "add_special_tokens"):
@@ -211,10 +225,12 @@ def _sampling(given: Mapping[str, Any]) -> dict[str, Any]:
         sampling["logprobs"] = given.get("top_logprobs", 0) if wanted else None
     if given.get("top_logprobs") and wanted is not True:
         raise RequestError("top_logprobs needs logprobs to be true")
-    if named := [name for name in _CONSTRAINTS if name in given]:
-        if len(named) > 1:
-            raise RequestError(f"{named[0]} and {named[1]} both constrain the output; give one")
-        sampling["structured_outputs"] = _constraint(named[0], given[named[0]])
+    constraints = {name: _constraint(name, given[name]) for name in _CONSTRAINTS if name in given}
+    named = [name for name, constraint in constraints.items() if constraint is not None]
+    if len(named) > 1:
+        raise RequestError(f"{named[0]} and {named[1]} both constrain the output; give one")
+    if constraints:  # plain text, too, overrides a constraint of the flags
+        sampling["structured_outputs"] = constraints[named[0]] if named else None
     for name, value in sampling.items():
         if name in _SWITCHES and value in (0, 1):  # as tables have them; the tokenizer takes only true and false
             sampling[name] = bool(value)
@@ -241,6 +257,9 @@ def _constraint(name: str, value: Any) -> StructuredOutputsParams | None:
             return StructuredOutputsParams(json_object=True)
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}, **rest} if not rest:
             return StructuredOutputsParams(json=schema)
+        case {"type": "json_schema", "json_schema": {"name": str(), **options}, **rest} if not rest:
+            if options.keys() <= {"description", "strict"}:  # the schema is optional
+                return StructuredOutputsParams(json_object=True)
     raise RequestError(
         'response_format must be {"type": "text"}, {"type": "json_object"} or '
         f'{{"type": "json_schema", "json_schema": {{"schema": {{...}}}}}}, not {value!r:.80}'

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import msgspec
 
-from accel.api.outputs import CompletionOutput, Logprob, RequestOutput
-from accel.jobs.requests import CHAT_URL
+from accel.api.outputs import CompletionOutput, RequestOutput
+from accel.api.params import SamplingParams
+from accel.jobs.logprobs import LogprobWriter
+from accel.jobs.protocol import CHAT_URL
 from accel.jobs.rows import Row
+from accel.reader import kept_name
 
 OPENINGS = b'{"row":', b'{"id":"batch_req_'  # how every line starts; its row's number comes next
 _NUMBER = re.compile(b"(?:%s)([1-9][0-9]{0,17})\\b" % b"|".join(map(re.escape, OPENINGS)))
@@ -19,7 +21,6 @@ _OWN_FIELDS = (
     *("row", "generated_text", "finish_reason", "prompt_tokens", "completion_tokens"),
     *("outputs", "truncated", "error"),
 )
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 class Result(NamedTuple):
@@ -60,7 +61,14 @@ def failure(row: Row, cause: str) -> Result:
 
 
 def success(
-    row: Row, result: RequestOutput, stamp: Stamp, *, top_logprobs: int | None, truncated: bool, gave_ids: bool
+    row: Row,
+    result: RequestOutput,
+    params: SamplingParams,
+    stamp: Stamp,
+    logprobs: LogprobWriter,
+    *,
+    truncated: bool,
+    gave_ids: bool,
 ) -> Result:
     tokens = sum(len(output.token_ids) for output in result.outputs)
     usage = {"prompt_tokens": len(result.prompt_token_ids), "completion_tokens": tokens}
@@ -72,7 +80,7 @@ def success(
             "object": "chat.completion" if is_chat else "text_completion",
             **stamp._asdict(),
             "choices": [
-                {"index": output.index, **choice(output, top_logprobs or 0), "finish_reason": output.finish_reason}
+                {"index": output.index, **choice(output, params, logprobs), "finish_reason": output.finish_reason}
                 for output in result.outputs
             ],
             "usage": {**usage, "total_tokens": sum(usage.values())},
@@ -82,7 +90,7 @@ def success(
         first = result.outputs[0]
         record = {"row": row.number, **_kept_fields(row), "generated_text": first.text}
         record |= {"finish_reason": first.finish_reason, **usage}
-        if len(result.outputs) > 1 or top_logprobs is not None or gave_ids:
+        if len(result.outputs) > 1 or params.logprobs is not None or gave_ids:
             record["outputs"] = [dataclasses.asdict(output) for output in result.outputs]
     if truncated:
         record["truncated"] = True
@@ -93,50 +101,14 @@ def _envelope(row: Row) -> dict[str, Any]:
     return {"id": f"batch_req_{row.number}", "custom_id": row.fields.get("custom_id")}
 
 
-def kept_name(name: str, fields: Any) -> str:
-    """A field that has the name of one of ours is kept as `input_<name>`."""
-    if name in _OWN_FIELDS:
-        while (name := f"input_{name}") in fields:
-            pass
-    return name
-
-
 def _kept_fields(row: Row) -> dict[str, Any]:
-    return {kept_name(name, row.fields): value for name, value in row.fields.items()}
+    return {kept_name(name, row.fields, _OWN_FIELDS): value for name, value in row.fields.items()}
 
 
-def _chat_choice(output: CompletionOutput, count: int) -> dict[str, Any]:
-    def entry(logprob: Logprob) -> dict[str, Any]:
-        token, value = _pair(logprob)
-        return {"token": token, "logprob": value, "bytes": None if "\ufffd" in token else list(token.encode())}
-
-    logprobs = None
-    if output.logprobs is not None:
-        content = [
-            {**entry(step[token]), "top_logprobs": [entry(other) for other in _best(step, count)]}
-            for token, step in zip(output.token_ids, output.logprobs, strict=True)
-        ]
-        logprobs = {"content": content, "refusal": None}
-    return {"message": {"role": "assistant", "content": output.text, "refusal": None}, "logprobs": logprobs}
+def _chat_choice(output: CompletionOutput, params: SamplingParams, logprobs: LogprobWriter) -> dict[str, Any]:
+    message = {"role": "assistant", "content": output.text, "refusal": None}
+    return {"message": message, "logprobs": logprobs.for_chat(output, params)}
 
 
-def _text_choice(output: CompletionOutput, count: int) -> dict[str, Any]:
-    if output.logprobs is None:
-        return {"text": output.text, "logprobs": None}
-    chosen = [_pair(step[token]) for token, step in zip(output.token_ids, output.logprobs, strict=True)]
-    logprobs = {
-        "tokens": [token for token, _ in chosen],
-        "token_logprobs": [value for _, value in chosen],
-        "text_offset": list(accumulate((len(token) for token, _ in chosen), initial=0))[:-1],
-        # As OpenAI has it, the chosen token is listed too. Of tokens with one text, the likeliest comes last and stays.
-        "top_logprobs": [dict(map(_pair, reversed(_best(step, count + 1)))) for step in output.logprobs],
-    }
-    return {"text": output.text, "logprobs": logprobs}
-
-
-def _best(step: dict[int, Logprob], count: int) -> list[Logprob]:
-    return sorted(step.values(), key=lambda logprob: -logprob.logprob)[:count]
-
-
-def _pair(logprob: Logprob) -> tuple[str, float]:
-    return logprob.decoded_token or "", max(logprob.logprob, _LEAST_LOGPROB)
+def _text_choice(output: CompletionOutput, params: SamplingParams, logprobs: LogprobWriter) -> dict[str, Any]:
+    return {"text": output.text, "logprobs": logprobs.for_completion(output, params)}

@@ -13,7 +13,7 @@ import msgspec
 
 from accel.api import loading
 from accel.errors import RequestError
-from accel.jobs.output import AFRESH, DONE, row_digest
+from accel.jobs.journal import AFRESH, DONE, row_digest
 from accel.jobs.rows import Row
 from accel.package import Package
 from accel.package.identity import model_fingerprint

@@ -1,103 +1,80 @@
-"""One row of a job's input, and the limits that every format shares."""
+"""A job's rows: the input's records, each told to be a plain row or an OpenAI batch request."""
 
 from __future__ import annotations
 
-import json
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
 from accel.errors import RequestError
+from accel.reader import Record, Source, Wanted
 
-MAX_ROW_CHARS = 1 << 24
-MAX_DEPTH = 64
-TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
-TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
-UNDECODABLE = "\udcff"  # what the reader puts for bytes that are not text
+CHUNK_BYTES = 1 << 24  # of the rows that are sent to a worker together
 
 
 @dataclass(slots=True)
-class Row:
-    line: int | None  # where it starts; Parquet has no lines
-    fields: dict[str, Any] = field(default_factory=dict)
-    error: str | None = None  # why it cannot be run
-    number: int = 0  # from 1, over the whole input; blank lines and headers have none
+class Row(Record):
     openai: bool = False  # whether it is in the OpenAI batch format, and so is its result
     identity: str | None = None  # what its seed is drawn from, if not its number
 
-    @property
-    def place(self) -> str:
-        return f"row {self.number}" if self.line is None else f"line {self.line}"
+    @classmethod
+    def of(cls, record: Record) -> Row:
+        return cls(record.line, record.fields, record.error, record.number, record.size, record.stated)
 
 
-@lru_cache(maxsize=1024)
-def plain_name(name: str) -> str:
-    """'Max Tokens ' and 'max_tokens' name the same field."""
-    return "_".join(name.casefold().replace("-", " ").split())
+def prompt_columns(chosen: Sequence[str]) -> Wanted:
+    """What a job looks for in its input: the fields that its flags name, or else the usual ones."""
+    if chosen:
+        return Wanted.named(chosen)
+    choices = (*((name,) for name in PROMPT_FIELDS), ("custom_id", "url", "body"))
+    advice = "Choose columns with --column or --template, or take each line as a prompt with --format text"
+    return Wanted(choices, "prompt or messages", advice)
 
 
-def find_field(names: Iterable[str], wanted: str) -> str | None:
-    """The name that is `wanted`, as spelled or else in another case."""
-    found = [name for name in names if plain_name(name) == plain_name(wanted)]
-    if len(found) > 1 and wanted not in found:
-        raise RequestError(f"{found[0]!r} and {found[1]!r} could both be the field {wanted!r}")
-    return wanted if wanted in found else next(iter(found), None)
+class Rows:
+    """Each iteration starts at the first row, and ends any earlier one."""
 
+    def __init__(self, source: Source) -> None:
+        self.name, self._source = source.name, source
+        self._is_batch_file = next((_is_openai(record.fields) for record in source if record.error is None), False)
 
-def names_prompt(names: Iterable[str], columns: Sequence[str]) -> bool:
-    """Whether `names` has all the chosen columns or, if none were chosen, one of the usual ones."""
-    present = set(map(plain_name, names))
-    return present.issuperset(map(plain_name, columns)) if columns else not present.isdisjoint(PROMPT_FIELDS)
+    def __iter__(self) -> Iterator[Row]:
+        with closing(sqlite3.connect("")) as seen:  # on disk, so that memory stays flat
+            seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, place TEXT) WITHOUT ROWID")
+            for row in map(Row.of, self._source):
+                has_prompt = bool(row.fields.keys() & {"prompt", "messages"})
+                row.openai = _is_openai(row.fields) or (self._is_batch_file and not has_prompt)
+                if row.openai and isinstance(key := row.fields.get("custom_id"), str):
+                    first = self._first_use(seen, key, row.place)
+                    if first is not None:
+                        row.error = f"custom_id {key!r:.80} is already that of {first}"
+                yield row
 
-
-def text_problem(text: str) -> str | None:
-    if len(text) > MAX_ROW_CHARS:
-        return TOO_LONG
-    if UNDECODABLE in text:
-        return "the row has bytes that are not text in the file's encoding; save it as UTF-8, or pass --encoding cp1252"
-    return None
-
-
-def parse_json(text: str) -> Any:
-    """Like `json.loads`, within the limits, and without a guess at which of two equal keys was meant."""
-    try:
-        value = _DECODER.decode(text)
-    except RecursionError:
-        raise RequestError(TOO_DEEP) from None
-    except json.JSONDecodeError as error:
-        cause = error.msg.removesuffix(" at")
-        raise RequestError(f"not valid JSON: {cause} at character {error.pos + 1}: {text!r:.80}") from None
-    except ValueError as error:  # a repeated key, or an integer of thousands of digits
-        raise RequestError(f"not valid JSON: {error}") from None
-    if text.count("[") + text.count("{") > MAX_DEPTH and _depth(value) > MAX_DEPTH:
-        raise RequestError(TOO_DEEP)
-    if "\\ud" in text or "\\uD" in text:
+    def _first_use(self, seen: sqlite3.Connection, key: str, place: str) -> str | None:
+        """Records a `custom_id`, and gives the place of an earlier row that has it."""
         try:
-            msgspec.json.encode(value)
-        except UnicodeEncodeError:
-            raise RequestError("a string has half of a surrogate pair, which is not valid Unicode") from None
-    return value
+            if seen.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (key, place)).rowcount:
+                return None
+            return seen.execute("SELECT place FROM ids WHERE id = ?", (key,)).fetchone()[0]
+        except sqlite3.OperationalError as error:
+            raise RequestError(f"{self.name}: {error}") from None
 
 
-def json_row(line: int, text: str) -> Row:
-    """An object of fields, or a string that is the prompt."""
-    if problem := text_problem(text):
-        return Row(line, error=problem)
-    try:
-        value = parse_json(text)
-    except RequestError as error:
-        return Row(line, error=str(error))
-    if not isinstance(value, dict | str):
-        return Row(line, error=f"a row is a JSON object or a string, not {text.strip():.60}")
-    return Row(line, {"prompt": value} if isinstance(value, str) else value)
+def take(rows: Iterable[Row], count: int) -> list[Row]:
+    """The next `count` rows, or as many as come to `CHUNK_BYTES`."""
+    chunk, size = [], 0
+    for _, row in zip(range(count), rows, strict=False):
+        chunk.append(row)
+        size += row.size
+        if size >= CHUNK_BYTES:
+            break
+    return chunk
 
 
-def is_openai(fields: Mapping[str, Any]) -> bool:
+def _is_openai(fields: Mapping[str, Any]) -> bool:
     """Two of the format's marks, since plain data may well have a `url`, a `body` or a `custom_id`."""
     marks = (
         "custom_id" in fields,
@@ -105,20 +82,3 @@ def is_openai(fields: Mapping[str, Any]) -> bool:
         str(fields.get("url")).startswith("/v1/"),
     )
     return sum(marks) >= 2
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(fields := dict(pairs)) < len(pairs):
-        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r:.60} is given twice")
-    return fields
-
-
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [item for item in level if isinstance(item, dict | list)]:
-        depth += 1
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-    return depth
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_object)

@@ -8,22 +8,31 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
-from itertools import count
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 from accel.api import batching
 from accel.api.llm import LLM
-from accel.api.params import SamplingParams, over_config
-from accel.errors import AccelError
+from accel.api.params import COMMAND_LINE_TOKENS, SamplingParams
+from accel.engine.automata import MAX_AUTOMATA
+from accel.errors import AccelError, RequestError
 from accel.jobs import prompts
+from accel.jobs.defaults import Defaults
+from accel.jobs.journal import VERSION
+from accel.jobs.logprobs import LogprobWriter
 from accel.jobs.requests import Recipe, read_request
 from accel.jobs.results import Result, Stamp, failure, success
 from accel.jobs.rows import Row
+from accel.text import Tokenizer
 
 log = logging.getLogger(__name__)
 
 # Rows are sorted by their tokens within a window, so that those with one prefix run while its pages are cached.
 WINDOW_ROWS, WINDOW_TOKENS = 1024, 1 << 21
+# The most text of rows that are read and not yet answered. At this much, the engine finishes them before it gets more.
+HELD_BYTES = 1 << 26
+# Rows with constraints of their own run in groups of this many constraints. The device has room for two such groups.
+GROUP_CONSTRAINTS = MAX_AUTOMATA // 2
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,7 @@ class Work:
     truncate: bool
     name: str  # of the model, for responses
     began: int  # when the job was first run, in seconds since 1970
+    version: int = VERSION  # of the job's resume state
 
 
 class _Task(NamedTuple):
@@ -44,6 +54,7 @@ class _Task(NamedTuple):
     params: SamplingParams
     truncated: bool = False
     gave_ids: bool = False
+    constraint: int | None = None  # a hash of the row's own
     error: str | None = None
 
 
@@ -52,57 +63,83 @@ class Worker:
         self._work, self._llm = work, llm or LLM(**work.engine)
         self._stamp = Stamp(work.name, 0 if work.engine.get("deterministic") else work.began)
         self._clock = {"strftime_now": datetime.fromtimestamp(work.began).strftime}  # stopped, for chat templates
-        self._config = self._llm.get_default_sampling_params()
-        self._defaults = self._params({})
-        batching.check_params(self._llm, self._defaults)  # a bad flag fails the job, and not each of its rows
+        self._logprobs = LogprobWriter(_tokenizer_if_any(self._llm))
+        self._defaults = Defaults(self._llm, work.version)
+        self._flags = self._defaults.under(work.sampling)
+        batching.check_params(self._llm, self._flags)  # a bad flag fails the job, and not each of its rows
         if work.recipe.chat or work.recipe.system is not None:
             greeting = prompts.conversation([{"role": "user", "content": "Hello"}], work.recipe.system)
             self._llm.get_tokenizer().apply_chat_template(greeting(None))
 
     def run(self, rows: Iterable[Row]) -> Iterator[Result]:
-        """A result for each row, as they finish. It holds a few thousand rows at most."""
+        """A result for each row, as they finish. It holds a few thousand rows at most, and about `HELD_BYTES`."""
+        source, served, began = iter(rows), 0, time.perf_counter()
+        for first in source:
+            for result in self._stream(chain([first], source)):
+                served += result.error is None
+                yield result
+        if 0 < served <= self._llm.stats.admitted:  # each stream, and a flood of refusals, restarts the counts
+            log.info("%s", batching.summary(self._llm, time.perf_counter() - began))
+
+    def _stream(self, rows: Iterator[Row]) -> Iterator[Result]:
+        """Runs rows until there are no more, or until those that it holds come to `HELD_BYTES`."""
         running: dict[int, _Task] = {}
-        indices, served, began = count(), 0, time.perf_counter()
+        indices, held = count(), 0
+
+        def tasks() -> Iterator[_Task]:
+            nonlocal held
+            for row in rows:
+                held += row.size
+                yield self._prepare(row)
+                if held >= HELD_BYTES:
+                    return
 
         def requests() -> Iterator[tuple[list[int], SamplingParams]]:
-            for window in _windows(map(self._prepare, rows)):
-                for task in sorted(window, key=lambda task: task.ids):
+            for window in _windows(tasks()):
+                for task in _in_running_order(window):
                     running[next(indices)] = task
                     yield task.ids, task.params  # a bad row has no ids, and so comes back among the refusals
 
         for result in self._llm.stream(requests()):
             task = running.pop(int(result.request_id))
+            held -= task.row.size
             if error := task.error or result.error:
                 yield failure(task.row, error)
             else:
-                served += 1
                 facts = {"truncated": task.truncated, "gave_ids": task.gave_ids}
-                yield success(task.row, result, self._stamp, top_logprobs=task.params.logprobs, **facts)
+                yield success(task.row, result, task.params, self._stamp, self._logprobs, **facts)
         assert not running, "the engine lost requests"
-        if 0 < served <= self._llm.stats.admitted:  # a flood of refusals restarts the engine's counts
-            log.info("%s", batching.summary(self._llm, time.perf_counter() - began))
-
-    def _params(self, own: dict[str, Any]) -> SamplingParams:
-        """The row over the flags over the model's generation config."""
-        return over_config(self._config, {**self._work.sampling, **own})
 
     def _prepare(self, row: Row) -> _Task:
         try:
             ask = read_request(row, self._work.recipe)
-            params = self._params({"seed": _seed(self._work.sampling.get("seed", 0), row), **ask.sampling})
-            max_len, room = self._llm.max_model_len, None
-            if self._work.truncate:
-                room = (
-                    max_len - params.max_tokens if params.max_tokens and params.max_tokens < max_len else max_len // 2
-                )
+            seed = _seed(self._work.sampling.get("seed", 0), row)
+            params = self._defaults.under({**self._work.sampling, "seed": seed, **ask.sampling}, ask.url)
+            room = self._prompt_room(params, row) if self._work.truncate else None
+            own = ask.sampling.get("structured_outputs")
+            constraint = None if own is None else hash(repr(own))
             if isinstance(ask.prompt, list):
                 ids = ask.prompt[:room]
-                return _Task(row, ids, params, len(ids) < len(ask.prompt), gave_ids=True)
+                return _Task(row, ids, params, len(ids) < len(ask.prompt), gave_ids=True, constraint=constraint)
             prompt = replace(ask.prompt, options={**self._clock, **ask.prompt.options})
-            ids, truncated = prompts.encode(prompt, self._llm.get_tokenizer(), max_len, room)
-            return _Task(row, ids, params, truncated)
+            ids, truncated = prompts.encode(prompt, self._llm.get_tokenizer(), self._llm.max_model_len, room)
+            return _Task(row, ids, params, truncated, constraint=constraint)
         except AccelError as error:
-            return _Task(row, [], self._defaults, error=str(error))
+            return _Task(row, [], self._flags, error=str(error))
+
+    def _prompt_room(self, params: SamplingParams, row: Row) -> int:
+        """The tokens that `--truncate` leaves a prompt."""
+        max_len, output = self._llm.max_model_len, params.max_tokens
+        if output is None and row.openai:
+            output = COMMAND_LINE_TOKENS
+        return max_len - output if output and output < max_len else max_len // 2
+
+
+def _tokenizer_if_any(llm: LLM) -> Tokenizer | None:
+    try:
+        return llm.get_tokenizer()
+    except RequestError:  # its rows are token ids
+        return None
 
 
 def _seed(job_seed: int, row: Row) -> int:
@@ -123,3 +160,11 @@ def _windows(tasks: Iterable[_Task]) -> Iterator[list[_Task]]:
             yield window
             window, tokens = [], 0
     yield window
+
+
+def _in_running_order(window: list[_Task]) -> list[_Task]:
+    """Sorts by tokens, within groups whose constraints fit on the device together."""
+    by_tokens = sorted(window, key=lambda task: task.ids)
+    constraints = dict.fromkeys(task.constraint for task in by_tokens)
+    groups = {constraint: index // GROUP_CONSTRAINTS for index, constraint in enumerate(constraints)}
+    return sorted(by_tokens, key=lambda task: groups[task.constraint])

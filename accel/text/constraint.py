@@ -10,6 +10,7 @@ import numpy as np
 from accel.errors import RequestError, UnsupportedError
 
 MAX_TABLE_ENTRIES = 1 << 23  # of all automata that the engine holds at one time
+MAX_CLASSES = 1 << 16  # of tokens in one automaton, so that the device keeps a token's class in 16 bits
 
 
 @dataclass(kw_only=True)
@@ -60,5 +61,5 @@ class StructuredOutputsParams:
 class Constraint:
     """Starts in state 0. Every state allows some token, and end-of-sequence tokens just where the output may end."""
 
-    token_class: np.ndarray  # (vocabulary,) int32; tokens that act alike in every state share a class
+    token_class: np.ndarray  # (vocabulary,) uint8 or uint16; tokens that act alike in every state share a class
     next_state: np.ndarray  # (states, classes) int32; -1 forbids the class

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from accel.errors import RequestError
-from accel.text.constraint import MAX_TABLE_ENTRIES, Constraint
+from accel.text.constraint import MAX_CLASSES, MAX_TABLE_ENTRIES, Constraint
 
 MAX_STATES = (1 << 16) - 2  # with the dead state, they fit 16 bits
 MAX_WORKING_ENTRIES = 4 * MAX_TABLE_ENTRIES  # the beginnings of tokens have functions too
@@ -49,7 +49,10 @@ class TokenTables:
                 f"its table has {len(table):,} states x {len(columns):,} classes of tokens = {entries:,} entries, "
                 f"and the most is {MAX_TABLE_ENTRIES:,}"
             )
-        return Constraint(merged[token_class], np.ascontiguousarray(table[:, columns]))
+        if len(columns) > MAX_CLASSES:
+            raise RequestError(f"its table has {len(columns):,} classes of tokens, and the most is {MAX_CLASSES:,}")
+        narrow = merged.astype(np.min_scalar_type(len(columns) - 1))  # mostly a byte, so the cache holds more tables
+        return Constraint(narrow[token_class], np.ascontiguousarray(table[:, columns]))
 
     def _functions(self, table: np.ndarray, byte_class: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
         """The different functions, over the states and a last, dead one; and each token's. Function 0 only kills."""

@@ -3,12 +3,14 @@
 import json
 import re
 
+import jax
 import jsonschema
 import numpy as np
 import pytest
 
 from accel import LLM, RequestError, SamplingParams, StructuredOutputsParams, UnsupportedError
 from accel.engine import automata
+from accel.text.constraint import Constraint
 from tests.conftest import TINY_OPTIONS
 from tests.tiny_models import Reference
 
@@ -66,9 +68,9 @@ def test_constrained_and_free_rows_share_a_batch(tiny_llm):
 
 
 def test_more_constraints_than_the_engine_holds(tiny_llm):
-    choices = [[f"a{index % 40}", f"{index % 40}b"] for index in range(90)]
-    found = outputs(tiny_llm, ["Pick"] * 90, [constrained(i, choice=choice) for i, choice in enumerate(choices)])
-    assert automata.MAX_AUTOMATA < 40
+    choices = [[f"a{index % 80}", f"{index % 80}b"] for index in range(180)]
+    found = outputs(tiny_llm, ["Pick"] * 180, [constrained(i, choice=choice) for i, choice in enumerate(choices)])
+    assert automata.MAX_AUTOMATA < 80
     assert all(output.text in choice for output, choice in zip(found, choices, strict=True))
 
 
@@ -84,6 +86,26 @@ def test_tables_that_do_not_fit_together_take_turns(tiny_llm, monkeypatch):
 
     monkeypatch.setattr(automata.Automata, "load", load_in_less_room)
     assert [output.text for output in outputs(tiny_llm, ["Go"] * 4, params)] == [letter * 20 for letter in "xyzx"]
+
+
+def test_tables_are_moved_and_replaced_without_harm_to_those_in_use(monkeypatch):
+    monkeypatch.setattr(automata, "MAX_AUTOMATA", 4)
+    monkeypatch.setattr(automata, "MAX_TABLE_ENTRIES", 100)
+    monkeypatch.setattr(automata, "UPLOAD_ENTRIES", 16)
+    random, store, rows = np.random.default_rng(0), automata.Automata(5), {}
+    constraints = [
+        Constraint(random.integers(3, size=5), random.integers(99, size=(n, 3), dtype=np.int32)) for n in range(1, 16)
+    ]
+    for _ in range(200):
+        rows = {constraint: row for constraint, row in rows.items() if random.random() < 0.7}
+        for index in random.integers(len(constraints), size=2):
+            if (row := store.load(constraints[index], rows.keys())) is not None:
+                assert rows.setdefault(constraints[index], row) == row
+        tables = jax.tree.map(np.array, store.tables(jax.device_put))
+        for constraint, row in rows.items():
+            entries = tables.next_state[tables.start[row] :][: constraint.next_state.size]
+            assert np.array_equal(entries.reshape(-1, tables.classes[row]), constraint.next_state)
+            assert np.array_equal(tables.token_class[row], constraint.token_class)
 
 
 def test_a_preempted_row_keeps_its_place_in_the_automaton(tiny, tiny_llm):

@@ -1,5 +1,6 @@
 """`accel score` and the files that it reads."""
 
+import gzip
 import json
 import math
 
@@ -26,6 +27,9 @@ def run(*arguments):
         LINES.encode(),
         LINES.replace("\n", "\r\n \r\n").encode("utf-8-sig"),
         LINES.encode("utf-16"),
+        LINES.encode("utf-16-le"),
+        LINES.encode("utf-32"),
+        LINES.replace(", ", ",\n").encode(),
         json.dumps(RECORDS, indent=2).encode(),
     ],
 )
@@ -45,11 +49,10 @@ def test_a_text_file_is_one_document(tmp_path):
     [
         (b" \n", "nothing to score"),
         (b"[]", "nothing to score"),
-        (b'{"text": "caf\xe9"}', "not UTF-8"),
-        (LINES.encode("utf-16-le").replace(b"\xe9", b"e"), "NUL"),
+        (b'{"text": "caf\xe9"}', "--encoding"),
         (b'{"text": "a"}\n\n{"text": "b', "line 3: not valid JSON"),
-        (b'{"text": "a"}\n"b"', 'line 2: "b" is not an object'),
-        (b'{"text": null}', '"text" must be text or token ids, not null'),
+        (b'{"text": "a"}\n"b"', 'line 2: no "text"'),
+        (b'{"text": 7}', '"text" must be text or token ids, not 7'),
         (b'{"context": "a", "text": "b"}', 'line 1: no "continuation"'),
         (LINES.encode() + b'{"text": "a"}', 'line 3: no "context"'),
     ],
@@ -77,6 +80,59 @@ def test_the_command_prints_what_the_library_finds(tiny_llm, tmp_path, monkeypat
     path.write_text('{"text": [4]}\n{"text": [999]}')
     with pytest.raises(RequestError, match="line 2: token id 999"):
         run("model", path)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "flags"),
+    [
+        ("pairs.csv", b'id,context,continuation\n7,caf\xc3\xa9," au lait"\n', []),
+        ("pairs.csv", b"My pairs\r\n\r\nid;Context;CONTINUATION\r\n7;caf\xe9; au lait\r\n", ["--encoding=cp1252"]),
+        ("pairs.txt", "id\tcontext\tcontinuation\n7\tcafé\t au lait\n".encode("utf-16"), []),
+        ("pairs", gzip.compress("id|q|a\n7|café| au lait\n".encode()), ["--column=q", "--column=a"]),
+    ],
+    ids=["csv", "spreadsheet", "unicode text", "other columns"],
+)
+def test_a_table_of_pairs_is_scored_and_keeps_its_other_fields(tiny_llm, tmp_path, monkeypatch, name, data, flags):
+    monkeypatch.setattr("accel.LLM", lambda model: tiny_llm)
+    (path := tmp_path / name).write_bytes(data)
+    (expected,) = tiny_llm.score(PAIRS[:1])
+    record = json.loads(run("model", path, "--json", *flags))
+    assert (record["id"], record["token_logprobs"]) == ("7", expected.token_logprobs)
+    header, line = (line.split("\t") for line in run("model", path, *flags).splitlines())
+    assert header == ["loglikelihood", "tokens", "is_greedy", "id"]
+    assert (line[0], line[3]) == (f"{expected.loglikelihood:.4f}", "7")
+
+
+def test_other_fields_hide_no_score_and_stay_text(tiny_llm, tmp_path, monkeypatch):
+    monkeypatch.setattr("accel.LLM", lambda model: tiny_llm)
+    others = {"is_greedy": "mine", "note": "a\tb\n", "sum": "=1+1", "change": "-3"}
+    (path := tmp_path / "in.jsonl").write_text(json.dumps({"context": "a", "continuation": "b", **others}))
+    record = json.loads(run("model", path, "--json"))
+    assert record["input_is_greedy"] == "mine" and isinstance(record["is_greedy"], bool)
+    header, line = (line.split("\t")[3:] for line in run("model", path).splitlines())
+    assert (header, line) == (["input_is_greedy", "note", "sum", "change"], ["mine", '"a\\tb\\n"', "'=1+1", "-3"])
+
+
+def test_documents_from_parquet_keep_their_fields(tiny_llm, tmp_path, monkeypatch):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    monkeypatch.setattr("accel.LLM", lambda model: tiny_llm)
+    parquet.write_table(pyarrow.table({"id": [1, 2], "text": ["one two", None]}), path := tmp_path / "in.parquet")
+    record = json.loads(run("model", path, "--json"))
+    assert record["document_loglikelihoods"] == perplexity(tiny_llm, ["one two", ""]).document_loglikelihoods
+    assert record["document_fields"] == [{"id": 1}, {"id": 2}]
+
+
+@pytest.mark.parametrize("text", ["Text\nis a heading.\n", "Of words, text, and more\nthan one, two, three.\n"])
+def test_prose_that_mentions_a_column_is_still_one_document(tmp_path, text):
+    (tmp_path / "book.md").write_text(text)
+    assert read_inputs(str(tmp_path / "book.md")).items == [text]
+
+
+def test_a_table_without_the_columns_is_not_scored_as_prose(tmp_path):
+    (path := tmp_path / "in.csv").write_text("question,answer\na,b\n")
+    with pytest.raises(RequestError, match=r"no header names context and continuation, or text.*--format text"):
+        read_inputs(str(path))
+    assert read_inputs(str(path), "text").items == [path.read_text()]
 
 
 def test_an_int4_export_against_its_source(shared, tmp_path):

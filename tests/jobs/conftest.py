@@ -2,6 +2,7 @@ import pytest
 
 from accel.jobs.job import Job, run_job
 from accel.jobs.worker import Worker
+from accel.package.facts import GenerationDefaults
 from tests.conftest import TINY_OPTIONS
 from tests.jobs.helpers import read_results, write_lines
 
@@ -16,9 +17,10 @@ def on_tiny(tiny_llm):
 def run(tiny, on_tiny, tmp_path):
     """Runs a job over rows or a file, with the shared engine, and gives its results."""
 
-    def run(rows, output="out.jsonl", runner=on_tiny, model=tiny, engine=(), sampling=(), **flags):
+    def run(rows, output="out.jsonl", runner=on_tiny, model=tiny, engine=(), sampling=(), max_tokens=4, **flags):
         source = write_lines(tmp_path / "in.jsonl", rows) if isinstance(rows, list) else rows
-        settings = {"engine": TINY_OPTIONS | dict(engine), "sampling": {"max_tokens": 4, **dict(sampling)}}
+        length = {} if max_tokens is None else {"max_tokens": max_tokens}
+        settings = {"engine": TINY_OPTIONS | dict(engine), "sampling": length | dict(sampling)}
         run.tally = run_job(Job(str(model), str(source), str(tmp_path / output), **settings, **flags), runner)
         return read_results(tmp_path / output)
 
@@ -38,3 +40,21 @@ def sampled_job(tiny, on_tiny, tmp_path_factory):
         return [tiny, source, "--max-tokens=3", "--temperature=1"], read_results(output)
 
     return make
+
+
+@pytest.fixture
+def sent(tiny_llm, monkeypatch):
+    """The (ids, params) pairs that jobs give the shared engine."""
+    pairs, stream = [], tiny_llm.stream
+    monkeypatch.setattr(tiny_llm, "stream", lambda source: stream(pairs.append(pair) or pair for pair in source))
+    return pairs
+
+
+@pytest.fixture
+def configure(tiny_llm, monkeypatch):
+    """Gives the shared engine another generation config."""
+
+    def configure(**config):
+        monkeypatch.setattr(tiny_llm._package, "generation", GenerationDefaults(**config))
+
+    return configure

@@ -29,6 +29,18 @@ def request(custom_id, **body):
     return {"custom_id": custom_id, "method": "POST", "url": url, "body": {"model": "any", **body}}
 
 
+def as_released(output):
+    """Leaves a finished job as version 1 would have after its first line. That version stored a default length."""
+    state = output.with_name(f"{output.name}.resume")
+    header, digests = state.read_text().split("\n", 1)
+    header = json.loads(header)
+    del header["rows"]
+    header["version"] = 1
+    header["settings"].setdefault("--max-tokens", 256)
+    state.write_text(f"{json.dumps(header)}\n{digests}")
+    output.write_bytes(output.read_bytes().splitlines(keepends=True)[0])
+
+
 def run_command(arguments, folder, **faults):
     """`accel batch` in a process of its own, forked from one that has paid for the imports. Gives status and log."""
     context = multiprocessing.get_context("forkserver")

@@ -1,15 +1,20 @@
 """The real command in real processes, which are killed, signalled and starved of disk."""
 
+import io
 import json
 import random
 import signal
+import socket
 import subprocess
 import sys
 
 import pytest
 
 from accel import RequestError
+from accel.cli.batch import _structured_outputs
+from accel.jobs.job import Job, run_job
 from accel.jobs.parallel import assign_devices, visible_gpus
+from tests.conftest import TINY_OPTIONS
 from tests.jobs.helpers import TINY_FLAGS, read_results, run_command
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -68,6 +73,27 @@ def test_from_standard_input_to_standard_output(tiny, run):
     command = [sys.executable, "-m", "accel", "batch", tiny, "-", "-o", "-", "--max-tokens=4", *TINY_FLAGS]
     done = subprocess.run(command, input=b"one\ntwo\n", capture_output=True, check=True)
     assert sorted(map(json.loads, done.stdout.splitlines()), key=lambda line: line["row"]) == expected
+
+
+@pytest.mark.parametrize("name", ["/dev/fd/{}", "/proc/self/fd/{}"])
+def test_a_descriptor_is_a_stream_whatever_it_is_open_on(tiny, run, on_tiny, tmp_path, monkeypatch, name):
+    expected = run(['"one"'])
+    ours, theirs = socket.socketpair()
+    with ours, theirs, (tmp_path / "log.csv").open("w+b") as file:
+        file.write(b"earlier\n")
+        file.flush()
+        for target in (file, theirs):
+            monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"one\n")))
+            output = name.format(target.fileno())
+            run_job(Job(str(tiny), "-", output, sampling={"max_tokens": 4}, engine=TINY_OPTIONS), on_tiny)
+        earlier, line = (tmp_path / "log.csv").read_bytes().splitlines()
+        assert earlier == b"earlier" and [json.loads(line)] == [json.loads(ours.recv(4096))] == expected
+    assert not list(tmp_path.glob("*log.csv.*"))
+
+
+def test_a_schema_file_may_be_in_any_form_of_unicode(tmp_path):
+    (tmp_path / "schema.json").write_text('{"const": "é"}', "utf-16")
+    assert _structured_outputs({"json_schema": tmp_path / "schema.json"})["structured_outputs"].json == {"const": "é"}
 
 
 @pytest.mark.parametrize(

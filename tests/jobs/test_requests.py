@@ -7,6 +7,8 @@ import pytest
 
 from accel import AccelError, RequestError, SamplingParams, StructuredOutputsParams
 from accel.jobs import prompts
+from accel.jobs.rows import prompt_columns
+from accel.reader import open_source
 from accel.text import load_tokenizer
 from tests.jobs.helpers import request
 
@@ -87,11 +89,9 @@ def test_unseeded_rows_draw_from_the_job_and_the_row(run):
     assert texts(run(rows, "d.jsonl", sampling=sampling, shard=(1, 4))) == first[1::4]
 
 
-def test_rows_with_one_prefix_run_together(run, tiny_llm, monkeypatch):
-    sent, stream = [], tiny_llm.stream
-    monkeypatch.setattr(tiny_llm, "stream", lambda pairs: stream(sent.append(pair[0]) or pair for pair in pairs))
+def test_rows_with_one_prefix_run_together(run, sent):
     run([{"prompt": [10 + i % 3] * 8 + [20 + i]} for i in range(9)])
-    assert [ids[0] for ids in sent] == [10] * 3 + [11] * 3 + [12] * 3
+    assert [ids[0] for ids, _ in sent] == [10] * 3 + [11] * 3 + [12] * 3
 
 
 def test_results_are_what_the_openai_package_expects(run, tiny_llm):
@@ -99,7 +99,7 @@ def test_results_are_what_the_openai_package_expects(run, tiny_llm):
     from openai.types.chat import ChatCompletion
 
     rows = [
-        request("chat", messages=USER, max_completion_tokens=4, logprobs=True, top_logprobs=2, stream=False, seed=None),
+        request("chat", messages=USER, max_completion_tokens=4, logprobs=True, top_logprobs=2, temperature=0),
         request("text", prompt="one", n=2, temperature=1, logprobs=1, echo=False),
         "{broken",
         request("chat", prompt="again"),
@@ -266,15 +266,13 @@ def test_fuzzed_lines_each_give_a_result_or_an_error(run, tmp_path):
 
 @pytest.mark.parametrize("name", ["a.csv", "a.json", "a.jsonl", "a.txt", "a"])
 def test_fuzzed_files_give_rows_or_one_clear_error(tmp_path, name):
-    from accel.jobs.inputs import open_input
-
     generator, readable = random.Random(name), 0
     pieces = [b"prompt", b"id,prompt\n", b'{"prompt": "a"}', b"\xff\xfe", b"\x1f\x8b", b"PAR1", b"\xef\xbb\xbf"]
     pieces += [bytes([byte]) for byte in b'{}[]",,;\t\n\n\r\\\x00\xe9 a1']
     for _ in range(400):
         (tmp_path / name).write_bytes(b"".join(generator.choices(pieces, k=generator.randrange(12))))
         try:
-            with open_input(str(tmp_path / name), None, None, (), None) as source:
+            with open_source(str(tmp_path / name), None, None, prompt_columns(())) as source:
                 readable += bool(list(source))
         except AccelError as error:
             assert str(error).startswith(str(tmp_path / name))

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from accel import RequestError
-from accel.jobs.output import open_journal
+from accel.jobs.journal import open_journal
 from tests.jobs.helpers import write_lines
 
 ROWS = [{"id": index, "prompt": f"row {index}", "temperature": 1} for index in range(6)]
@@ -129,8 +129,8 @@ def test_a_repeated_result_and_another_format_version_are_refused(run, tmp_path)
     output.write_bytes(output.read_bytes() * 2)
     with pytest.raises(RequestError, match="line 7: a second result"):
         run(ROWS)
-    state.write_text(state.read_text().replace('"version":1', '"version":2'))
-    with pytest.raises(RequestError, match="format version 2"):
+    state.write_text(state.read_text().replace('"version":2', '"version":3'))
+    with pytest.raises(RequestError, match="format version 3"):
         run(ROWS)
 
 

@@ -7,8 +7,9 @@ import sys
 import pytest
 
 from accel import RequestError
-from accel.jobs.inputs import open_input
-from accel.jobs.rows import MAX_DEPTH, MAX_ROW_CHARS
+from accel.jobs.rows import prompt_columns
+from accel.reader import open_source
+from accel.reader.records import MAX_DEPTH, MAX_ROW_CHARS
 
 ROWS = [{"id": "1", "prompt": "Héllo, 世界"}, {"id": "2", "prompt": 'Say "hi"\nplease'}]
 CSV = 'id,prompt\n1,"Héllo, 世界"\n2,"Say ""hi""\nplease"\n'
@@ -20,6 +21,7 @@ SAVED_AS = {
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
+    "utf-32 without a mark": lambda text: text.encode("utf-32-le"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
@@ -32,7 +34,7 @@ SAVED_AS = {
 def read(tmp_path):
     def read(name, content, form=None, encoding=None, columns=()):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        with open_input(str(tmp_path / name), form, encoding, columns, None) as source:
+        with open_source(str(tmp_path / name), form, encoding, prompt_columns(columns)) as source:
             return list(source)
 
     return read
@@ -51,7 +53,7 @@ def test_however_a_file_is_saved(read, name, saved):
 @pytest.mark.parametrize("text", SAMPLES.values())
 def test_standard_input_is_told_by_its_content(monkeypatch, text):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(text.encode()))))
-    with open_input("-", None, None, (), None) as source:
+    with open_source("-", None, None, prompt_columns(())) as source:
         assert outcomes(source) == outcomes(source) == ROWS
 
 
@@ -85,6 +87,8 @@ def test_a_bad_record_costs_only_itself(read):
 
 def test_a_named_encoding(read):
     assert outcomes(read("a.txt", b"caf\xe9\n", encoding="cp1252")) == [{"prompt": "café"}]
+    assert outcomes(read("a.txt", "一é".encode("utf-16-le"), encoding="utf-16-le")) == [{"prompt": "一é"}]
+    assert outcomes(read("a.txt", "é".encode("utf-8-sig"), encoding="cp1252")) == [{"prompt": "é"}]  # a mark is sure
 
 
 def test_text_lines_are_taken_as_they_are(read):

@@ -1,4 +1,4 @@
-"""A job's input: any of the formats, compressed or not, as numbered rows that can be read more than once."""
+"""An input file: any of the formats, compressed or not, as numbered records that can be read more than once."""
 
 from __future__ import annotations
 
@@ -6,31 +6,38 @@ import codecs
 import gzip
 import io
 import json
+import logging
 import re
 import shutil
-import sqlite3
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 from accel.errors import RequestError
-from accel.jobs import tables
-from accel.jobs.rows import MAX_ROW_CHARS, TOO_DEEP, UNDECODABLE, Row, is_openai, json_row, text_problem
+from accel.reader import arrow, tables
+from accel.reader.records import (
+    HAS_NUL,
+    MAX_ROW_CHARS,
+    NOT_TEXT,
+    TOO_DEEP,
+    UNDECODABLE,
+    Record,
+    Wanted,
+    json_record,
+    text_problem,
+)
+
+log = logging.getLogger(__name__)
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "text")
 _SUFFIXES = {".ndjson": "jsonl", ".txt": "text", ".tab": "tsv"} | {f".{name}": name for name in FORMATS}
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # the encodings that `json.detect_encoding` tells by a byte order mark
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive or a spreadsheet",
     b"\xd0\xcf\x11\xe0": "a spreadsheet",
@@ -47,10 +54,10 @@ codecs.register_error("accel.mark", lambda error: (UNDECODABLE, error.end))  # t
 
 
 @contextmanager
-def open_input(
-    name: str, form: str | None, encoding: str | None, columns: Sequence[str], scratch: Path | None
-) -> Iterator[Input]:
-    """`columns` are the fields that prompts are made from. A pipe is first copied to a nameless file in `scratch`."""
+def open_source(
+    name: str, form: str | None, encoding: str | None, wanted: Wanted, scratch: Path | None = None
+) -> Iterator[Source]:
+    """Opens a file, or standard input for `-`. A pipe is first copied to a nameless file in `scratch`."""
     if form not in (None, *FORMATS):
         raise RequestError(f"--format must be one of {', '.join(FORMATS)}, not {form!r}")
     with ExitStack() as stack:
@@ -61,16 +68,15 @@ def open_input(
         if name == "-" or not file.seekable():
             pipe, file = file, stack.enter_context(tempfile.TemporaryFile(dir=scratch))
             shutil.copyfileobj(pipe, file)
-        yield Input("standard input" if name == "-" else name, file, form, encoding, columns)
+        yield Source("standard input" if name == "-" else name, file, form, encoding, wanted)
 
 
-class Input:
-    """Each iteration starts at the first row, and ends any earlier one."""
+class Source:
+    """The records of an open file. Each iteration starts at the first, and ends any earlier one."""
 
-    def __init__(
-        self, name: str, file: IO[bytes], form: str | None, encoding: str | None, columns: Sequence[str]
-    ) -> None:
-        self.name, self._file, self._columns = name, file, columns
+    def __init__(self, name: str, file: IO[bytes], form: str | None, encoding: str | None, wanted: Wanted) -> None:
+        self.name, self._file, self._wanted = name, file, wanted
+        self._was_read = False
         with self._naming():
             head = self._bytes().read(_CHUNK)
             self._encoding = "" if head.startswith(b"PAR1") else _encoding(head, encoding)
@@ -79,47 +85,59 @@ class Input:
                 raise RequestError(f"this is a Parquet file, not {self.format}")
             self._header = None
             if self.format in ("csv", "tsv"):
-                self._header = tables.find_header(self._lines(), columns, "\t" if self.format == "tsv" else ",")
+                self._header = tables.find_header(self._lines(), wanted, "\t" if self.format == "tsv" else ",")
                 self._header.report(name)
-            self._openai = next((is_openai(row.fields) for row in self._rows() if row.error is None), False)
 
-    def __iter__(self) -> Iterator[Row]:
-        with self._naming(), closing(sqlite3.connect("")) as seen:  # on disk, so that memory stays flat
-            seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, place TEXT) WITHOUT ROWID")
-            for number, row in enumerate(self._rows(), 1):
-                row.number = number
-                row.openai = is_openai(row.fields) or (self._openai and not row.fields.keys() & {"prompt", "messages"})
-                if row.openai and isinstance(key := row.fields.get("custom_id"), str):
-                    inserted = seen.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (key, row.place)).rowcount
-                    if not inserted:
-                        (first,) = seen.execute("SELECT place FROM ids WHERE id = ?", (key,)).fetchone()
-                        row.error = f"custom_id {key!r:.80} is already that of {first}"
-                yield row
+    def __iter__(self) -> Iterator[Record]:
+        skipped: Counter[str] = Counter()
+        with self._naming():
+            for number, record in enumerate(self._records(skipped), 1):
+                record.number = number
+                yield record
+        if not self._was_read:
+            for kind, count in skipped.items():
+                log.info("%s: %s skipped: %s", self.name, kind, f"{count:,}")
+        self._was_read = True
 
-    def _rows(self) -> Iterator[Row]:
+    def read_text(self) -> str:
+        """The whole file as one text. Line ends become \\n, so that it is the same wherever it was saved."""
+        with self._naming():
+            text = self._text().read()
+        for character, problem in ((UNDECODABLE, NOT_TEXT), ("\0", HAS_NUL)):
+            if character in text:
+                line = text.count("\n", 0, text.index(character)) + 1
+                raise RequestError(f"{self.name}, line {line}: it has {problem}")
+        return text.removeprefix("\ufeff")
+
+    def _records(self, skipped: Counter[str]) -> Iterator[Record]:
         if self._header is not None:
-            return tables.delimited_rows(self._lines(), self._header)
+            return tables.delimited_records(self._lines(), self._header, skipped)
         if self.format == "parquet":
-            return tables.parquet_rows(self._bytes(), self._columns)
+            return arrow.parquet_records(self._bytes(), self._wanted)
         if self.format == "json":
             return _json_values(self._text())
-        make = json_row if self.format == "jsonl" else _text_row
+        make = json_record if self.format == "jsonl" else _text_record
         return (make(number, line.removesuffix("\n")) for number, line in self._lines() if line.strip())
 
     def _detect_format(self) -> str:
-        """JSON is told by its content, which a name often gets wrong."""
+        """The format by the file's name and its first lines. JSON is told by content, since names often mislead."""
+        wanted = self._wanted
         named = _SUFFIXES.get(Path(self.name.lower().removesuffix(".gz")).suffix)
         if named in ("csv", "tsv", "parquet"):
             return named
         lines = list(islice((line.strip()[:_CHUNK] for _, line in self._lines() if line.strip()), 2))
         start = "\n".join(lines)
-        if re.match(r'\[\s*[{"]|\[\s*\]$|\{\s*"', start) or named in ("json", "jsonl"):
+        is_document = named == "text" and wanted.as_a_whole
+        looks_like_json = re.match(r'\[\s*[{"]|\[\s*\]$|\{\s*"', start) and not is_document
+        if looks_like_json or named in ("json", "jsonl"):
             # An array or an indented object, perhaps under a comment, which the reader will then name.
             opens = re.match(r"([^\[{\"].*\n)?(\[|\{$)", start, re.MULTILINE)
-            return "json" if opens and not (len(lines) == 2 and lines[0].endswith("]")) else "jsonl"
-        if named is None and tables.has_header(self._lines(), self._columns):
-            return "csv"
-        return "text"
+            spans_lines = opens and not (len(lines) == 2 and lines[0].endswith("]"))
+            return "json" if spans_lines or wanted.as_a_whole else "jsonl"
+        if named == "text" and not wanted.tables_in_txt:
+            return "text"
+        may_be_prose = named == "text" or (wanted.as_a_whole and not wanted.by_user)
+        return "csv" if tables.has_header(self._lines(), wanted, may_be_prose) else "text"
 
     def _bytes(self) -> Any:
         self._file.seek(0)
@@ -145,7 +163,7 @@ class Input:
             yield
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise RequestError(f"{self.name}: the gzip data is damaged: {error}") from None
-        except (RequestError, UnicodeError, sqlite3.OperationalError) as error:
+        except (RequestError, UnicodeError) as error:
             raise RequestError(f"{self.name}: {error}") from None
 
 
@@ -162,25 +180,21 @@ def _encoding(head: bytes, given: str | None) -> str:
         "a".encode(given or "utf-8")
     except (LookupError, UnicodeError):
         raise RequestError(f"--encoding {given!r} is not a text encoding; try cp1252 or utf-16") from None
-    if stated := next((name for mark, name in _MARKS.items() if head.startswith(mark)), given):
-        return stated
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > 8 * min(even, odd) + len(head) // 16:  # the high bytes of ASCII characters
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+    detected = json.detect_encoding(head)
+    return detected if given is None or detected in _MARKED else given
 
 
-def _text_row(number: int, line: str) -> Row:
-    problem = text_problem(line) or ("the row has a NUL character, so this may not be text" if "\0" in line else None)
-    return Row(number, error=problem) if problem else Row(number, {"prompt": line})
+def _text_record(number: int, line: str) -> Record:
+    problem = text_problem(line) or (f"the row has {HAS_NUL}" if "\0" in line else None)
+    return Record(number, error=problem) if problem else Record(number, {"prompt": line}, size=len(line))
 
 
-def _json_values(text: IO[str]) -> Iterator[Row]:
+def _json_values(text: IO[str]) -> Iterator[Record]:
     """The items of an array, or objects that follow one another, holding one at a time.
 
     Past a fault in the syntax there is no telling where the next row starts, so that refuses the file.
     """
-    scanner = json.JSONDecoder(strict=False, parse_int=str)  # finds the end of a row; `json_row` judges it
+    scanner = json.JSONDecoder(strict=False, parse_int=str)  # finds the end of a row; `json_record` judges it
     buffer, start, line, inside, at_end = "", 0, 1, False, False
     while True:
         gap = _SEPARATOR.match(buffer, start).end()  # type: ignore[union-attr]
@@ -206,5 +220,5 @@ def _json_values(text: IO[str]) -> Iterator[Row]:
             more = text.read(max(_CHUNK, len(buffer) - start))
             buffer, start, at_end = buffer[start:] + more, 0, not more
             continue
-        yield json_row(line, buffer[start:end])
+        yield json_record(line, buffer[start:end])
         line, start = line + buffer.count("\n", start, end), end

@@ -1,4 +1,4 @@
-"""Rows from tables: CSV and TSV as spreadsheets save them, and Parquet."""
+"""Records from CSV and TSV, as spreadsheets save them."""
 
 from __future__ import annotations
 
@@ -8,12 +8,10 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import IO, Any
+from typing import Any
 
-import msgspec
-
-from accel.errors import RequestError, UnsupportedError
-from accel.jobs.rows import MAX_ROW_CHARS, TOO_LONG, Row, names_prompt, text_problem
+from accel.errors import RequestError
+from accel.reader.records import MAX_ROW_CHARS, Record, Wanted, text_problem
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +34,14 @@ class Header:
             log.info("%s: the header is line %d; skipping what is above it, from %r", source, self.line, self.skipped)
 
 
-def find_header(lines: Lines, columns: Sequence[str], usual: str) -> Header:
-    """The first line that names the columns which prompts are made from, under whichever delimiter makes it so."""
+def find_header(lines: Lines, wanted: Wanted, usual: str) -> Header:
+    """The first line that names the wanted columns, under whichever delimiter makes it so."""
     first = None
     for number, line in islice(lines, _HEADER_LINES):
         found = []
         for delimiter in dict.fromkeys(usual + ",;\t|"):
             cells = next(csv.reader([line[: 1 << 16]], delimiter=delimiter, skipinitialspace=True), [])
-            if names_prompt(cells, columns):
+            if wanted.among(cells):
                 found.append((cells, delimiter))
         if found:
             cells, delimiter = max(found, key=lambda candidate: len(candidate[0]))
@@ -56,34 +54,40 @@ def find_header(lines: Lines, columns: Sequence[str], usual: str) -> Header:
         first = first or line.strip()[:120] or None
     if first is None:
         raise RequestError("it has no rows")
-    raise _no_column(columns, f"its first line is {first!r}")
+    raise wanted.missing(f"its first line is {first!r}")
 
 
-def has_header(lines: Lines, columns: Sequence[str]) -> bool:
+def has_header(lines: Lines, wanted: Wanted, may_be_prose: bool) -> bool:
     """Whether a file without a telling name is a table."""
     try:
-        find_header(lines if columns else islice(lines, 1), columns, ",")
+        header = find_header(lines if wanted.by_user else islice(lines, 1), wanted, ",")
     except RequestError:
         return False
-    return True
+    if not may_be_prose or len(wanted.among(header.names)) > 1:
+        return True
+    return len(header.names) > 1 and not header.spaced  # prose may have a column's name on a line, or between commas
 
 
-def delimited_rows(lines: Lines, header: Header) -> Iterator[Row]:
+def delimited_records(lines: Lines, header: Header, skipped: Counter[str]) -> Iterator[Record]:
+    """`skipped` counts the records that are no rows, by kind."""
     width = len(header.names)
     for line, text, cells in _records(islice(lines, header.line, None), header):
         if problem := text_problem(text) or (cells if isinstance(cells, str) else None):
-            yield Row(line, error=problem)
-        elif not text.strip() or (width > 1 and (not "".join(cells).strip() or _names(cells) == header.names)):
-            continue  # an empty row, or the header again where files were joined
+            yield Record(line, error=problem)
+        elif not text.strip() or (width > 1 and not "".join(cells).strip()):
+            skipped["empty rows"] += 1
+        elif width > 1 and _names(cells) == header.names:  # where files were joined
+            skipped["repeats of the header"] += 1
         elif "".join(cells[width:]).strip():
             advice = f"put quotes round a cell that has {header.delimiter!r} in it"
-            yield Row(line, error=f"the row has {len(cells)} cells and the header {width}; {advice}")
+            yield Record(line, error=f"the row has {len(cells)} cells and the header {width}; {advice}")
         elif any(header.names[len(cells) :]):
             advice = "put quotes round a cell that has a line break in it, and keep the delimiters of empty cells"
-            yield Row(line, error=f"the row has {len(cells)} of the header's {width} cells; {advice}")
+            yield Record(line, error=f"the row has {len(cells)} of the header's {width} cells; {advice}")
         else:
             named = enumerate(zip(header.names, cells, strict=False), 1)
-            yield Row(line, {name or f"column_{index}": cell for index, (name, cell) in named if name or cell})
+            fields = {name or f"column_{index}": cell for index, (name, cell) in named if name or cell}
+            yield Record(line, fields, size=len(text))
 
 
 def _records(lines: Lines, header: Header) -> Iterator[tuple[int, str, Any]]:
@@ -121,37 +125,5 @@ def _records(lines: Lines, header: Header) -> Iterator[tuple[int, str, Any]]:
         yield taken[0][0], "".join(text for _, text in taken), cells
 
 
-def parquet_rows(file: IO[bytes], columns: Sequence[str]) -> Iterator[Row]:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise UnsupportedError('Parquet needs pyarrow: run  pip install ".[parquet]"  in the accel checkout') from None
-    try:
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        names = table.schema_arrow.names
-        if not names_prompt(names, columns) and "custom_id" not in names:
-            raise _no_column(columns, f"it has {', '.join(names)}")
-        for batch in table.iter_batches(batch_size=256, use_threads=False):
-            yield from map(record_row, batch.to_pylist())
-    except RequestError:
-        raise
-    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise RequestError(f"not a Parquet file that can be read: {error}") from None
-
-
-def record_row(record: dict[str, Any]) -> Row:
-    """Dates, decimals and bytes become the strings that JSON has for them."""
-    text = msgspec.json.encode(record, enc_hook=str)
-    return Row(None, error=TOO_LONG) if len(text) > MAX_ROW_CHARS else Row(None, msgspec.json.decode(text))
-
-
 def _names(cells: Sequence[str]) -> list[str]:
     return [cell.strip() for cell in cells]
-
-
-def _no_column(columns: Sequence[str], found: str) -> RequestError:
-    if columns:
-        return RequestError(f"no header has the column{'s' * (len(columns) > 1)} {', '.join(columns)}; {found}")
-    advice = "Choose columns with --column or --template, or take each line as a prompt with --format text"
-    return RequestError(f"no column is named prompt or messages; {found}. {advice}")
