@@ -1,6 +1,5 @@
 """Builds the mock once for each state of its sources, and lays it out as CUDA's libraries and tools."""
 
-import contextlib
 import fcntl
 import hashlib
 import importlib.util
@@ -14,7 +13,11 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 SOURCES = HERE / "native"
 COMPILER = "g++"
-FLAGS = ["-std=c++20", "-O2", "-march=x86-64-v3", "-fopenmp-simd", "-fno-strict-aliasing", "-fPIC"]
+FLAGS = [
+    *("-std=c++20", "-O2", "-march=x86-64-v3", "-fopenmp-simd", "-fPIC", "-fno-semantic-interposition"),
+    *("-fno-strict-aliasing", "-fwrapv"),  # memory is read as any type, and integers wrap, as on a GPU
+    *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),  # only an `fma` is fused
+]
 # One library answers to all of these names.
 LIBRARIES = [
     "libcuda.so.1",
@@ -42,62 +45,57 @@ def cuda_home():
 
 def libraries():
     """A folder with the mock under each name of LIBRARIES."""
-    files = sorted(path for path in SOURCES.rglob("*") if path.suffix in (".cc", ".h"))
-    folder = cache_root() / f"lib-{_digest(*FLAGS, *LIBRARIES, *(path.read_text() for path in files))}"
-    with _lock():
-        if not folder.exists():
-            with _staged(folder) as stage:
-                _compile([path for path in files if path.suffix == ".cc"], stage / LIBRARIES[0])
-                for name in LIBRARIES[1:]:
-                    (stage / name).symlink_to(LIBRARIES[0])
-    return folder
+    headers = [path.read_text() for path in sorted(SOURCES.rglob("*.h"))]
+    units = {path: _digest(*FLAGS, *headers, path.read_text()) for path in sorted(SOURCES.rglob("*.cc"))}
+
+    def link(folder):
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            objects = list(pool.map(_compile, units, units.values()))
+        subprocess.run(
+            [COMPILER, "-shared", "-Wl,-Bsymbolic,-z,defs", *objects, "-o", folder / LIBRARIES[0]], check=True
+        )
+        for name in LIBRARIES[1:]:
+            (folder / name).symlink_to(LIBRARIES[0])
+
+    return _cached(f"lib-{_digest(*LIBRARIES, *units.values())}", link)
 
 
 def toolkit():
     """A folder that XLA takes for a CUDA toolkit. Its ptxas and nvlink pass PTX through."""
     assembler = HERE / "assembler.sh"
-    folder = cache_root() / f"toolkit-{_digest(str(cuda_home()), assembler.read_text())}"
-    with _lock():
-        if not folder.exists():
-            with _staged(folder) as stage:
-                (stage / "nvvm").symlink_to(cuda_home() / "nvvm")
-                (stage / "bin").mkdir()
-                for name in ("ptxas", "nvlink"):
-                    shutil.copy(assembler, stage / "bin" / name)
-                    (stage / "bin" / name).chmod(0o755)
-    return folder
+
+    def lay_out(folder):
+        (folder / "nvvm").symlink_to(cuda_home() / "nvvm")
+        (folder / "bin").mkdir()
+        for name in ("ptxas", "nvlink"):
+            shutil.copy(assembler, folder / "bin" / name)
+            (folder / "bin" / name).chmod(0o755)
+
+    return _cached(f"toolkit-{_digest(str(cuda_home()), assembler.read_text())}", lay_out)
 
 
-def _compile(sources, library):
-    includes = [f"-I{SOURCES}", "-isystem", cuda_home() / "include"]
-    with tempfile.TemporaryDirectory() as objects, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+def _compile(source, digest):
+    def compile_into(folder):
+        includes = ["-I", SOURCES, "-isystem", cuda_home() / "include"]
+        subprocess.run([COMPILER, *FLAGS, *includes, "-c", source, "-o", folder / "unit.o"], check=True)
 
-        def compile_unit(source):
-            output = Path(objects, f"{source.parent.name}-{source.stem}.o")
-            subprocess.run([COMPILER, *FLAGS, *includes, "-c", source, "-o", output], check=True)
-            return output
-
-        outputs = list(pool.map(compile_unit, sources))
-        subprocess.run([COMPILER, "-shared", "-Wl,-Bsymbolic", *outputs, "-o", library], check=True)
+    return _cached(f"objects/{source.stem}-{digest}", compile_into) / "unit.o"
 
 
 def _digest(*texts):
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16]
 
 
-@contextlib.contextmanager
-def _lock():
-    cache_root().mkdir(parents=True, exist_ok=True)
-    with open(cache_root() / "lock", "w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-
-
-@contextlib.contextmanager
-def _staged(folder):
-    """Yields an empty folder, which takes the name `folder` only if all goes well."""
-    with tempfile.TemporaryDirectory(dir=folder.parent) as parent:
-        stage = Path(parent, "stage")
-        stage.mkdir()
-        yield stage
-        stage.rename(folder)
+def _cached(name, fill):
+    """The cache's folder `name`. If it is absent, one process has `fill` make its contents while any others wait."""
+    folder = cache_root() / name
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{folder}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=folder.parent) as parent:
+                unfinished = Path(parent, "unfinished")
+                unfinished.mkdir()
+                fill(unfinished)
+                unfinished.rename(folder)
+    return folder

@@ -33,7 +33,9 @@ class Counts:
     refused_allocations: int = 0  # for want of memory
     skipped: int = 0  # kernels and products over the limit of `set_skip_over`
     warp_instructions: int = 0
-    races: int = 0
+    # By kernel: times that threads at one instruction stored different values to one address. A GPU keeps any one.
+    ambiguous_stores: Counter[str] = dataclasses.field(default_factory=Counter)
+    races: int = 0  # at most one for each launch
     faults: int = 0
 
 
@@ -44,13 +46,13 @@ def active():
 
 def counts():
     """What the driver was asked since the last call."""
-    totals = {"triton_kernels": Counter(), "xla_kernels": Counter()}
+    totals = {}
     for line in _library().mock_take_counts().decode().splitlines():
         match line.split():
             case [field, count]:
                 totals[field] = int(count)
             case [field, kernel, count]:
-                totals[field][kernel] = int(count)
+                totals.setdefault(field, Counter())[kernel] = int(count)
     return Counts(**totals)
 
 
