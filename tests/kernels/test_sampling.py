@@ -10,6 +10,7 @@ import pytest
 
 from accel_kernels import sample
 from accel_kernels.sampling import threefry
+from tests import mock_cuda
 from tests.kernels.paged_cases import every_backend
 
 # Few shapes, since each is compiled. The large one has more groups than the shortlist holds, and a ragged last one.
@@ -204,6 +205,15 @@ def test_bfloat16_logits_under_vmap_and_64_bit_mode(backend):
     assert tokens.dtype == np.int32
     for row, (token,) in enumerate(np.asarray(tokens)):
         assert token in acceptable(logits[row], **{name: value[row] for name, value in options.items()})
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not mock_cuda.active(), reason="needs the mock GPU")
+def test_the_lanes_of_a_warp_agree_on_every_sum():
+    """A GPU keeps the store of any one lane, so otherwise a seed's token could differ from run to run."""
+    mock_cuda.counts()
+    check(normal(6, shape=(4, LARGE)), "triton", top_k=(0, 0, 50, 0), top_p=(1, 0.9, 1, 1), min_p=(0, 0, 0, 0.1))
+    assert not mock_cuda.counts().ambiguous_stores
 
 
 def test_the_cpu_path_has_no_sort():

@@ -253,7 +253,10 @@ def draw_token(
         sharpness = _sharpness(tl.load(temperature_ptr + row))
         draw = _uniform(seed_ptr + 2 * row, counter_ptr + 2 * row)
         sums = tl.load(sums_ptr + row * GROUPS + groups, mask=groups < GROUPS, other=0.0)
-        sums *= _weight(maxima, peak, sharpness, 0.0)
+        group_weights = _weight(maxima, peak, sharpness, 0.0)
+        # The `where` changes no value. It keeps the product from being fused into the sum below, where each lane would
+        # add its own product unrounded to its neighbour's rounded one, and so reach a total of its own.
+        sums = tl.where(group_weights > 0, sums * group_weights, 0.0)
         total = tl.sum(sums)
         if (top_k > 0) | (top_p < 1) | (min_p > 0):
             shortlist, floor = _shortlist(maxima_ptr, maxima, peak, GROUPS)
