@@ -1,5 +1,6 @@
 """The cache is verified, rebuilt when damaged, bounded and cleared."""
 
+import hashlib
 import logging
 import os
 import shutil
@@ -115,6 +116,22 @@ def test_a_checkpoint_rewritten_at_equal_size_and_time_is_converted_again(checkp
     before = files_of(cached_conversion(checkpoint))
     zero(checkpoint / "model.safetensors")
     assert files_of(cached_conversion(checkpoint))["model.onnx.data"] != before["model.onnx.data"]
+
+
+def test_a_package_follows_the_checkpoints_additional_templates(checkpoint):
+    package, name = cached_conversion(checkpoint), "additional_chat_templates/tool_use.jinja"
+    add_file(checkpoint / name, 5, last_used=1)
+    assert cached_conversion(checkpoint) == package
+    assert (package / name).is_file()
+    (checkpoint / name).unlink()
+    assert not (cached_conversion(checkpoint) / name).exists()
+
+
+def test_a_package_has_the_name_that_the_first_release_gave_it(checkpoint):
+    (checkpoint / "merges.txt").touch()
+    files = [checkpoint / "model.safetensors", checkpoint / "config.json"]
+    facts = [1, *((path.name, str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files)]
+    assert cached_conversion(checkpoint).name == hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
 
 
 def test_a_checkpoint_that_changes_during_conversion_leaves_no_package(checkpoint, root, monkeypatch):

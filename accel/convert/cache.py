@@ -18,7 +18,7 @@ from accel.convert.graph import FORMAT_VERSION, build_model
 from accel.convert.manifest import manifest_text
 from accel.convert.package import GRAPH, remove_unfinished, write_package
 from accel.convert.sources import Contents, read_checkpoint
-from accel.convert.tokenizer import TEXT_FILES, tokenizer_facts
+from accel.convert.tokenizer import text_sources, tokenizer_facts
 from accel.convert.weights import weight_files
 from accel.errors import PackageError, UnsupportedError
 from accel.package.files import FileState, list_files
@@ -30,6 +30,16 @@ log = logging.getLogger(__name__)
 
 _RECORD_VERSION = 1
 _MANIFEST = "inference_metadata.yaml"
+# With the weights, these decide a package's name. To add one would orphan the packages that users have.
+_NAMING_FILES = (
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+)
 
 _States = dict[str, FileState]
 
@@ -115,6 +125,8 @@ def _holds(out: Path, contents: Contents) -> bool:
     tokenizer = tokenizer_facts(contents.text_files, contents.architecture.vocabulary, contents.origin)
     manifest = manifest_text(contents.architecture, model.graph, GRAPH, tokenizer)
     texts = {**contents.text_files, _MANIFEST: manifest.encode()}
+    if set(map(str, list_files(out))) != {*texts, GRAPH, f"{GRAPH}.data"}:
+        return False
     try:
         if any((out / name).read_bytes() != text for name, text in texts.items()):
             return False
@@ -136,13 +148,8 @@ def _record(sources: _States, package: _States) -> bytes:
     return f"{_RECORD_VERSION} {hashlib.sha256(repr((sources, package)).encode()).hexdigest()}\n".encode()
 
 
-def _source_files(checkpoint: Path) -> list[Path]:
-    paths = [*weight_files(checkpoint), *(checkpoint / name for name in ("config.json", *TEXT_FILES))]
-    return [path for path in paths if path.is_file()]
-
-
 def _source_states(checkpoint: Path) -> _States:
-    return _states(checkpoint, _source_files(checkpoint))
+    return _states(checkpoint, [*weight_files(checkpoint), checkpoint / "config.json", *text_sources(checkpoint)])
 
 
 def _package_states(out: Path) -> _States:
@@ -158,9 +165,10 @@ def _states(folder: Path, paths: Iterable[Path]) -> _States:
 
 
 def _identity(checkpoint: Path) -> str:
-    """A name that changes with the converter and with any file that it reads. Hashing weights would take too long."""
+    """A name that changes with the converter and with the checkpoint. Hashing weights would take too long."""
     facts: list[object] = [FORMAT_VERSION]
-    for path in _source_files(checkpoint):
-        status = path.stat()
-        facts.append((path.name, str(path.resolve()), status.st_size, status.st_mtime_ns))
+    for path in [*weight_files(checkpoint), *(checkpoint / name for name in _NAMING_FILES)]:
+        if path.is_file():
+            status = path.stat()
+            facts.append((path.name, str(path.resolve()), status.st_size, status.st_mtime_ns))
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
