@@ -76,7 +76,7 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
     with ExitStack() as stack:
         journal = None if is_stream(job.output) else stack.enter_context(open_journal(job.output))
         version = journal.state.version if journal and journal.state else VERSION
-        wanted = replace(prompt_columns(recipe.columns), tables_in_txt=version > 1)
+        wanted = replace(prompt_columns(recipe.columns), seeks_tables=version > 1)
         scratch = journal.folder if journal else None
         source = Rows(stack.enter_context(open_source(job.input, job.format, job.encoding, wanted, scratch)))
         _survey(source, recipe)

@@ -4,7 +4,7 @@ Beside it lies OUTPUT.resume, which says what the job is: a line of JSON with it
 of the input. That file is in place before the first result is written, and is only ever replaced whole.
 
 Its version also names the job's rules, so a job keeps the version that it began with. In version 1 the header has no
-count of rows, a .txt file is never a table, and the sampling defaults are others: see `defaults.py`.
+count of rows, fewer files are taken for tables (`Wanted.seeks_tables`), and the sampling defaults differ (`Defaults`).
 """
 
 from __future__ import annotations

@@ -79,8 +79,6 @@ def conversation(messages: Any, system: str | None) -> Callable[[int | None], li
         if not (isinstance(role := message.get("role"), str) and re.fullmatch("[a-z][a-z0-9_-]*", role)):
             # A template would write "User" out as it is, and the model would not know it.
             raise RequestError(f"message {index}: role must be a lower-case word such as 'user', not {role!r:.60}")
-        if not isinstance(message.get("content"), str | list | None):
-            raise RequestError(f"message {index}: content must be text, not {message['content']!r:.60}")
     if system is not None and not any(message.get("role") in _INSTRUCTIONS for message in messages):
         messages = [{"role": "system", "content": system}, *messages]
 

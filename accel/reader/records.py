@@ -50,7 +50,7 @@ class Wanted:
     advice: str = ""  # for a file that lacks them
     by_user: bool = False  # whether flags named them
     as_a_whole: bool = False  # plain text is one document, and JSON is not read by lines to save the rest from a fault
-    tables_in_txt: bool = True  # spreadsheets save tab-separated text under that suffix
+    seeks_tables: bool = True  # in a .txt file, and below a title in a file without a telling name
 
     @classmethod
     def named(cls, columns: Sequence[str]) -> Wanted:

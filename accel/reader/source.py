@@ -134,8 +134,6 @@ class Source:
             opens = re.match(r"([^\[{\"].*\n)?(\[|\{$)", start, re.MULTILINE)
             spans_lines = opens and not (len(lines) == 2 and lines[0].endswith("]"))
             return "json" if spans_lines or wanted.as_a_whole else "jsonl"
-        if named == "text" and not wanted.tables_in_txt:
-            return "text"
         may_be_prose = named == "text" or (wanted.as_a_whole and not wanted.by_user)
         return "csv" if tables.has_header(self._lines(), wanted, may_be_prose) else "text"
 
@@ -214,7 +212,8 @@ def _json_values(text: IO[str]) -> Iterator[Record]:
             if at_end or len(buffer) - start > MAX_ROW_CHARS:
                 place = line + buffer.count("\n", start, error.pos)
                 size = "" if at_end else f", or the row is longer than {MAX_ROW_CHARS:,} characters"
-                raise RequestError(f"line {place}: not valid JSON: {error.msg.removesuffix(' at')}{size}") from None
+                cause, found = error.msg.removesuffix(" at"), buffer[error.pos : error.pos + 20]
+                raise RequestError(f"line {place}: not valid JSON: {cause} at {found!r}{size}") from None
             end = len(buffer)
         if end == len(buffer) and not at_end:  # the row may go on
             more = text.read(max(_CHUNK, len(buffer) - start))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import logging
+import re
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 Lines = Iterator[tuple[int, str]]
 
 _HEADER_LINES = 30  # searched for the header, which may have a title and notes above it
+_COLUMN_NAME = re.compile(r"([\w .#%/-]|\([^()]*\))*")
 _NO_DELIMITER = "\x1f"  # a table of one column has none, so its commas are text
 
 
@@ -32,6 +34,12 @@ class Header:
     def report(self, source: str) -> None:
         if self.skipped is not None:
             log.info("%s: the header is line %d; skipping what is above it, from %r", source, self.line, self.skipped)
+        if self.spaced:
+            log.warning(
+                "%s: the header has a space after %r, so spaces that open a cell are dropped; quote it to keep them",
+                source,
+                self.delimiter,
+            )
 
 
 def find_header(lines: Lines, wanted: Wanted, usual: str) -> Header:
@@ -60,12 +68,21 @@ def find_header(lines: Lines, wanted: Wanted, usual: str) -> Header:
 def has_header(lines: Lines, wanted: Wanted, may_be_prose: bool) -> bool:
     """Whether a file without a telling name is a table."""
     try:
-        header = find_header(lines if wanted.by_user else islice(lines, 1), wanted, ",")
+        header = find_header(lines, wanted, ",")
     except RequestError:
         return False
-    if not may_be_prose or len(wanted.among(header.names)) > 1:
+    if not may_be_prose and (header.line == 1 or wanted.by_user):
         return True
-    return len(header.names) > 1 and not header.spaced  # prose may have a column's name on a line, or between commas
+    return wanted.seeks_tables and _is_unlike_prose(header, wanted)
+
+
+def _is_unlike_prose(header: Header, wanted: Wanted) -> bool:
+    """Prose and code may have a column's name alone on a line, between commas or in a Markdown table."""
+    if header.delimiter == "|" and not header.names[0]:
+        return False
+    if not all(map(_COLUMN_NAME.fullmatch, header.names)):
+        return False
+    return len(wanted.among(header.names)) > 1 or (len(header.names) > 1 and not header.spaced)
 
 
 def delimited_records(lines: Lines, header: Header, skipped: Counter[str]) -> Iterator[Record]:

@@ -122,7 +122,10 @@ def test_documents_from_parquet_keep_their_fields(tiny_llm, tmp_path, monkeypatc
     assert record["document_fields"] == [{"id": 1}, {"id": 2}]
 
 
-@pytest.mark.parametrize("text", ["Text\nis a heading.\n", "Of words, text, and more\nthan one, two, three.\n"])
+@pytest.mark.parametrize(
+    "text",
+    ["Text\nis a heading.\n", "Of words, text, and more\n", "# Sizes\n|text|size|\n", "f(a,context,continuation,b)\n"],
+)
 def test_prose_that_mentions_a_column_is_still_one_document(tmp_path, text):
     (tmp_path / "book.md").write_text(text)
     assert read_inputs(str(tmp_path / "book.md")).items == [text]

@@ -68,6 +68,12 @@ def test_a_column_may_hold_text_messages_or_ids(run, tiny_llm):
     assert texts(results) == [one, *answers(tiny_llm.chat(USER, GREEDY)), ids]
 
 
+def test_messages_reach_the_template_as_they_do_from_python(run, tiny_llm, monkeypatch):
+    monkeypatch.setattr(tiny_llm.get_tokenizer(), "chat_template", "{{ messages | tojson }}")
+    messages = [*USER, {"role": "assistant", "content": "Looking"}, {"role": "tool", "content": {"tide": "high"}}]
+    assert texts(run([{"messages": messages}])) == answers(tiny_llm.chat(messages, GREEDY))
+
+
 def test_an_empty_prompt_is_one_error_and_the_others_finish(run, tiny_llm):
     first, empty, last = run(['"a"', '""', '"b"'])
     assert empty["error"] == {"code": "invalid_request", "message": "line 2: the prompt is empty", "line": 2}

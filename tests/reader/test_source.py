@@ -72,6 +72,19 @@ def test_tables_as_spreadsheets_save_them(read, text):
     assert outcomes(read("a.csv", text)) == ROWS
 
 
+def test_a_table_without_a_telling_name_is_found_below_its_title(read):
+    assert outcomes(read("export", f"My prompts\n\n{CSV}")) == ROWS
+    assert len(read("questions", "Why?\nExplain f(id,prompt,n)\n")) == 2
+
+
+def test_spaces_that_are_dropped_are_warned_of(read, caplog):
+    assert outcomes(read("a.csv", 'id, prompt\n1,  a\n2, " b"\n')) == [
+        {"id": "1", "prompt": "a"},
+        {"id": "2", "prompt": " b"},
+    ]
+    assert "spaces that open a cell are dropped" in caplog.text
+
+
 def test_a_single_column_keeps_its_commas_and_quotes(read):
     rows = read("a.csv", 'Text\nHello, you\n"a, ""b"""\n"Yes" he said\n', columns=["text"])
     assert outcomes(rows) == [{"Text": "Hello, you"}, {"Text": 'a, "b"'}, {"Text": '"Yes" he said'}]
