@@ -29,6 +29,7 @@ def build_app() -> "typer.Typer":
     from accel.cli.bench_generate import generate as bench_generate
     from accel.cli.bench_kernels import kernels
     from accel.cli.convert import convert
+    from accel.cli.doctor import doctor
     from accel.cli.eval import PASS_THROUGH, evaluate
     from accel.cli.generate import generate
     from accel.cli.inspect import inspect
@@ -36,7 +37,7 @@ def build_app() -> "typer.Typer":
     from accel.cli.score import score
 
     app = _group("Batch inference for ONNX language models.")
-    for command in (generate, batch, score, run, inspect, convert):
+    for command in (generate, batch, score, run, inspect, convert, doctor):
         app.command()(command)
     app.command("eval", context_settings=PASS_THROUGH)(evaluate)
 
