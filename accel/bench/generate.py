@@ -13,6 +13,7 @@ import jax
 
 from accel.api.llm import LLM
 from accel.api.params import SamplingParams
+from accel.bench.emulation import refuse_to_time_emulation
 from accel.bench.profile import profiled
 from accel.bench.workloads import Workload, draw_workload
 from accel.errors import RequestError
@@ -45,6 +46,7 @@ def bench_generate(
     model: str, name: str, repeats: int, options: dict[str, Any], profile: Path | None = None
 ) -> dict[str, Any]:
     """Prefill is timed as a run that asks for one token each. Decode is what the full run takes beyond that."""
+    refuse_to_time_emulation()
     if options.get("backend") == "interpret":
         raise RequestError("the interpreter's time says nothing about speed; use another backend")
     draw_workload(name, 1, on_cpu=True)  # refuse a wrong name before loading anything

@@ -28,6 +28,7 @@ def build_app() -> "typer.Typer":
     from accel.cli.batch import batch
     from accel.cli.bench_generate import generate as bench_generate
     from accel.cli.bench_kernels import kernels
+    from accel.cli.cache import cache
     from accel.cli.convert import convert
     from accel.cli.doctor import doctor
     from accel.cli.eval import PASS_THROUGH, evaluate
@@ -37,7 +38,7 @@ def build_app() -> "typer.Typer":
     from accel.cli.score import score
 
     app = _group("Batch inference for ONNX language models.")
-    for command in (generate, batch, score, run, inspect, convert, doctor):
+    for command in (generate, batch, score, run, inspect, convert, cache, doctor):
         app.command()(command)
     app.command("eval", context_settings=PASS_THROUGH)(evaluate)
 

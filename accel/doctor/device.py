@@ -11,10 +11,9 @@ from accel.api.machine import warn_of_unused_gpu
 from accel.bench.emulation import gpu_is_emulated
 from accel.bench.generate import hardware
 from accel.doctor.checks import Finding, Step
+from accel.engine.memory import GIB, gpu_memory
 from accel_kernels import native, ptxas, settings
 from accel_kernels.backend import gpu, on_cpu, resolve, target, why_not_faster
-
-GIB = 2**30
 
 
 def describe(scratch: Path) -> Iterator[Step]:
@@ -52,11 +51,10 @@ def _device() -> Finding:
 
 
 def _memory() -> Finding:
-    stats = jax.local_devices()[0].memory_stats()
-    if not stats:
+    memory = gpu_memory()
+    if memory is None:
         return Finding("skipped", "this allocator keeps no figures")
-    limit, used = stats["bytes_limit"] / GIB, stats["bytes_in_use"] / GIB
-    return Finding("ok", f"JAX states a limit of {limit:.1f} GiB, and has {used:.1f} GiB in use")
+    return Finding("ok", f"JAX takes {memory.capacity / GIB:.1f} of the card's {memory.card / GIB:.1f} GiB")
 
 
 def _backend() -> Finding:

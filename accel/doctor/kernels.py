@@ -3,68 +3,84 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from accel.bench.kernels.entrants import compiled_call
-from accel.bench.kernels.problem import Shape
+from accel.bench.kernels.problem import Judge, Problem, Shape
 from accel.bench.kernels.shapes import expand
 from accel.doctor.checks import Finding, Step, finding
 from accel.doctor.sizes import local_sizes
 from accel_kernels.backend import compile_for, on_cpu, resolve
 
 
+class Case(NamedTuple):
+    shape: Shape
+    problem: Problem
+    error_share: Judge
+
+
 def compare(scratch: Path) -> Iterator[Step]:
-    for label, shape in _shapes(local_sizes().kernels).items():
-        yield Step(label, functools.partial(check_kernel, shape))
+    yield from _steps(local_sizes().kernels, check_kernel)
 
 
 def repeat_quantized(scratch: Path) -> Iterator[Step]:
     sizes = local_sizes()
-    for label, shape in _shapes(sizes.quantized).items():
-        yield Step(label, functools.partial(check_repeats, shape, sizes.repeats))
+    yield from _steps(sizes.quantized, functools.partial(check_repeats, repeats=sizes.repeats))
 
 
-def check_kernel(shape: Shape) -> Finding:
-    run, judge = _prepare(shape)
-    return judge(run())
+def make_case(shape: Shape) -> Case:
+    with _on_host():
+        key = jax.random.key(0, impl="unsafe_rbg")  # compiles in half the time of the default generator
+        problem = jax.jit(shape.problem)(key)
+        return Case(shape, problem, shape.judge(problem))
 
 
-def check_repeats(shape: Shape, repeats: int) -> Finding:
+def check_kernel(case: Case) -> Finding:
+    return _judge(case, _compile(case)())
+
+
+def check_repeats(case: Case, repeats: int) -> Finding:
     """The first result must be right, and each repeat must have its bits."""
-    run, judge = _prepare(shape)
+    run = _compile(case)
     first = run()
-    verdict, detail = judge(first)
+    verdict, detail = _judge(case, first)
     different = sum(bool(_bits_differ(run(), first)) for _ in range(repeats))
     return finding(verdict == "ok" and not different, f"{detail}; {different} of {repeats} repeats differ in any bit")
 
 
-def _shapes(specs: list[str]) -> dict[str, Shape]:
-    return expand(specs, "float32" if on_cpu() else "bfloat16")
+def _steps(specs: list[str], check: Callable[[Case], Finding]) -> Iterator[Step]:
+    """A step for each shape. Later cases are made while earlier kernels compile."""
+
+    def when_made(case: Future[Case]) -> Finding:
+        return check(case.result())
+
+    shapes = expand(specs, "float32" if on_cpu() else "bfloat16")
+    with ThreadPoolExecutor(2) as pool:
+        cases = {label: pool.submit(make_case, shape) for label, shape in shapes.items()}
+        for label, case in cases.items():
+            yield Step(label, functools.partial(when_made, case))
 
 
-def _prepare(shape: Shape) -> tuple[Callable[[], Any], Callable[[Any], Finding]]:
-    """A call of the kernel on the default device, and the judge of its result."""
-    with _on_host():
-        problem = jax.jit(shape.problem)(jax.random.key(0))
-        error_share = shape.judge(problem)
-    on_device = jax.device_put(problem, jax.local_devices()[0])
-    call = compiled_call(shape.ours(resolve("auto")), on_device, shape.in_place)
+def _compile(case: Case) -> Callable[[], Any]:
+    """A call of the kernel that the engine would use, on the default device."""
+    problem = jax.device_put(case.problem, jax.local_devices()[0])
+    return compiled_call(case.shape.ours(resolve("auto")), problem, case.shape.in_place).run
 
-    def judge(result: Any) -> Finding:
-        with _on_host() as cpu:
-            share = error_share(jax.device_put(result, cpu))
-        return finding(share <= 1, f"{share:.2g} of the error allowed")
 
-    return call.run, judge
+def _judge(case: Case, result: Any) -> Finding:
+    with _on_host() as cpu:
+        share = case.error_share(jax.device_put(result, cpu))
+    return finding(share <= 1, f"{share:.2g} of the error allowed")
 
 
 @contextlib.contextmanager
 def _on_host() -> Iterator[Any]:
-    """Computes on the CPU, with pools held as the default device holds them: all GPUs alike, and the CPU otherwise."""
+    """Computes on the CPU, with pools held as the default device holds them. All GPUs hold them alike."""
     layout = contextlib.nullcontext() if on_cpu() else compile_for(90)
     cpu = jax.local_devices(backend="cpu")[0]
     with layout, jax.default_device(cpu):

@@ -106,7 +106,9 @@ def test_the_tests_stage_names_every_file_with_gpu_tests(tmp_path):
 
 def test_a_stage_that_is_cut_off_keeps_what_it_has_and_leaves_no_process(tmp_path):
     deaf = f'trap "" INT TERM; echo so far; echo $$ >"{tmp_path}/pid"; exec sleep 100'
-    host = Host(tmp_path, f"*doctor) {deaf};; *ragged*--no-capture*) echo 1;; *generate*) sleep 100;;", STAGE_SECONDS="2")
+    host = Host(
+        tmp_path, f"*doctor) {deaf};; *ragged*--no-capture*) echo 1;; *generate*) sleep 100;;", STAGE_SECONDS="2"
+    )
     result = host.run("doctor", "throughput", "targets")
     stopped = "stopped at the time limit"
     assert (result.returncode, host.verdicts()) == (1, {"doctor": stopped, "throughput": stopped, "targets": "ok"})
@@ -150,7 +152,11 @@ def test_an_emulated_gpu_is_labelled_and_not_timed(tmp_path):
         ("exit 0", "decod", "no stage 'decod'"),
         ('[[ $2 != "import jax"* ]] || { echo no driver; exit 1; }', "doctor", "no NVIDIA GPU through JAX: no driver"),
         (f'exec "{sys.executable}" -E -S "$@"', "doctor", "lacks these packages: jax triton onnx filelock jinja2"),
-        (f'exec "{sys.executable}" -E -S "$@"', "tests", "pyyaml rich safetensors tokenizers typer pytest pytest-xdist"),
+        (
+            f'exec "{sys.executable}" -E -S "$@"',
+            "tests",
+            "pyyaml rich safetensors tokenizers typer pytest pytest-xdist",
+        ),
     ],
 )
 def test_it_refuses_before_any_stage(tmp_path, python, stage, message):
