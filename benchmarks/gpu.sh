@@ -23,13 +23,6 @@ PACK_SECONDS=10   # between updates of the archive
 # MODULE, or MODULE:PACKAGE where the names differ.
 PACKAGES=(jax triton onnx filelock jinja2 msgspec yaml:pyyaml rich safetensors tokenizers typer)
 TEST_PACKAGES=(pytest xdist:pytest-xdist onnxruntime)
-# Other test files import optional packages, so pytest must not even collect them.
-GPU_TESTS=(
-    tests/kernels/test_{append,attention,attention_faults,attention_invariance,attention_loop}.py
-    tests/kernels/test_{logprobs,pointwise,quantized,sampling}.py
-    tests/engine/test_gpu_program.py
-    tests/bench/test_kernels_gpu_side.py
-)
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 PYTHON=${PYTHON:-python3}
@@ -74,11 +67,14 @@ sweep() {
 
 gpu_tests() {
     cd "$ROOT" || return
+    # Only the files that have such tests, by mark or by backend: others import optional packages even to be collected.
+    local files
+    mapfile -t files < <(grep -rlE --include='test_*.py' 'mark\.gpu|paged_cases import .*(KERNELS|every_backend)' tests)
     # Most of the time goes to compiling, so several processes share the GPU.
-    XLA_PYTHON_CLIENT_PREALLOCATE=false "$PYTHON" -m pytest -m gpu -v --tb=short -n 6 -p no:cacheprovider "$@"
+    XLA_PYTHON_CLIENT_PREALLOCATE=false "$PYTHON" -m pytest -m gpu -v --tb=short -n 6 -p no:cacheprovider "${files[@]}"
 }
 
-# stage NAME TEST_FILE...: the body of a stage, in a shell of its own.
+# stage NAME: the body of a stage, in a shell of its own.
 stage() {
     set -o pipefail
     trap 'exit 130' INT
@@ -86,7 +82,7 @@ stage() {
     doctor) accel doctor ;;
     throughput) generation qwen2.5-0.5b ragged single ;;
     targets) kernels targets --shape targets --impl triton ;;
-    tests) gpu_tests "${@:2}" ;;
+    tests) gpu_tests ;;
     tune | tune-*) kernels "$1" --tune --shape "$1" ;;
     ragged-* | single-*) generation "${1#*-}" "${1%%-*}" ;;
     peers) sweep peers targets ;;
@@ -127,7 +123,7 @@ run_stage() {
     : >>"$log"
     # An interrupt, since pytest answers one with the failures so far.
     LIMIT=$2 timeout --signal=INT --kill-after=$GRACE_SECONDS "$2" \
-        bash -c 'stage "$@"' stage "$1" "${GPU_TESTS[@]}" >>"$log" 2>&1 </dev/null &
+        bash -c 'stage "$@"' stage "$1" >>"$log" 2>&1 </dev/null &
     job=$!
     tail -n +1 -f -s 0.1 --pid=$job "$log" &
     local viewer=$!

@@ -95,13 +95,13 @@ def test_every_stage_runs_commands_that_accel_accepts(tmp_path):
     assert {parameters["capture_loop"] for parameters in commands if "workload" in parameters} == {False, True}
 
 
-def test_the_tests_stage_names_every_file_with_gpu_tests(tmp_path):
+def test_the_tests_stage_collects_only_files_with_gpu_tests(tmp_path):
     host = Host(tmp_path)
     host.run("tests")
     (call,) = host.calls()
-    marks = re.compile(r"^@pytest\.mark\.gpu|^from tests\.kernels\.paged_cases .*\b(KERNELS|every_backend)\b", re.M)
-    marked = {path for path in ROOT.glob("tests/**/test_*.py") if marks.search(path.read_text())}
-    assert {ROOT / word for word in call if word.endswith(".py")} == marked
+    files = {Path(word).name for word in call if (ROOT / word).is_file()}
+    assert files >= {"test_attention.py", "test_attention_loop.py", "test_quantized.py", "test_kernels_gpu_side.py"}
+    assert not files & {"test_structured.py", "test_graph.py", "test_harness.py", "test_ray.py"}
 
 
 def test_a_stage_that_is_cut_off_keeps_what_it_has_and_leaves_no_process(tmp_path):
