@@ -57,7 +57,7 @@ def counts():
 
 
 def problems():
-    """The message of each fault and race since the last call. The device then works again, as a real one would not."""
+    """The message of each fault and race since the last call. Those returned no longer fail the process at exit."""
     return _library().mock_take_problems().decode().splitlines()
 
 

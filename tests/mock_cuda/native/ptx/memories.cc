@@ -9,6 +9,9 @@ size_t shared_end(const Launch& launch) {
   return kernel.code->dynamic_shared_start + launch.dynamic_shared_bytes;
 }
 
+// XLA's kernels may load a whole vector for the last few elements of an array. Ours get exact bounds.
+u64 granule_bytes(const Launch& launch) { return launch.kernel->ours ? 1 : 16; }
+
 Space space_of(u64 generic_address) {
   u64 window = generic_address >> 56 << 56;
   if (window == SHARED_WINDOW) return Space::SHARED;
@@ -31,7 +34,10 @@ Space space_of(u64 generic_address) {
 }  // namespace
 
 Memories::Memories(const Launch& launch)
-    : arguments_(launch.arguments), shared_(shared_end(launch)), races(*launch.kernel, shared_) {}
+    : arguments_(launch.arguments),
+      shared_(shared_end(launch)),
+      granule_bytes_(granule_bytes(launch)),
+      races(*launch.kernel, shared_) {}
 
 void Memories::begin_block() { memset(shared_.data(), 0xff, shared_.size()); }
 
@@ -66,6 +72,7 @@ u8* Memories::locate_shared(u32 address, int bytes) {
 u8* Memories::locate_global(u64 address, int bytes) {
   if (!recent_.holds(address, bytes)) {
     recent_ = allocation_at(address);
+    recent_.end = round_up(recent_.end, granule_bytes_);
     if (!recent_.holds(address, bytes)) fail_out_of_bounds(address, bytes);
   }
   return pointer_to(address);

@@ -31,7 +31,8 @@ class Memories {
 
   std::vector<u8> arguments_;
   std::vector<u8> shared_;
-  Span recent_;  // the allocation of the last global access
+  u64 granule_bytes_;  // allocations are taken to end at a multiple of this
+  Span recent_;        // the allocation of the last global access
 
  public:
   RaceDetector races;

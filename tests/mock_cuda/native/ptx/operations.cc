@@ -21,8 +21,7 @@ constexpr std::string_view WITHOUT_EFFECT[] = {
     "nanosleep", "wgmma.fence", "wgmma.commit_group", "wgmma.wait_group",
 };
 
-// Words that change nothing here. Any word that is neither one of them, a type nor a modifier makes an instruction
-// unknown.
+// Words that change nothing here. Any other that is not a type or a modifier makes an instruction unknown.
 // clang-format off
 constexpr std::string_view IGNORED_WORDS[] = {
     "rn", "rna", "approx", "full", "noftz", "satfinite",                                 // rounding
