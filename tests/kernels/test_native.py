@@ -107,11 +107,14 @@ def test_threads_keep_to_a_containers_quota(tmp_path, monkeypatch, files, thread
     assert native.thread_count() == threads
 
 
-def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):
+@pytest.mark.parametrize("damage", [lambda data: data[:5000], lambda data: data[:5000].ljust(len(data), b"\0")])
+def test_a_damaged_library_is_built_again_with_one_line(tmp_path, monkeypatch, caplog, damage):
     whole, built = Path(build.load_library(2)._name), []
     monkeypatch.setenv("ACCEL_CACHE", str(tmp_path))
     (tmp_path / "kernels").mkdir()
-    (tmp_path / "kernels" / whole.name).write_bytes(whole.read_bytes()[:5000])
+    (tmp_path / "kernels" / whole.name).write_bytes(damage(whole.read_bytes()))
+    (tmp_path / "kernels" / whole.name).with_suffix(".sha256").write_bytes(whole.with_suffix(".sha256").read_bytes())
+    caplog.clear()
 
     def compile_instead(command, folder, jobs):
         built.append(folder / "library.so")
@@ -122,6 +125,7 @@ def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):
     for _ in range(2):
         assert build.load_library(2).accel_sample
     assert len(built) == 1
+    assert caplog.messages == [f"{tmp_path / 'kernels' / whole.name} is damaged; building the C++ kernels again"]
 
 
 @pytest.mark.parametrize("value", ["0", "two", "-1", "1.5", "99999"])
