@@ -7,6 +7,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -57,7 +58,7 @@ class SmallModel:
 
     def __init__(self, scratch: Path, sizes: Sizes, capture_loop: bool = False) -> None:
         self.sizes = sizes
-        self.options = sizes.options | ({"capture_loop": True} if capture_loop else {})
+        self.options: dict[str, Any] = sizes.options | ({"capture_loop": True} if capture_loop else {})
         self.package = scratch / "model"
         self.config_file = scratch / "model.json"
         self.config_file.write_text(json.dumps(sizes.model))
