@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sized
 from functools import cached_property
 from typing import Any
 
 import jinja2
 
 from accel.errors import PackageError, RequestError
-from accel.text.dialect import REASONING_FIELDS, ROLES, Dialect, adapt, find_dialect, mark, needs_merging
+from accel.text.dialect import REASONING_FIELDS, ROLES, Dialect, adapt, find_dialect, mark, marks_in, needs_merging
 from accel.text.messages import Message, called_function, normalize_messages, text_part
 from accel.text.sandbox import compile_template
 
@@ -46,7 +46,7 @@ class ChatTemplate:
         self._source = source
         self._origin = origin
         self._defaults = {**special_tokens, "tools": None, "documents": None, "add_generation_prompt": False}
-        self._checked_shapes: set[Hashable] = set()
+        self._checked_shapes: set[int] = set()  # their hashes, since a conversation may be long
         self._warnings: set[str] = set()
 
     def render(self, conversation: Any, continue_final_message: bool, variables: Mapping[str, Any]) -> str:
@@ -58,7 +58,7 @@ class ChatTemplate:
         else:
             prompt = self._render(messages, variables)
 
-        shape = _shape(given, variables)
+        shape = hash(_shape(given, variables))
         if shape not in self._checked_shapes:
             if needs_merging(given, self._dialect):
                 self._warn("shows one instruction, at the start, so system and developer messages are merged there")
@@ -115,8 +115,9 @@ class ChatTemplate:
         if prompt is None:
             self._warn("depends on the text of messages, so accel cannot check that it shows them all")
             return
+        shown = marks_in(prompt)
         for text, (role, what) in marks.places.items():
-            if text in prompt:
+            if text in shown:
                 continue
             if what == "content" and role not in (*ROLES, "developer"):
                 raise RequestError(f"{self._origin} drops messages with the role {role!r:.60}; use {', '.join(ROLES)}")
@@ -126,8 +127,9 @@ class ChatTemplate:
         known = compile_template(self._source).variables
         for name, value in variables.items():
             if name in ("tools", "documents"):
-                without = {**variables, name: None}
-                if value and self._try_render(messages, without) == self._try_render(messages, variables):
+                if _is_empty(value):
+                    continue
+                if self._try_render(messages, {**variables, name: None}) == self._try_render(messages, variables):
                     self._warn(f"leaves out {name}, so the model does not see them")
             elif name not in known and name not in self._defaults:
                 self._warn(f"has no variable {name:.60}, so setting it has no effect")
@@ -177,9 +179,7 @@ class _Marks:
 
 def _shape(messages: list[Message], variables: Mapping[str, Any]) -> Hashable:
     """All that the checks depend on."""
-    switches = tuple(
-        (name, value is None, value is False, isinstance(value, list)) for name, value in variables.items()
-    )
+    switches = tuple((name, _is_empty(value), value is False) for name, value in variables.items())
     return switches, *map(_message_shape, messages)
 
 
@@ -188,4 +188,8 @@ def _message_shape(message: Message) -> Hashable:
     if len(message) == 2 and content and type(content) is str:
         return message["role"]
     sizes = ((name, len(value) if isinstance(value, list) else bool(value)) for name, value in message.items())
-    return message["role"], type(content), *sizes
+    return message["role"], type(content).__name__, *sizes
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, Sized) and len(value) == 0)

@@ -37,7 +37,11 @@ class Dialect:
 
 def mark(number: int) -> str:
     """Text to look for in a prompt. Digits survive trimming, escaping and changes of case."""
-    return f"7301{number:05}1037"
+    return f"7301{number:08}1037"
+
+
+def marks_in(prompt: str) -> set[str]:
+    return set(re.findall("7301[0-9]{8}1037", prompt))
 
 
 def adapt(messages: list[Message], dialect: Dialect) -> list[Message]:
@@ -122,7 +126,7 @@ def find_dialect(render: Render, words: Collection[str]) -> Dialect:
     dialect = _with_content_form(render, dialect, [], _QUESTION, [])
     dialect = _with_content_form(render, dialect, [], {"role": "system"}, [_QUESTION])
     dialect = _with_content_form(render, dialect, [_QUESTION], _ANSWER, [_QUESTION])
-    dialect = _with_call_form(render, dialect)
+    dialect = _with_call_form(render, dialect, "arguments" in words)
     dialect = _with_content_form(render, dialect, [_QUESTION, _CALLING], _RESULT, [])
     return _with_instruction_rules(render, dialect, "developer" in words)
 
@@ -141,7 +145,7 @@ def _with_content_form(
     return taking if _FIRST in shown and _SECOND in shown and not _DUMPED_PART.search(shown) else dialect
 
 
-def _with_call_form(render: Render, dialect: Dialect) -> Dialect:
+def _with_call_form(render: Render, dialect: Dialect, names_arguments: bool) -> Dialect:
     forms: tuple[Literal["object", "text"], ...] = ("object", "text")
     for arguments in forms:
         literal = replace(dialect, arguments=arguments, null_content=None)
@@ -156,7 +160,7 @@ def _with_call_form(render: Render, dialect: Dialect) -> Dialect:
             empty_content=working[0],
             null_content=min(working, key=lambda text: len(prompts[text])),  # neither "None" nor an empty block
         )
-    return replace(dialect, arguments="as given")
+    return replace(dialect, arguments="object" if names_arguments else "as given")
 
 
 def _with_instruction_rules(render: Render, dialect: Dialect, names_developer: bool) -> Dialect:

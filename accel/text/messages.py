@@ -29,7 +29,7 @@ def is_conversation(value: Any) -> bool:
 
 def normalize_messages(conversation: Any) -> list[Message]:
     """The conversation in the plain form. The caller's objects are never changed."""
-    messages = _plain(conversation)
+    messages = _checked_plain(conversation, "the conversation")
     if not isinstance(messages, list) or not messages:
         raise RequestError("a conversation is a non-empty list of messages, each with a role and content")
     for index, message in enumerate(messages):
@@ -49,7 +49,7 @@ def normalize_messages(conversation: Any) -> list[Message]:
 
 def normalize_tools(tools: Any) -> list[dict[str, Any]] | None:
     """The schemas without their null fields, or None if there are no tools."""
-    tools = _plain(tools)
+    tools = _checked_plain(tools, "tools")
     if tools is None:
         return None
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
@@ -69,6 +69,13 @@ def joined_text(content: Any) -> Any:
 def called_function(call: dict[str, Any]) -> dict[str, Any]:
     """What holds a tool call's name and arguments: OpenAI nests them, and some data sets do not."""
     return call.get("function", call)
+
+
+def _checked_plain(value: Any, name: str) -> Any:
+    try:
+        return _plain(value)
+    except RecursionError:
+        raise RequestError(f"{name} is nested too deeply") from None
 
 
 def _plain(value: Any) -> Any:

@@ -60,6 +60,9 @@ PRINTED_ARGUMENTS = """
     {%- for call in m.tool_calls %}<call {{ call.function.name }} {{ call.function.arguments }}>{% endfor %}
 {%- endfor %}"""
 
+# Renders only a conversation that opens with a call.
+FIRST_CALL = "{% set f = messages[0].tool_calls[0].function %}<call {{ f.name }} {{ f.arguments | tojson }}>"
+
 PARTS_ONLY = """
 {%- for m in messages %}<{{ m.role }}>
     {%- for part in m.content %}{% if part.type == 'text' %}({{ part.text }}){% endif %}{% endfor %}

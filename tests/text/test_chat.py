@@ -1,6 +1,7 @@
 import copy
 import pickle
 from dataclasses import dataclass
+from functools import reduce
 
 import pytest
 from huggingface_hub import snapshot_download
@@ -64,6 +65,7 @@ def test_instructions_that_a_template_would_drop_or_refuse_are_merged_into_the_f
     [
         (templates.TOOLS, '{"port": "Oban"}', '<call tide {"port": "Oban"}>'),
         (templates.TOOLS, {"port": "Oban", "day": None}, '<call tide {"port": "Oban", "day": null}>'),
+        (templates.FIRST_CALL, '{"a":1}', '<call tide {"a": 1}>'),
         (templates.TOOLS, "", "<call tide {}>"),
         (templates.TOOLS, None, "<call tide {}>"),
         (templates.TEXT_ARGUMENTS, '{"port":"Oban"}', '<call tide {"port":"Oban"}>'),
@@ -163,6 +165,7 @@ def test_what_a_template_leaves_out_is_reported_once(render, caplog, template, m
         ([ASK, message("assistant", "", tool_calls=[{"id": "1"}])], {}, "message 1: a tool call needs a function"),
         ([ASK, calling('{"port": ')], {"chat_template": templates.TOOLS}, "message 1: the arguments of tide are not"),
         ([ASK], {"chat_template": "tool_use"}, "no chat template named 'tool_use'"),
+        ([ASK, calling(reduce(lambda inner, _: {"a": inner}, range(2000), {}))], {}, "nested too deeply"),
         ([ASK], {"tools": TIDE}, "tools is a list of dicts"),
     ],
 )
