@@ -89,6 +89,10 @@ class SamplingParams:
             raise RequestError(
                 f"structured_outputs must be StructuredOutputsParams, not {self.structured_outputs!r:.60}"
             )
+        if self.structured_outputs is not None:
+            known = {field.name for field in fields(self.structured_outputs)}
+            assigned = {name for name in vars(self.structured_outputs) if not name.startswith("_")}
+            refuse_options("structured_outputs", assigned - known)
 
     def clone(self) -> SamplingParams:
         return copy.deepcopy(self)

@@ -46,7 +46,7 @@ class AccelLM(TemplateLM):
         add_bos_token: bool | None = None,
         prefix_token_id: int | None = None,
         max_gen_toks: int = 256,
-        think_end_token: str | None = None,
+        think_end_token: str | int | None = None,
         enable_thinking: bool | None = None,
         chat_template_args: Mapping[str, Any] | None = None,
         batch_size: Any = None,
@@ -57,16 +57,29 @@ class AccelLM(TemplateLM):
         super().__init__()
         if isinstance(pretrained, LLM) and options:
             raise RequestError(f"{', '.join(options)} cannot be applied to an LLM that already exists")
-        if not isinstance(think_end_token, str | None):
-            raise UnsupportedError(f"think_end_token is the token's text here, not {think_end_token!r}")
+        thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        self._template_args = {**(chat_template_args or {}), **thinking}
+        self._thinks = bool(self._template_args.get("enable_thinking"))
+        if self._thinks and think_end_token in (None, ""):
+            raise RequestError(
+                "enable_thinking needs think_end_token, such as </think>, or the thinking is scored as the answer"
+            )
+        self._has_dropped_system = False
         self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **options)
         self.tokenizer, self._scorer = self.llm.get_tokenizer(), Scorer(self.llm)
         self.max_length = self.llm.max_model_len if max_length is None else max_length
         check_number("max_length", self.max_length, 1, self.llm.max_model_len, integer=True)
-        self.add_bos_token, self.max_gen_toks, self.think_end_token = add_bos_token, max_gen_toks, think_end_token
+        self.add_bos_token, self.max_gen_toks = add_bos_token, max_gen_toks
+        self.think_end_token = self._marker_text(think_end_token)
         self._prefix = self._scorer.start.tolist() if prefix_token_id is None else [prefix_token_id]
-        thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
-        self._template_args = {**(chat_template_args or {}), **thinking}
+
+    def _marker_text(self, marker: str | int | None) -> str | None:
+        """The text of `think_end_token`. As in the `hf` backend, a number or a string of digits is a token's id."""
+        if marker is None or (isinstance(marker, str) and not marker.isdecimal()):
+            return marker
+        token = int(marker) if isinstance(marker, str) else marker
+        check_number("think_end_token", token, 0, len(self.tokenizer) - 1, integer=True)
+        return self.tokenizer.decode(token)
 
     @property
     def eot_token_id(self) -> int | None:
@@ -99,7 +112,9 @@ class AccelLM(TemplateLM):
             return render(chat_history)
         except AccelError as error:
             text = render([message for message in chat_history if message["role"] != "system"])
-            log.warning("Leaving out the system message: %s", error)
+            if not self._has_dropped_system:
+                log.warning("Leaving out the system message: %s", error)
+            self._has_dropped_system = True
             return text
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
@@ -121,6 +136,11 @@ class AccelLM(TemplateLM):
         return encoded
 
     def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        if self._thinks:
+            raise RequestError(
+                "enable_thinking is for tasks that generate: a log-likelihood task would score its answers "
+                "where the model expects to think"
+            )
         results = []
         for start in range(0, len(requests), SAVE_EVERY):
             pairs = [request.args for request in requests[start : start + SAVE_EVERY]]
@@ -174,9 +194,10 @@ class AccelLM(TemplateLM):
         return totals
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
-        ids, jobs = self._encode(request.args[0] for request in requests), []
+        ids, jobs, stops = self._encode(request.args[0] for request in requests), [], []
         for context, settings in (request.args for request in requests):
-            params = self._sampling_params(settings)
+            params, until = self._sampling_params(settings)
+            stops.append(until)
             if (room := self.max_length - (params.max_tokens or 0)) < 1:
                 raise RequestError(f"max_gen_toks ({params.max_tokens}) must be below max_length ({self.max_length})")
             jobs.append((ids[context][-room:] if len(ids[context]) else [self.prefix_token_id], params))
@@ -188,15 +209,24 @@ class AccelLM(TemplateLM):
             index = int(result.request_id)
             if result.error:
                 raise RequestError(f"request {index}: {result.error}")
-            text = self.tokenizer.decode(result.outputs[0].token_ids, skip_special_tokens=True)
-            texts[index] = postprocess_generated_text(text, jobs[index][1].stop, self.think_end_token)
+            texts[index] = self._answer(result.outputs[0].token_ids, stops[index])
             self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
         return texts
 
-    def _sampling_params(self, settings: dict[str, Any]) -> SamplingParams:
-        """The task's settings over the model's generation config."""
+    def _answer(self, ids: list[int], until: list[str]) -> str:
+        """The text after the thinking, up to the first stop string. Either may end in a special token."""
+        if not self.think_end_token:
+            return postprocess_generated_text(self.tokenizer.decode(ids, skip_special_tokens=True), until, None)
+        special_stops = [stop for stop in until if self.tokenizer.skipped_tokens_in(stop)]
+        answer = postprocess_generated_text(self.tokenizer.decode(ids), special_stops, self.think_end_token)
+        for _, spelling in self.tokenizer.skipped_tokens_in(answer):
+            answer = answer.replace(spelling, "")
+        return postprocess_generated_text(answer.lstrip(), until, None)
+
+    def _sampling_params(self, settings: dict[str, Any]) -> tuple[SamplingParams, list[str]]:
+        """The task's settings over the model's generation config, and the task's stop strings."""
         given, config = dict(normalize_gen_kwargs(settings, self.max_gen_toks)), self.llm.get_default_sampling_params()
-        stop = handle_stop_sequences(given.pop("until"), self.tokenizer.eos_token)
+        until = list(filter(None, handle_stop_sequences(given.pop("until"), self.tokenizer.eos_token)))
         if given.pop("num_beams", 1) != 1:
             raise UnsupportedError("num_beams: there is no beam search")
         if not given.pop("do_sample"):
@@ -205,8 +235,10 @@ class AccelLM(TemplateLM):
         if "min_new_tokens" in given:
             given["min_tokens"] = given.pop("min_new_tokens")
         given["max_tokens"] = given.pop("max_gen_toks")
-        # A stop string may be a special token, so those are kept while stops are looked for.
-        return replace(config, **given, stop=list(filter(None, stop)), skip_special_tokens=False)
+        # The task's stop strings may turn up in the thinking, so then they are applied afterwards, to the answer.
+        stop = [text for text in until if text == self.tokenizer.eos_token] if self.think_end_token else until
+        # A stop string may be part of a special token, so those are kept while stops are looked for.
+        return replace(config, **given, stop=stop, skip_special_tokens=False), until
 
 
 if NAME not in model_registry:  # a harness with plugins has it from the entry point

@@ -42,3 +42,10 @@ def test_assigning_a_field_that_does_not_exist_is_refused_by_name(remake, name):
     with pytest.raises(UnsupportedError, match=f"SamplingParams has no option {name}"):
         setattr(params, name, 1)
     assert params == SamplingParams(seed=4)
+
+
+def test_a_field_assigned_to_structured_outputs_is_refused_by_name(tiny_llm):
+    params = SamplingParams(structured_outputs={"regex": "a"})
+    params.structured_outputs.grammar = "root ::= b"
+    with pytest.raises(UnsupportedError, match="structured_outputs has no option grammar"):
+        tiny_llm.generate("a", params)

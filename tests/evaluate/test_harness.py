@@ -1,4 +1,4 @@
-"""The harness reports the same on our backend as on onnxruntime and, where installed, on its own `hf` backend."""
+"""The harness reports the same on our backend as on onnxruntime and on its own `hf` backend."""
 
 import json
 import shutil
@@ -14,12 +14,14 @@ from accel import LLM, RequestError, UnsupportedError
 from accel.api.loading import open_model
 from accel.cli import build_app
 from accel.package.identity import model_fingerprint
+from accel.text import Detokenizer
 from tests.conftest import TINY_OPTIONS
 from tests.convert.checkpoints import write_checkpoint
 from tests.evaluate.reference import logprobs_of, token_logprobs
+from tests.peers import require
 from tests.tiny_models import reference_generate
 
-lm_eval = pytest.importorskip("lm_eval")
+lm_eval = require("lm_eval")
 from lm_eval import utils  # noqa: E402
 from lm_eval.api.model import TemplateLM  # noqa: E402
 from lm_eval.tasks import TaskManager  # noqa: E402
@@ -105,8 +107,9 @@ def test_same_as_onnxruntime(tasks, tiny, tiny_llm, shots):
     assert_same(tasks, ours, Plain(tiny, ours.tokenizer, 32), num_fewshot=shots)
 
 
+@pytest.mark.slow
 def test_same_as_the_hf_backend(tasks, tiny, tmp_path):
-    pytest.importorskip("accelerate")
+    require("accelerate")
     from lm_eval.models.huggingface import HFLM
 
     config = json.loads((files("accel.configs") / "models" / "tiny.json").read_text())
@@ -157,3 +160,59 @@ def test_a_continuation_that_merges_into_its_context_is_still_scored(tiny_llm):
 def test_generation_settings_are_honoured_or_refused(tiny_llm, settings, error, message):
     with pytest.raises(error, match=message):
         AccelLM(tiny_llm, max_length=32).generate_until([SimpleNamespace(args=("a", settings))])
+
+
+def scripted(llm, monkeypatch, text):
+    """Makes `llm` write `text` for every prompt, up to where the request's own settings stop it."""
+    tokenizer = llm.get_tokenizer()
+
+    def stream(jobs, **_):
+        for index, (prompt, params) in enumerate(jobs):
+            ids = tokenizer.encode(text)
+            detokenizer = Detokenizer(
+                tokenizer, prompt, stop=params.stop, skip_special_tokens=params.skip_special_tokens
+            )
+            output = SimpleNamespace(token_ids=ids[: detokenizer.extend(ids)])
+            yield SimpleNamespace(request_id=index, error=None, outputs=[output])
+
+    monkeypatch.setattr(llm, "stream", stream)
+
+
+@pytest.mark.parametrize(
+    ("marker", "written", "until"),
+    [
+        ("</think>", "Hm.\n\nSo.</think>\n\n42\n\nNext", ["\n\n"]),
+        ("<pad>", "Hm.\n\nSo.<pad> 42</s>", ["\n\n", "s"]),  # a special token, which the decoded text lacks
+        (0, "Hm.\n\nSo.<pad>42\n\nNext", ["\n\n"]),
+        ("0", "10<pad>42", ["\n\n"]),
+        ("</think>", "Hm.<s></think>42<s>user", ["<s>"]),
+    ],
+)
+def test_stop_strings_apply_to_the_answer_and_not_to_the_thinking(tiny_llm, monkeypatch, marker, written, until):
+    scripted(tiny_llm, monkeypatch, written)
+    request = SimpleNamespace(args=("a", {"until": until}))
+    assert AccelLM(tiny_llm, think_end_token=marker).generate_until([request]) == ["42"]
+
+
+@pytest.mark.parametrize("thinking", [{"enable_thinking": True}, {"chat_template_args": {"enable_thinking": True}}])
+def test_thinking_needs_its_end_marker_and_a_task_that_generates(tiny_llm, thinking):
+    with pytest.raises(RequestError, match="enable_thinking needs think_end_token"):
+        AccelLM(tiny_llm, **thinking)
+    with pytest.raises(RequestError, match="enable_thinking is for tasks that generate"):
+        AccelLM(tiny_llm, think_end_token="</think>", **thinking).loglikelihood([SimpleNamespace(args=("a", "b"))])
+
+
+def test_a_refused_system_message_is_reported_once(tiny_llm, monkeypatch, caplog):
+    template = "{{ raise_exception('no system') if messages[0].role == 'system' else messages[0].content }}"
+    monkeypatch.setattr(tiny_llm.get_tokenizer(), "chat_template", template)
+    model, history = AccelLM(tiny_llm), [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
+    assert [model.apply_chat_template(history) for _ in range(3)] == ["b"] * 3
+    assert caplog.text.count("Leaving out the system message") == 1
+
+
+def test_the_table_of_results_has_named_columns_and_one_line_a_metric():
+    require("pytablewriter", minversion="1.0")
+    results = {"results": {"choice": {"acc,none": 0.5, "acc_norm,none": 0.25}}, "versions": {}, "n-shot": {}}
+    header, _, *rows = utils.make_table(results).splitlines()
+    assert [name.strip() for name in header.split("|")[1:6]] == ["Tasks", "Version", "Filter", "n-shot", "Metric"]
+    assert [row.split("|")[5].strip() for row in rows] == ["acc", "acc_norm"]
