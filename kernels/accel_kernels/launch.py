@@ -188,8 +188,8 @@ def register_hazards(build: Build) -> list[hazards.Hazard]:
 def race_free(build: Build) -> Build:
     """`build`, or if it has a register race the same with one stage, for which Triton waits for each product.
 
-    Our kernels leave no product in flight after a wait, and pass at the cost of a search of their PTX. This guards
-    against a kernel, a setting or a release of Triton with which that does not hold.
+    Our kernels leave no product from registers in flight after a wait, so they pass without being assembled. This
+    guards against a kernel, a setting or a release of Triton with which that does not hold.
     """
     found = hazards.has_partial_waits(compiled(build).asm["ptx"]) and register_hazards(build)
     if not found:

@@ -1,6 +1,7 @@
 """What the kernels around attention compile to for GPUs, with their default settings."""
 
 import functools
+import itertools
 
 import jax
 import pytest
@@ -11,8 +12,13 @@ from tests.offline_gpu import needs_cuda_plugin
 
 static = pytest.importorskip("accel_kernels.static")
 pytestmark = pytest.mark.lowering
-every_arch = pytest.mark.parametrize("arch", [80, 90, 100])
 Array = jax.ShapeDtypeStruct
+
+
+def on_every_gpu(*cases):
+    """Each case for sm_80, sm_90 and sm_100, and for one in turn of the three that share their tiles and limits."""
+    small_archs = itertools.cycle((86, 89, 120))
+    return [(arch, *case) for case in cases for arch in (80, 90, 100, next(small_archs))]
 
 
 def fitting(arch, function, *arguments):
@@ -21,6 +27,7 @@ def fitting(arch, function, *arguments):
     for resources in found:
         assert resources.spill_bytes == 0 and resources.widest_load >= 128, resources
         assert resources.shared_bytes <= resources.shared_limit and resources.programs_per_multiprocessor, resources
+        assert not resources.hazards and not resources.serialized_wgmma, resources
     return found
 
 
@@ -36,7 +43,7 @@ def launches(function, *arguments):
     return [kind for kind in kinds if kind != "kCommandBuffer"]
 
 
-@pytest.mark.parametrize(("arch", "dtype"), [(80, "bfloat16"), (90, "float32"), (100, "bfloat16")])
+@pytest.mark.parametrize(("arch", "dtype"), [(80, "bfloat16"), (90, "float32"), (100, "bfloat16"), (120, "float32")])
 def test_sampling_fits(arch, dtype):
     assert len(fitting(arch, *sampling(dtype))) == 2
 
@@ -46,10 +53,9 @@ def test_sampling_is_two_launches_and_nothing_else():
     assert launches(*sampling("float32")) == ["kCustomCall"] * 2
 
 
-@every_arch
 @pytest.mark.parametrize(
-    ("rows", "dtype", "bits", "block_size", "zeros"),
-    [
+    ("arch", "rows", "dtype", "bits", "block_size", "zeros"),
+    on_every_gpu(
         (1, "float16", 4, 32, None),
         (32, "bfloat16", 8, 128, "uint8"),
         (64, "float16", 4, 32, "float16"),
@@ -57,7 +63,7 @@ def test_sampling_is_two_launches_and_nothing_else():
         (2048, "float16", 4, 32, "uint8"),
         (1, "float32", 4, 32, "uint8"),
         (256, "float32", 4, 32, None),
-    ],
+    ),
 )
 def test_quantised_product_fits(arch, rows, dtype, bits, block_size, zeros):
     blocks = 4096 // block_size
@@ -68,9 +74,9 @@ def test_quantised_product_fits(arch, rows, dtype, bits, block_size, zeros):
     assert (resources.tensor_core is None) == (dtype == "float32")  # float32 must not be rounded to tf32
 
 
-@every_arch
 @pytest.mark.parametrize(
-    ("rows", "dtype", "axis"), [(8, "bfloat16", 1), (64, "float16", 0), (2048, "bfloat16", 0), (64, "float32", 0)]
+    ("arch", "rows", "dtype", "axis"),
+    on_every_gpu((8, "bfloat16", 1), (64, "float16", 0), (2048, "bfloat16", 0), (64, "float32", 0)),
 )
 def test_log_probabilities_fit(arch, rows, dtype, axis):
     arrays = (

@@ -1,6 +1,7 @@
 """Every default tile setting of append and attention, compiled for each GPU and read back as machine code."""
 
 import functools
+import itertools
 import json
 import re
 from pathlib import Path
@@ -11,18 +12,21 @@ import pytest
 
 import accel_kernels
 from accel_kernels import compile_for, make_pool, paged_attention, ragged_batch, rope_append
-from accel_kernels.launch import compiled
+from accel_kernels.hazards import has_partial_waits
+from accel_kernels.launch import compiled, register_hazards
 from accel_kernels.static import launches, machine_code, resources
 
 ARCHS = (80, 90, 100)
+SMALL_ARCHS = (86, 89, 120)  # they have the same 99 KiB of shared memory and the same tiles, so they share the cases
 CASES = {
     "llama": {},
-    "qwen": {"heads": 14, "kv_heads": 2, "size": 64, "dtype": "float16", "page": 128, "tokens": 128},
+    "qwen": {"heads": 14, "kv_heads": 2, "size": 64, "dtype": "float16", "tokens": 128},
     "every-option": {"heads": 32, "kv_heads": 1, "size": 96, "pool_dtype": "int8", "extras": True, "page": 48},
     "fp8": {"pool_dtype": "float8_e4m3fn", "tokens": 1},
     "float32": {"dtype": "float32", "size": 80},
     "deterministic": {"deterministic": True},
     "deterministic-float32": {"deterministic": True, "dtype": "float32", "tokens": 1},
+    "large-pages": {"size": 64, "page": 128},
     "256": {"size": 256},
     "512": {"size": 512, "heads": 8, "kv_heads": 1, "sequences": 1},
     "512-float32": {"size": 512, "dtype": "float32"},
@@ -57,23 +61,32 @@ def traced(
         return launches(layer, *(jax.ShapeDtypeStruct(shape, "int32") for shape in ((sequences, 512), (sequences,))))
 
 
+def compiled_pairs():
+    """Each case with the GPUs that it is compiled for."""
+    for name, small_arch in zip(CASES, itertools.cycle(SMALL_ARCHS)):
+        archs = {"llama": ARCHS + SMALL_ARCHS, "large-pages": (90,)}.get(name, (*ARCHS, small_arch))
+        yield from ((name, arch) for arch in archs)
+
+
 def each(name, arch):
-    marks = [pytest.mark.lowering] if (name, arch) == ("llama", 90) else []
-    return pytest.param(name, arch, marks=marks)
+    """Other versions of Triton and ptxas get the kinds of tile that could race, and the tightest fit in memory."""
+    could_race = arch == 90 and name in ("llama", "qwen", "deterministic")
+    return pytest.param(name, arch, marks=[pytest.mark.lowering] * (could_race or (name, arch) == ("llama", 120)))
 
 
-@pytest.mark.parametrize(("name", "arch"), [each(name, arch) for name in CASES for arch in ARCHS])
+@pytest.mark.parametrize(("name", "arch"), [each(name, arch) for name, arch in compiled_pairs()])
 def test_defaults_fit_and_use_the_hardware(name, arch):
     case = CASES[name]
     for call in traced(arch, **case):
         if call.settings.kernel in ("rope_append", "attention_merge") and name not in WITH_SMALL_KERNELS:
             continue
         assert compiled(call.build).metadata.shared <= call.target.shared_bytes, call
+        assert not register_hazards(call.build) and not has_partial_waits(compiled(call.build).asm["ptx"])
         if case.get("size", 128) > 128:
             continue
         found = resources(call)
         assert (found.spill_bytes, found.widest_load) == (0, 128), found
-        assert found.programs_per_multiprocessor >= 1
+        assert found.programs_per_multiprocessor >= 1 and not found.serialized_wgmma, found
         if found.kernel != "paged_attention":
             continue
 
@@ -81,7 +94,7 @@ def test_defaults_fit_and_use_the_hardware(name, arch):
         if case.get("dtype") == "float32":
             assert found.tensor_core is None and "tf32" not in compiled(call.build).asm["ptx"]
         else:
-            tall = {80: "HMMA", 90: "HGMMA", 100: "UTCHMMA"}[arch]
+            tall = {90: "HGMMA", 100: "UTCHMMA"}.get(arch, "HMMA")
             assert (found.products, found.scalar_products) == (2, 0)
             assert found.tensor_core == (tall if found.settings["block_rows"] >= 64 else "HMMA")
         # Keys and values arrive by asynchronous copies. Triton moves 8-bit values, not keys, 64 bits at a time.
@@ -91,7 +104,7 @@ def test_defaults_fit_and_use_the_hardware(name, arch):
 
 def test_the_cases_reach_every_shipped_entry():
     table = json.loads((Path(accel_kernels.__file__).parent / "tiles" / "attention.json").read_text())
-    used = {call.settings for arch in ARCHS for case in CASES.values() for call in traced(arch, **case)}
+    used = {call.settings for name, arch in compiled_pairs() for call in traced(arch, **CASES[name])}
     for entry in table["entries"]:
         wanted = entry["settings"].items()
         assert any(tiles.kernel == entry["kernel"] and wanted <= set(tiles.values) for tiles in used), entry

@@ -109,7 +109,7 @@ def without_the_wait(call):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_the_released_product_is_flagged_and_never_launched(bits, caplog):
     released = without_the_wait(product(bits, RELEASED_TILE))
-    assert hazards.has_partial_waits(launch.compiled(released.build).asm["ptx"])  # no shipped kernel may have one
+    assert hazards.has_partial_waits(launch.compiled(released.build).asm["ptx"])
     if not (triton.__version__.startswith("3.6.") or (bits == 8 and ptxas.find().version < (13, 1))):
         pytest.skip("this Triton and ptxas happen to keep the registers apart")
     assert "overwrites an operand of HGMMA" in static.resources(released).hazards[0]
