@@ -56,7 +56,7 @@ def find(arch: int = 80) -> Ptxas:
             raise ValueError(f"{needed}, and JAX takes {local} before any other; work in another folder")
         return local
 
-    too_old = []
+    too_old: list[Ptxas] = []
     for candidate in filter(None, map(_probe, _candidates())):
         if candidate.version >= oldest:
             if too_old:
