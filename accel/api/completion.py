@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 from accel.api.outputs import Logprob, RequestOutput
 from accel.api.params import SamplingParams
+from accel.decoder import Model
 from accel.engine import Update
+from accel.engine.finite import not_finite_message
 from accel.text import Detokenizer, Tokenizer
 
 
@@ -28,11 +32,11 @@ class Completion:
         if params.logprobs is not None:
             self._output.logprobs, self._output.cumulative_logprob = [], 0.0
 
-    def add(self, update: Update) -> bool:
+    def add(self, update: Update, model: Model) -> bool:
         """Returns whether the sample is complete. Tokens that the device made after a stop string are dropped."""
         output, params, tokens = self._output, self._params, update.tokens.tolist()
         ended = update.trips is not None
-        stopped = ended and bool(tokens) and tokens[-1] in update.request.stop_ids
+        stopped = ended and not update.failed and bool(tokens) and tokens[-1] in update.request.stop_ids
         spoken = tokens[:-1] if stopped and not params.include_stop_str_in_output else tokens
         kept = None if self._text is None else self._text.extend(spoken)
         output.token_ids += tokens[:kept]
@@ -40,7 +44,11 @@ class Completion:
             output.logprobs += (self._logprobs(update, row) for row in range(len(tokens[:kept])))
             output.cumulative_logprob = sum(update.logprobs[:kept, 0].tolist(), output.cumulative_logprob or 0.0)
 
-        if kept is not None and self._text is not None:
+        # A NaN among the logits of tokens that were not drawn shows only in the log-probabilities.
+        failed = (update.failed and kept is None) or math.isnan(output.cumulative_logprob or 0.0)
+        if failed:
+            output.finish_reason, self.result.error = "error", not_finite_message(model)
+        elif kept is not None and self._text is not None:
             output.finish_reason, output.stop_reason = "stop", self._text.stop_reason
         elif stopped:
             output.finish_reason = "stop"

@@ -113,9 +113,8 @@ def _backend_reason(model: Model) -> str:
     """Why the fastest kernels do not run; empty if they do."""
     if model.path == "dense":
         return ""  # the path's own reason says it all
-    if model.backend == "native" and model.mesh is not None:
-        return "with tensor parallelism the products are XLA's"
-    return "" if model.backend in ("native", "triton") else why_not_faster() or "it was asked for"
+    backend = [] if model.backend in ("native", "triton") else [why_not_faster() or "it was asked for"]
+    return "; ".join([*backend, *loading.slower_products(model)])
 
 
 def _bytes(tree: Any) -> int:

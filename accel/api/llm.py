@@ -17,12 +17,13 @@ import numpy as np
 from accel.api import loading, machine, scoring, sequences
 from accel.api.completion import Completion
 from accel.api.descriptor import Descriptor, describe
-from accel.api.outputs import CompletionOutput, RequestOutput
+from accel.api.outputs import CompletionOutput, RequestOutput, warn_of_errors
 from accel.api.params import SamplingParams, from_config, refuse_options
 from accel.api.progress import progress_bar
 from accel.api.requests import RequestMaker, text_or_ids
 from accel.decoder.paged import PagedModel
 from accel.engine import Engine, Request, Stats
+from accel.engine.turns import refuse_fork
 from accel.errors import AccelError, RequestError
 from accel.package import find_decoder
 from accel.text import Tokenizer, load_tokenizer
@@ -43,7 +44,7 @@ class _Checked(NamedTuple):
 class LLM:
     """A model ready to generate. `model` is a package folder, an ONNX file, a checkpoint or a Hugging Face id.
 
-    The options are described in docs/generation.md. One call runs at a time; an instance is not for several threads.
+    The options are described in docs/generation.md. Calls from several threads take turns.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class LLM:
         **unknown: Any,
     ) -> None:
         refuse_options("LLM", unknown)
+        refuse_fork()
         options = loading.EngineOptions(
             backend,
             dtype,
@@ -97,6 +99,7 @@ class LLM:
         self._engine = loading.build_engine(
             planned, loading.generation_loop(package, decoder, planned, options), options
         )
+        self._engine.claim_weights()
 
         eos = package.eos_token_ids or loading.tokenizer_eos(loaded, planned.vocab_size)
         self._maker = RequestMaker(self._engine, loaded, eos, enable_prefix_caching and planned.prefix_reusable)
@@ -128,7 +131,8 @@ class LLM:
         return self._maker.need_tokenizer("text")
 
     def reset_prefix_cache(self) -> None:
-        self._engine.forget_prefixes()
+        with self._engine.turn:
+            self._engine.forget_prefixes()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The model's generation config. As in transformers, it is greedy unless it asks to sample."""
@@ -152,7 +156,8 @@ class LLM:
         for index, prompt in enumerate(prompts):
             with _naming("prompt", index):
                 contents.append(text_or_ids(prompt))
-        return self._generate(contents, sampling_params, use_tqdm, add_special_tokens=True)
+        with self._turn():
+            return self._generate(contents, sampling_params, use_tqdm, add_special_tokens=True)
 
     def chat(
         self,
@@ -187,7 +192,8 @@ class LLM:
         for index, conversation in enumerate(conversations):
             with _naming("conversation", index):
                 texts.append(tokenizer.apply_chat_template(conversation, **settings))
-        return self._generate(texts, sampling_params, use_tqdm, add_special_tokens=False)  # the template adds them
+        with self._turn():
+            return self._generate(texts, sampling_params, use_tqdm, add_special_tokens=False)  # the template adds them
 
     def stream(
         self, prompts: Iterable[Any], sampling_params: SamplingParams | None = None, *, use_tqdm: bool = False
@@ -197,7 +203,12 @@ class LLM:
         `request_id` is the prompt's index. One that cannot run gives a result with `error`, and the rest go on.
         Prompts are read ahead, so their source must not wait for results.
         """
-        sequences.release_dropped(self)
+        return self._engine.turn.each(self._stream(prompts, sampling_params, use_tqdm))
+
+    def _stream(
+        self, prompts: Iterable[Any], sampling_params: SamplingParams | None, use_tqdm: bool
+    ) -> Iterator[RequestOutput]:
+        self._prepare_pools()
         default = sampling_params or self.get_default_sampling_params()
         items: Iterable[Any] = [prompts] if isinstance(prompts, str | bytes | Mapping) else prompts
         source, refused = enumerate(items), deque[RequestOutput]()
@@ -233,21 +244,32 @@ class LLM:
     ) -> list[scoring.ScoreOutput]:
         """The log-likelihood of each (context, continuation) pair, either side text or ids. See docs/evaluation.md."""
         refuse_options("score", unknown)
-        sequences.release_dropped(self)
-        scorer = scoring.Scorer(self)
-        return scorer.outputs(scorer.pair_spans(pairs, truncate), use_tqdm)
+        with self._turn():
+            scorer = scoring.Scorer(self)
+            return scorer.outputs(scorer.pair_spans(pairs, truncate), use_tqdm)
 
     def sequence(
         self, content: Any = None, *, load: str | os.PathLike[str] | None = None, **unknown: Any
     ) -> sequences.Sequence:
         """A handle on one sequence in the engine's pool, for stepwise use. See docs/sequences.md."""
         refuse_options("sequence", unknown)
-        return sequences.open_sequence(self, content, load)
+        with self._engine.turn:
+            return sequences.open_sequence(self, content, load)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._engine.turn:
+            self._prepare_pools()
+            yield
+
+    def _prepare_pools(self) -> None:
+        """Settles how many pages are free, before requests are checked against that."""
+        self._engine.claim_memory()
+        sequences.release_dropped(self)
 
     def _generate(
         self, prompts: list[Any], params: Any, use_tqdm: bool, add_special_tokens: bool
     ) -> list[RequestOutput]:
-        sequences.release_dropped(self)
         params = self.get_default_sampling_params() if params is None else params
         if not isinstance(params, Sequence):
             self._maker.check_params(params)
@@ -265,7 +287,9 @@ class LLM:
                 if own is not params:
                     self._maker.check_params(own)
                 checked.append(self._check(index, prompt, encoded.pop(index, prompt), own))
-        return sorted(self._results(checked, len(checked), use_tqdm), key=lambda result: int(result.request_id))
+        results = sorted(self._results(checked, len(checked), use_tqdm), key=lambda result: int(result.request_id))
+        warn_of_errors("prompt", [result.error for result in results])
+        return results
 
     def _check(self, index: int, prompt: Any, content: Any, params: SamplingParams) -> _Checked:
         ids = self._maker.prompt_ids(content)
@@ -285,7 +309,7 @@ class LLM:
         with progress_bar(self._engine, total, use_tqdm and total != 0) as advance:
             for update in self._engine.run(requests()):
                 completion: Completion = update.request.owner
-                finished = completion.add(update)
+                finished = completion.add(update, self._engine.model)
                 if finished:
                     self._engine.cancel(update.request)
                     finished = all(output.finished() for output in completion.result.outputs)

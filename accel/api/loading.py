@@ -14,6 +14,7 @@ import numpy as np
 from accel.api.params import check_number, refuse_options
 from accel.convert import cached_conversion
 from accel.decoder import Model, plan_model
+from accel.decoder.paged import PagedModel
 from accel.engine import Engine, choose_sizes
 from accel.errors import PackageError, RequestError
 from accel.package import Decoder, Package, locate, open_package
@@ -21,7 +22,7 @@ from accel.package.source import locate_tokenizer
 from accel.text import Tokenizer
 from accel.tracer import check_supported
 from accel.workflow.served import NotServable, RowProgram, builtin_manifest, compile_rows
-from accel_kernels.backend import Backend, on_cpu, resolve, why_not_faster
+from accel_kernels.backend import Backend, gpu, on_cpu, resolve, why_not_faster
 
 log = logging.getLogger(__name__)
 
@@ -115,12 +116,32 @@ def plan(package: Package, decoder: Decoder, options: EngineOptions, dense: bool
         log.warning("float16 products are several times slower than float32 on a CPU; dtype='auto' avoids them")
     if options.backend == "auto" and (reason := why_not_faster()):
         log.warning("Using the slower xla backend: %s", reason)
+    for caveat in slower_products(model):
+        log.warning("%s", caveat[0].upper() + caveat[1:])
     return model
+
+
+def slower_products(model: Model) -> list[str]:
+    """Each reason why the model's matrix products are slower than its backend could make them."""
+    reasons = []
+    is_quantised = isinstance(model, PagedModel) and model.is_quantised
+    if model.mesh is not None and model.backend == "native":
+        reasons.append("with tensor parallelism the products are XLA's")
+    if model.mesh is not None and is_quantised:
+        reasons.append("quantised weights are not sharded: each device holds and multiplies all of them")
+    if model.backend == "triton" and is_quantised and model.dtype == np.float32:
+        reasons.append("quantised products in float32 do not use the tensor cores; dtype='bfloat16' or 'float16' does")
+    if (device := gpu()) and device.arch < 80 and model.dtype == jnp.bfloat16:
+        reasons.append("this GPU has no bfloat16 instructions, so products are widened; dtype='float16' avoids that")
+    return reasons
 
 
 def own_loop(package: Package, decoder: Decoder, model: Model, options: EngineOptions) -> RowProgram:
     """Raises `NotServable` unless the package's own loop can run around the shared forward pass."""
-    return compile_rows(package.manifest, decoder, package.graph, model, options.run_sampler_graph)
+    program = compile_rows(package.manifest, decoder, package.graph, model, options.run_sampler_graph)
+    if not program.uses_our_sampler and not options.run_sampler_graph:
+        log.info("%s: its sampler is not the standard one, so its own graph runs", package.manifest.source)
+    return program
 
 
 def builtin_loop(package: Package, decoder: Decoder, model: Model) -> RowProgram:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -21,7 +25,7 @@ class CompletionOutput:
     token_ids: list[int] = field(default_factory=list)  # a final stop token included
     cumulative_logprob: float | None = None
     logprobs: list[dict[int, Logprob]] | None = None  # for each token: itself first, then the best alternatives
-    finish_reason: str | None = None  # "stop" or "length"
+    finish_reason: str | None = None  # "stop", "length" or "error"
     stop_reason: int | str | None = None  # the stop string or id that ended it; None for the model's own EOS
 
     def finished(self) -> bool:
@@ -35,4 +39,12 @@ class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     finished: bool = True
-    error: str | None = None  # why a request of a stream was refused; it then has no outputs
+    error: str | None = None  # why it failed as it ran, or why a stream refused it; a refused one has no outputs
+
+
+def warn_of_errors(what: str, errors: Sequence[str | None]) -> None:
+    """Logs one line for the items of a call that failed, since a caller may not look at each one's `error`."""
+    failed = [index for index, error in enumerate(errors) if error]
+    if failed:
+        others = f" (and {len(failed) - 1:,} more)" if len(failed) > 1 else ""
+        log.warning("%s %d%s: %s", what, failed[0], others, errors[failed[0]])

@@ -12,7 +12,7 @@ import numpy as np
 
 from accel.api.params import SamplingParams, refuse_options
 from accel.engine import Engine, Request
-from accel.engine.settings import MAX_LOGIT_BIAS, MAX_LOGPROBS
+from accel.engine.settings import MAX_LOGIT_BIAS, MAX_LOGPROBS, check_fit
 from accel.errors import RequestError, UnsupportedError
 from accel.text import Tokenizer
 from accel.text.constraint import Constraint
@@ -45,18 +45,6 @@ def token_array(ids: Any, vocab_size: int, what: str = "the prompt") -> np.ndarr
     return array.astype(np.int32)
 
 
-def check_fit(engine: Engine, prompt_len: int, limit: int) -> None:
-    """Refuses a request that would need more pages than a pool has, even with the pool to itself."""
-    sizes = engine.sizes
-    for window, pages, pinned in zip(sizes.windows, sizes.pages, engine.pinned, strict=True):
-        if (needed := sizes.pages_needed(window, limit)) > pages - pinned:
-            held = f", of which open sequences hold {pinned}" if pinned else ""
-            raise RequestError(
-                f"{prompt_len} prompt tokens and the output after them need {needed} pages of {sizes.page_size} "
-                f"tokens, but the pool has {pages}{held}; raise num_pages or lower max_tokens"
-            )
-
-
 @dataclass(frozen=True)
 class RequestMaker:
     engine: Engine
@@ -87,7 +75,7 @@ class RequestMaker:
         """Output ends at the context limit and, if no length was asked for, also where the pool would."""
         room = self.engine.model.max_len - prompt_len
         tokens = min(room, params.max_tokens or max(self._pool_tokens() + 1 - prompt_len, 1))
-        check_fit(self.engine, prompt_len, prompt_len + tokens - 1)
+        check_fit(self.engine.sizes, self.engine.pinned, prompt_len, prompt_len + tokens - 1)
         return tokens
 
     def _pool_tokens(self) -> int:

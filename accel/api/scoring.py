@@ -13,7 +13,9 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress as Bar
 
+from accel.api.outputs import warn_of_errors
 from accel.api.requests import token_array
+from accel.engine.finite import not_finite_message
 from accel.engine.scoring import Progress, compare_spans, score_spans
 from accel.engine.scoring_plan import Span, common_prefix
 from accel.engine.scoring_programs import Compared, Scored
@@ -30,6 +32,7 @@ class ScoreOutput:
     is_greedy: bool  # whether every token is the model's likeliest
     token_ids: list[int]  # of the continuation
     token_logprobs: list[float]
+    error: str | None = None  # why the log-likelihood is NaN
 
 
 class Scorer:
@@ -42,6 +45,8 @@ class Scorer:
     @property
     def capacity(self) -> tuple[int, str]:
         """The most tokens that one sequence can feed the model, and why."""
+        with self._engine.turn:
+            self._engine.claim_memory()
         sizes, model = self._engine.sizes, self._engine.model
         limits = [(model.max_len, f"max_model_len is {model.max_len}: {model.max_len_reason}")]
         for window, pages, pinned in zip(sizes.windows, sizes.pages, self._engine.pinned, strict=True):
@@ -126,18 +131,32 @@ class Scorer:
         return Span(tokens, len(tokens) - len(continuation))
 
     def score(self, spans: Sequence[Span], use_tqdm: bool) -> Scored:
+        """Scores for a total over `spans`. One NaN would spoil that, so it raises."""
+        scored = self._score(spans, use_tqdm)
+        self._refuse_nan(scored.logprob)
+        return scored
+
+    def _score(self, spans: Sequence[Span], use_tqdm: bool) -> Scored:
         with _progress(use_tqdm) as progress:
             return score_spans(self._engine, spans, progress)
+
+    def _refuse_nan(self, logprobs: np.ndarray) -> None:
+        if (is_nan := np.isnan(logprobs)).any():
+            place = f"scored token {is_nan.argmax():,} of {len(is_nan):,}"
+            raise RequestError(f"{self._llm._package.root}, {place}: {not_finite_message(self._engine.model)}")
 
     def outputs(self, spans: Sequence[Span], use_tqdm: bool) -> list[ScoreOutput]:
         if not spans:
             return []
-        scored, outputs, end = self.score(spans, use_tqdm), [], 0
+        scored, outputs, end = self._score(spans, use_tqdm), [], 0
         for tokens, first in spans:
             ids = tokens[first:]
             own = slice(end, end := end + len(ids))
-            total, is_greedy = float(scored.logprob[own].sum(dtype=np.float64)), bool((scored.argmax[own] == ids).all())
-            outputs.append(ScoreOutput(total, is_greedy, ids.tolist(), scored.logprob[own].tolist()))
+            total = float(scored.logprob[own].sum(dtype=np.float64))
+            error = not_finite_message(self._engine.model) if np.isnan(total) else None
+            is_greedy = not error and bool((scored.argmax[own] == ids).all())
+            outputs.append(ScoreOutput(total, is_greedy, ids.tolist(), scored.logprob[own].tolist(), error))
+        warn_of_errors("pair", [output.error for output in outputs])
         return outputs
 
     def check_comparable(self, other: Scorer) -> None:
@@ -155,7 +174,10 @@ class Scorer:
 
     def compare(self, other: Scorer, spans: Sequence[Span], use_tqdm: bool) -> Compared:
         with _progress(use_tqdm) as progress:
-            return compare_spans(self._engine, other._engine, spans, progress)
+            compared = compare_spans(self._engine, other._engine, spans, progress)
+        self._refuse_nan(compared.logprob)
+        other._refuse_nan(compared.other_logprob)
+        return compared
 
     def provenance(self) -> dict[str, Any]:
         """What a score depends on."""

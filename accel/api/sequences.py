@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, wraps
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,6 +25,20 @@ if TYPE_CHECKING:
     from accel.api.llm import LLM
 
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _in_turn(method: Method) -> Method:
+    """Has a method of `Sequence` wait until no other thread is using the engine."""
+
+    @wraps(method)
+    def taking_turns(self: Sequence, *arguments: Any, **options: Any) -> Any:
+        with self._store.engine.turn:
+            return method(self, *arguments, **options)
+
+    return cast(Method, taking_turns)
+
+
 class Sequence:
     """Made by `LLM.sequence`. It keeps its pages from other requests until it is closed.
 
@@ -35,6 +49,7 @@ class Sequence:
         self._store = store
         self.activations: dict[str, np.ndarray] = {}  # of the tokens that the latest call appended
 
+    @_in_turn
     def __len__(self) -> int:
         return len(self._history.tokens)
 
@@ -55,20 +70,24 @@ class Sequence:
         return self not in self._store
 
     @property
+    @_in_turn
     def token_ids(self) -> list[int]:
         """-1 where an embedding stands."""
         return self._history.tokens.clip(-1).tolist()
 
     @property
+    @_in_turn
     def logits(self) -> np.ndarray:
         """(vocabulary,) float32, for the token that would come next."""
         return self._store.run({self: self._history}, [0], None)[0]
 
+    @_in_turn
     def append(self, content: Any, *, activations: str | Iterable[str] = ()) -> np.ndarray:
         """Runs the model on `content`, and returns `logits`. `activations` names values of the graph to keep."""
         history = self._store.extended(self._history, content)
         return self._store.run({self: history}, [len(history.tokens) - len(self)], activations)[0]
 
+    @_in_turn
     def rewrite(self, content: Any) -> np.ndarray:
         """Makes `content` the whole sequence, and returns `logits`. What it already begins with is not run again."""
         old, new = self._history, self._store.extended(History.empty(self._store.sizes), content)
@@ -82,28 +101,33 @@ class Sequence:
         history = kept.extended(np.where(rest < 0, rest + skipped, rest), new.embeddings[skipped:])
         return self._store.run({self: history}, [len(rest)], ())[0]
 
+    @_in_turn
     def fork(self) -> Sequence:
         """A second sequence on the same pages. Whichever writes to a shared page first gets a copy of that page."""
         fork = Sequence(self._store)
         self._store[fork] = self._history
         return fork
 
+    @_in_turn
     def rewind(self, count: int) -> None:
         """Takes back the last `count` tokens."""
         check_number("the count of tokens to rewind", count, 0, len(self), integer=True)
         self._store[self], self.activations = self._history.cut(len(self) - int(count), self._store.sizes), {}
         self._store.release()
 
+    @_in_turn
     def kv(self) -> dict[str, np.ndarray]:
         """The graph's cache inputs, each (kv_heads, positions, head size). A sliding layer has its last window only."""
         cells = sequences_file.by_cell(self._store.model, self._dense())
         return {port.input: cells[port.cell] for port in self._store.llm._decoder.caches if port.cell in cells}
 
+    @_in_turn
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a file that `LLM.sequence(load=path)` opens on the same model."""
         dense = self._dense()
         sequences_file.save(Path(path), self._store.model, self._store.fingerprint, self._history, dense)
 
+    @_in_turn
     def close(self) -> None:
         """Gives up its pages. Closing again does nothing."""
         self._store.close(self)
@@ -144,6 +168,11 @@ def advance(llm: LLM, rows: Any, *, activations: str | Iterable[str] = ()) -> np
 
     `rows` maps sequences to their content, or lists such pairs. If the call raises, no sequence has changed.
     """
+    with llm._engine.turn:
+        return _advance(llm, rows, activations)
+
+
+def _advance(llm: LLM, rows: Any, activations: str | Iterable[str]) -> np.ndarray:
     store, histories, counts = _store(llm), dict[Sequence, History](), []
     if not isinstance(rows, Iterable):
         raise RequestError(f"rows must be (sequence, content) pairs or a dict of them, not {rows!r:.60}")

@@ -12,8 +12,12 @@ from typing import Any
 import numpy as np
 
 from accel.api import loading, machine
-from accel.api.requests import check_fit, token_array
+from accel.api.outputs import warn_of_errors
+from accel.api.requests import token_array
 from accel.engine import Engine, Request
+from accel.engine.finite import not_finite_message
+from accel.engine.settings import check_fit
+from accel.engine.turns import refuse_fork
 from accel.errors import AccelError, RequestError, UnsupportedError
 from accel.package import Package, bind_inputs, find_decoder
 from accel.workflow.literal import LiteralWorkflow
@@ -35,6 +39,7 @@ class Workflow:
     def __init__(
         self, package: str | os.PathLike[str], *, file: str | None = None, revision: str | None = None, **options: Any
     ) -> None:
+        refuse_fork()
         sized = options.keys() & CPU_SIZES or not on_cpu()
         self._options = loading.EngineOptions.of("Workflow", options if sized else CPU_SIZES | options)
         machine.keep_compiled_programs()
@@ -54,24 +59,34 @@ class Workflow:
 
     def __call__(self, inputs: Mapping[str, Any]) -> Outputs:
         """Output name to array, or to a list with an array for each row. The result's `loop_trips` counts trips."""
+        refuse_fork()
         if self._engine is None:
             return self._literal(inputs)
-        engine, program = self._engine, self._engine.program
+        with self._engine.turn:
+            self._engine.claim_memory()
+            return self._served(self._engine, inputs)
+
+    def _served(self, engine: Engine, inputs: Mapping[str, Any]) -> Outputs:
+        program = engine.program
         bound = bind_inputs(program.manifest, inputs)
         shares = self._options.enable_prefix_caching and engine.model.prefix_reusable
         requests = [_request(engine, bound, row, shares) for row in range(len(bound[program.roles["prompt_tokens"]]))]
-        trips = 0
+        trips, failed = 0, set()
         for update in engine.run(requests):
             update.request.owner.extend(update.tokens)
             trips = max(trips, update.trips or 0)
+            if update.failed:
+                failed.add(update.request)
+        errors = [not_finite_message(engine.model) if request in failed else None for request in requests]
+        warn_of_errors("row", errors)
 
         (emit,) = program.cut.body.emits
         dtype = program.manifest.workflow.outputs[emit.output].contract.numpy_dtype
         rows = [np.array([request.owner], dtype) if request.owner else None for request in requests]
         if all(row is None for row in rows):
-            return Outputs({}, [trips])
+            return Outputs({}, [trips], errors)
         is_block = not (emit.when or emit.valid_length) and len({len(request.owner) for request in requests}) == 1
-        return Outputs({emit.output: np.concatenate(rows) if is_block else rows}, [trips])  # type: ignore[arg-type]
+        return Outputs({emit.output: np.concatenate(rows) if is_block else rows}, [trips], errors)  # type: ignore[arg-type]
 
 
 def serve(package: Package, options: loading.EngineOptions) -> tuple[Engine | None, str]:
@@ -118,7 +133,7 @@ def _request(engine: Engine, bound: Mapping[str, np.ndarray], row: int, shares: 
     if total > (limit := min(limits.values())):
         reason = min(limits, key=limits.__getitem__)
         raise RequestError(f"row {row}: prompt and output need {total} positions, but the limit is {limit}: {reason}")
-    check_fit(engine, len(prompt), total)
+    check_fit(engine.sizes, engine.pinned, len(prompt), total)
 
     inputs = {}
     for name, (shape, _) in program.layout.fields.items():

@@ -17,4 +17,7 @@ def run(
     from accel.workflow.files import outputs_as_json, read_inputs
 
     values = {} if inputs is None else read_inputs(inputs)
-    typer.echo(outputs_as_json(accel.Workflow(package, file=file, revision=revision)(values)))
+    outputs = accel.Workflow(package, file=file, revision=revision)(values)
+    typer.echo(outputs_as_json(outputs))
+    if outputs.errors:
+        raise typer.Exit(1)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import logging
+import threading
 import time
-from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +18,8 @@ from accel.engine.automata import Automata
 from accel.engine.compile import compile_loop, compiler_options
 from accel.engine.loop import Loop
 from accel.engine.request import Request, encode
-from accel.engine.settings import Sizes, size_pools
+from accel.engine.run import Run, Stats, Update
+from accel.engine.settings import Sizes, check_fit, size_pools
 from accel.engine.state import (
     HEADER,
     Counters,
@@ -31,6 +31,7 @@ from accel.engine.state import (
     longest_record,
     queue_capacity,
 )
+from accel.engine.turns import Turn
 from accel.errors import RequestError
 from accel.workflow.served import RowProgram
 from accel_kernels.backend import on_cpu
@@ -41,54 +42,11 @@ WATCHED_STEPS = 16
 READ_SECONDS = 0.25
 
 
-class Update(NamedTuple):
-    """What one device call did for one request. The arrays have a row for each new token, as in `Log`."""
-
-    request: Request
-    tokens: np.ndarray
-    rank: np.ndarray
-    top_ids: np.ndarray
-    logprobs: np.ndarray
-    trips: int | None  # of its loop, once that has ended
-
-
-@dataclass
-class Stats:
-    """Totals of one run. `Counters` explains those that the device keeps."""
-
-    calls: int = 0
-    steps: int = 0
-    computed_rows: int = 0
-    live_rows: int = 0
-    sampled_rows: int = 0
-    busy_slots: int = 0
-    admitted: int = 0
-    prefix_hit_tokens: int = 0
-    preemptions: int = 0
-    peak_pages: int = 0
-
-    def add(self, counters: Counters) -> None:
-        for total in fields(self):
-            old, new = getattr(self, total.name), int(getattr(counters, total.name, 1))
-            setattr(self, total.name, max(old, new) if total.name == "peak_pages" else old + new)
-
-
-@dataclass
-class _Run:
-    source: Iterator[Request]
-    exhausted: bool = False
-    pending: deque[tuple[Request, np.ndarray]] = field(default_factory=deque)
-    pending_words: int = 0
-    next_ticket: int = 0  # that of pending[0]
-    tickets: dict[Request, int] = field(default_factory=dict)  # requests on the device...
-    requests: dict[int, Request] = field(default_factory=dict)  # ...and the reverse
-    cancelled: list[int] = field(default_factory=list)
-
-
 class Engine:
-    """Owns the weights, the pools and the compiled loop. Nothing is loaded or compiled before it is needed."""
+    """Owns the weights, the pools and the compiled loop. Making one loads and compiles nothing."""
 
     def __init__(self, model: Model, program: RowProgram, sizes: Sizes, capture_loop: bool = False) -> None:
+        self.turn = Turn()
         self.model, self.program, self.sizes = model, program, sizes
         self.loop = Loop(model, program, sizes)
         self.stats, self.compile_seconds = Stats(), 0.0
@@ -101,7 +59,7 @@ class Engine:
         self._weights: Any = None
         self._compiled: Any = None
         self._state: State | None = None
-        self._run = _Run(iter(()))
+        self._run = Run(iter(()), ended=True)
         # A GPU's loop is driven by the thread that launched it. On a thread of its own it leaves the caller free to
         # prepare requests, and to take Ctrl-C without losing the donated state.
         self._worker = ThreadPoolExecutor(1, "accel-device")
@@ -115,7 +73,7 @@ class Engine:
 
     def arguments(self) -> tuple[Any, State, Queue]:
         """The shapes of the loop's arguments, to compile it for any device without allocating."""
-        queue = jax.eval_shape(lambda queue: queue, self._queue(_Run(iter(())), 0))
+        queue = jax.eval_shape(lambda queue: queue, self._queue(Run(iter(())), 0))
         return self.model.weight_shapes(), jax.eval_shape(self.empty_state), queue
 
     @property
@@ -136,6 +94,11 @@ class Engine:
                 self._state = self._place(self.empty_state())
             self.epoch, self.pinned = self.epoch + 1, (0,) * len(self.sizes.pages)
         return self._state
+
+    def claim_weights(self) -> None:
+        """On a GPU, loads the weights now, so that the pools of a model that runs first leave room for them."""
+        if not on_cpu():
+            _ = self.weights
 
     def claim_memory(self) -> None:
         """On a GPU, allocates the pools if that is still to do. From then on `sizes` is final."""
@@ -174,7 +137,7 @@ class Engine:
             return
         overlaps, options = on_cpu() and self.model.mesh is None, self.compiler_options
         with jax.enable_x64(False):
-            arguments = self.arguments() if overlaps else (self.weights, self.state, self._queue(_Run(iter(())), 0))
+            arguments = self.arguments() if overlaps else (self.weights, self.state, self._queue(Run(iter(())), 0))
             shardings = self.model.mesh and (jax.tree.map(lambda x: x.sharding, self.state), None, None)
             jitted = jax.jit(self.loop, donate_argnums=1, out_shardings=shardings, compiler_options=options)
             began = time.perf_counter()
@@ -183,43 +146,74 @@ class Engine:
         self._compiled, self.compile_seconds = compiling.result(), time.perf_counter() - began
 
     def run(self, requests: Iterable[Request]) -> Iterator[Update]:
-        """Draws on `requests` only as the queue has room. A later run ends an unfinished one, and keeps its cache."""
-        self.claim_memory()
-        run = self._run = _Run(iter(requests))
-        self.stats = Stats()
-        self._read_ahead(run, 1)
-        if not run.pending:
-            return
-        self.compile()
-        self._clear_slots()
+        """Runs `requests`, drawing on them only as the queue has room. Take a `turn` to get each update.
 
-        call: Future[tuple[Counters, Log]] | None = self._launch(run)
-        while call is not None:
-            self._read_ahead(run, 2)
-            counters, log = call.result()
-            self.stats.add(counters)
-            updates = self._collect(run, counters, log)
-            overlap = not any(request.watched for request in run.tickets)
-            call = self._launch(run) if overlap else None
-            for update in updates:
-                yield update
-                if self._run is not run:
-                    raise RequestError("this stream was ended by a later call on the same model")
-            call = call or self._launch(run)
+        A later call from the same thread ends an unfinished run. One from another thread only pauses it.
+        """
+        self.claim_memory()
+        run = Run(iter(requests))
+        self._switch_to(run)
+        try:
+            self._read_ahead(run, 1)
+            if not run.pending:
+                return
+            self.compile()
+            self._clear_slots()
+            self._launch(run)
+            while run.call is not None:
+                self._read_ahead(run, 2)
+                run.collect()
+                if not any(request.watched for request in run.tickets):
+                    self._launch(run)
+                yield from self._deliver(run)
+                if run.call is None:
+                    self._launch(run)
+        finally:
+            run.ended = True
+
+    def _deliver(self, run: Run) -> Iterator[Update]:
+        """Gives the caller the run's updates, and takes the engine back if another thread had it meanwhile."""
+        while run.updates:
+            update = run.updates.popleft()
+            if update.request.cancelled:
+                continue
+            yield update
+            run.thread = threading.get_ident()
+            if run.ended:
+                raise RequestError("this stream was ended by a later call on the same model")
+        if self._run is not run:
+            self._switch_to(run)
+            self._clear_slots()
+            for request, _ in run.pending:  # sequences may have been opened meanwhile
+                check_fit(self.sizes, self.pinned, len(request.prompt), request.limit)
+
+    def _switch_to(self, run: Run) -> None:
+        """Makes `run` the current one. Another thread's run first finishes the requests that it has on the device."""
+        previous = self._run
+        pauses = not previous.ended and previous.thread != threading.get_ident()
+        previous.ended = True  # until it is safely paused
+        if pauses:
+            while previous.call is not None or previous.tickets:
+                if previous.call is None:
+                    self._submit(previous, self._queue(previous, self.sizes.steps, admit=False))
+                previous.collect(admitting=False)
+            previous.ended = False
+        self._run, self.stats = run, run.stats
 
     def forget_prefixes(self) -> None:
-        """Ends an unfinished run, too."""
+        """Interrupts an unfinished run, too."""
         state = self.borrow()
         self.give_back(
             state._replace(pages=tuple(x._replace(depth=np.full(len(x.depth), -1, np.int32)) for x in state.pages))
         )
 
     def borrow(self) -> State:
-        """The state with every slot empty, for work outside the loop. Ends an unfinished run.
+        """The state with every slot empty, for work outside the loop. Interrupts an unfinished run.
 
         A borrower may donate the cache, and may write any page that it has pinned or whose `depth` it has set to -1.
         """
-        self._run = _Run(iter(()))
+        self.claim_memory()
+        self._switch_to(Run(iter(()), stats=self.stats, ended=True))
         self._clear_slots()
         return self.state
 
@@ -234,12 +228,13 @@ class Engine:
         self._state = self._place(state._replace(pages=pages, slots=empty_slots(self.sizes, self.program)))
 
     def cancel(self, request: Request) -> None:
-        """Ends a request of the current run. No further update is made for it."""
+        """Ends a request. No further update is made for it."""
+        request.cancelled = True
         if (ticket := self._run.tickets.pop(request, None)) is not None:
             del self._run.requests[ticket]
             self._run.cancelled.append(ticket)
 
-    def _read_ahead(self, run: _Run, queues: int) -> None:
+    def _read_ahead(self, run: Run, queues: int) -> None:
         most, words = queues * self.sizes.queue_length, queues * queue_capacity(self.sizes, self.program)
         deadline = time.monotonic() + READ_SECONDS
         while not run.exhausted and len(run.pending) < most and run.pending_words < words:
@@ -251,12 +246,12 @@ class Engine:
                 run.pending.append((request, record := encode(request, self.sizes, self.program)))
                 run.pending_words += len(record)
 
-    def _queue(self, run: _Run, max_steps: int) -> Queue:
+    def _queue(self, run: Run, max_steps: int, admit: bool = True) -> Queue:
         sizes, capacity = self.sizes, queue_capacity(self.sizes, self.program)
         words = np.zeros(capacity + longest_record(sizes, self.program), np.int32)  # the device copies full widths
         starts, count, end = np.zeros(sizes.queue_length, np.int32), 0, 0
         in_use = {request.constraint for request in run.tickets}
-        for request, record in run.pending:
+        for request, record in run.pending if admit else ():
             if count == len(starts) or end + len(record) > capacity:
                 break
             starts[count], words[end : end + len(record)] = end, record
@@ -269,7 +264,7 @@ class Engine:
         cancelled = np.full(sizes.slots, -1, np.int32)
         cancelled[: len(run.cancelled)] = run.cancelled[: sizes.slots]
         del run.cancelled[: sizes.slots]
-        more = np.bool_(count < len(run.pending) or not run.exhausted)
+        more = np.bool_(admit and (count < len(run.pending) or not run.exhausted))
         return Queue(
             words,
             starts,
@@ -281,15 +276,18 @@ class Engine:
             self._automata.tables(self._place),
         )
 
-    def _launch(self, run: _Run) -> Future[tuple[Counters, Log]] | None:
+    def _launch(self, run: Run) -> None:
+        """Starts the next device call, if there is work for one."""
         if not run.pending:
             self._read_ahead(run, 1)
         if not run.pending and not run.tickets:
-            return None
+            return
         soon = [*run.tickets, *(request for (request, _), _ in zip(run.pending, range(self.sizes.slots), strict=False))]
         steps = WATCHED_STEPS if any(request.watched for request in soon) else self.sizes.steps
-        self._call = self._worker.submit(self._execute, self._queue(run, min(steps, self.sizes.steps)))
-        return self._call
+        self._submit(run, self._queue(run, min(steps, self.sizes.steps)))
+
+    def _submit(self, run: Run, queue: Queue) -> None:
+        self._call = run.call = self._worker.submit(self._execute, queue)
 
     def _execute(self, queue: Queue) -> tuple[Counters, Log]:
         state, self._state = self._state, None
@@ -298,27 +296,3 @@ class Engine:
         counters, log = jax.device_get(results)
         self._state = state
         return counters, log
-
-    def _collect(self, run: _Run, counters: Counters, log: Log) -> list[Update]:
-        for _ in range(counters.admitted):
-            request, record = run.pending.popleft()
-            run.tickets[request], run.requests[run.next_ticket] = run.next_ticket, request
-            run.pending_words -= len(record)
-            run.next_ticket += 1
-        assert counters.steps or not (run.tickets or run.pending), "the scheduler could run none of its requests"
-
-        tickets = log.ticket.reshape(-1)
-        order = np.argsort(tickets, kind="stable")[(tickets < 0).sum() :]  # by request, then by step
-        log = Log(*(column.reshape(-1, *column.shape[2:])[order] for column in log))
-        found, starts = np.unique(log.ticket, return_index=True)
-        updates = []
-        for ticket, start, end in zip(found.tolist(), starts, [*starts[1:], len(order)], strict=False):
-            if ticket not in run.requests:
-                continue
-            request, trips = run.requests[ticket], int(log.trips[end - 1])
-            if trips >= 0:
-                del run.requests[ticket], run.tickets[request]
-            rows = start + np.flatnonzero(log.token[start:end] >= 0)
-            columns = (column[rows] for column in (log.token, log.rank, log.top_ids, log.logprobs))
-            updates.append(Update(request, *columns, trips if trips >= 0 else None))  # type: ignore[call-arg]
-        return updates

@@ -14,11 +14,12 @@ from jax import lax
 import accel_kernels as kernels
 from accel.decoder import Model
 from accel.decoder.forward import on_every_device
+from accel.engine.finite import failed_chunks, failed_draws
 from accel.engine.logits import adjust, log_probabilities, needs_extras, next_state
 from accel.engine.packing import choose_budget, pack, share_budget
 from accel.engine.scheduler import schedule, wants_admission
 from accel.engine.settings import Sizes
-from accel.engine.state import HEADER, Constraints, Counters, Log, Queue, Slots, State, empty_log
+from accel.engine.state import HEADER, NOT_FINITE, Constraints, Counters, Log, Queue, Slots, State, empty_log
 from accel.workflow.served import RowProgram
 from accel_kernels.backend import on_cpu
 from accel_kernels.ragged import owner
@@ -105,15 +106,18 @@ class Loop:
             picked = owner(place, jnp.arange(sizes.slots))  # the sampled slots, at the front: only they get logits
             last_rows = jnp.maximum(jnp.cumsum(counts)[picked] - 1, 0)
 
-        def forward(rows: int, cache: Any) -> tuple[Any, jax.Array]:
+        def forward(rows: int, cache: Any) -> tuple[Any, jax.Array, jax.Array]:
+            """The new cache, the logits of the sampled slots, and the slots that have failed."""
+            decoding = rows in sizes.decode_budgets
             with jax.named_scope("model"):
-                hidden, cache = self.model.trunk(
-                    weights, cache, pack(state, counts, rows), rows in sizes.decode_budgets
-                )
+                hidden, cache = self.model.trunk(weights, cache, pack(state, counts, rows), decoding)
+                failed = slots.failed
+                if self.model.groups and not decoding:  # otherwise the logits tell all
+                    failed |= failed_chunks(hidden, counts)
                 # On a GPU, XLA may turn a product of one row into an elementwise copy of the whole weight.
                 wanted = last_rows[:rows] if on_cpu() or sizes.slots > 1 else jnp.pad(last_rows, (0, 7))
                 logits = self.model.head(weights, jax.tree.map(lambda x: x[wanted], hidden), place[-1])
-                return cache, logits[: sizes.slots]
+                return cache, logits[: sizes.slots], failed
 
         def advance(start: Any, logits: jax.Array, slots: Slots, log: Log) -> tuple[Slots, Log]:
             with jax.named_scope("sample"):
@@ -123,23 +127,24 @@ class Loop:
                 return slots, Log(*map(partial(_record, _steps(carry), start), log, entry))
 
         if carry.logits is None:
-            cache, logits = forward(budgets[0], state.cache)
-            (slots, log), scratch = advance(0, logits, slots, carry.log), None
+            cache, logits, failed = forward(budgets[0], state.cache)
+            (slots, log), scratch = advance(0, logits, slots._replace(failed=failed), carry.log), None
         else:
-            cache, scratch = state.cache, carry.logits
+            results = state.cache, carry.logits, slots.failed
             for rows in budgets:
 
-                def run(_: Any, pair: tuple[Any, jax.Array], rows: int = rows) -> tuple[Any, jax.Array]:
-                    cache, logits = forward(rows, pair[0])
-                    return cache, lax.dynamic_update_slice(pair[1], logits, (0, 0))
+                def run(_: Any, before: Any, rows: int = rows) -> Any:
+                    cache, logits, failed = forward(rows, before[0])
+                    return cache, lax.dynamic_update_slice(before[1], logits, (0, 0)), failed
 
-                cache, scratch = lax.fori_loop(0, (carry.budget == rows).astype(jnp.int32), run, (cache, scratch))
+                results = lax.fori_loop(0, (carry.budget == rows).astype(jnp.int32), run, results)
+            cache, scratch, failed = results
             block = math.gcd(sizes.slots, CPU_SAMPLED_ROWS) if self.program.uses_our_sampler else 1
             slots, log = lax.fori_loop(
                 0,
                 (place[-1] + block - 1) // block,
                 lambda i, pair: advance(i * block, lax.dynamic_slice_in_dim(scratch, i * block, block), *pair),
-                (slots, carry.log),
+                (slots._replace(failed=failed), carry.log),
             )
 
         added = Counters(1, carry.budget, counts.sum(), place[-1], slots.running.sum())
@@ -171,13 +176,15 @@ class Loop:
         row = jax.tree.map(lambda x: x[picked], slots.row)
         adjusted = logits if constraints is None else adjust(logits, slots, picked, live, constraints)
         row, outcome = self.program.advance(sampler, live, request[:, HEADER.size :], prompts, row, adjusted)
-        goes_on = outcome.goes_on & (known < header["limit"])
+        failed = slots.failed[picked] | failed_draws(logits, outcome)
+        goes_on = outcome.goes_on & (known < header["limit"]) & ~failed
 
         def update(new: jax.Array, old: jax.Array) -> jax.Array:
             return jnp.where((row_of >= 0).reshape(-1, *[1] * (old.ndim - 1)), new[row_of], old)
 
         token, trips = jnp.where(outcome.emits, outcome.token, -1), jnp.where(goes_on, -1, row.trips)
-        entry = Log(jnp.stack([jnp.where(live, slots.ticket[picked], -1), token, trips], -1), None, None, None)
+        events = [jnp.where(live, slots.ticket[picked], -1), jnp.where(failed, NOT_FINITE, token), trips]
+        entry = Log(jnp.stack(events, -1), None, None, None)
         if constraints is not None:
             scores = log_probabilities(logits, outcome.token, jnp.where(live, header["logprobs"], -1).max())
             entry, before = Log(entry.events, *scores), slots.constraint_state[picked]
@@ -188,6 +195,7 @@ class Loop:
             tokens=slots.tokens.at[fed_slot, known].set(outcome.fed, mode="drop"),
             known=update(known + goes_on, slots.known),
             done=update(~goes_on, slots.done),
+            failed=update(failed, slots.failed),
             row=jax.tree.map(update, row, slots.row),
         ), entry
 

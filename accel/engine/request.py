@@ -33,6 +33,7 @@ class Request:
     constraint: Constraint | None = None
     watched: bool = False  # its owner may cancel it on seeing a token, so the device should not run far ahead
     owner: Any = None
+    cancelled: bool = False
 
 
 def page_keys(prompt: np.ndarray, page_size: int, salt: bytes) -> np.ndarray:

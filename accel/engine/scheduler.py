@@ -32,6 +32,7 @@ def schedule(sizes: Sizes, state: State, queue: Queue, counters: Counters) -> tu
     """Also returns whether the next request waits for pages, so that asking again before one is freed is pointless."""
     slots, clock = state.slots, state.clock + 1
     finished = jnp.minimum(slots.cached // sizes.page_size, slots.header["shareable"])
+    finished = jnp.where(slots.failed, 0, finished)
     pages = tuple(
         allocator.release(
             allocator.publish(group, slots.keys, finished, clock),
@@ -171,6 +172,7 @@ def _take_from_queue(sizes: Sizes, slots: Slots, queue: Queue, index: jax.Array,
     prompt_start = queue.starts[index] + slots.request.shape[1]
     return slots._replace(
         ticket=put(slots.ticket, queue.first_ticket + index),
+        failed=put(slots.failed, False),
         known=put(slots.known, prompt_len),
         tokens=copy(slots.tokens, prompt_start),
         keys=copy(slots.keys, prompt_start + prompt_len),

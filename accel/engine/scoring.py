@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,8 @@ import numpy as np
 
 from accel.decoder import Packed
 from accel.engine.compile import jit
-from accel.engine.engine import Engine, Stats
+from accel.engine.engine import Engine
+from accel.engine.run import Stats
 from accel.engine.scoring_plan import Pool, Span, Step, Tree, build_tree, plan_steps
 from accel.engine.scoring_programs import Compared, Scored, Steps, compare_rows, run_steps, score_rows
 from accel_kernels.backend import on_cpu
@@ -69,14 +70,20 @@ def programs(engine: Engine) -> Programs:
 
 def score_spans(engine: Engine, spans: Sequence[Span], progress: Progress) -> Scored:
     """An entry for each scored token, span after span. The caller has checked ids and lengths."""
-    head = programs(engine).head
-    return _run([engine], spans, lambda hidden, *asked: head(engine.weights, hidden[0], *asked), progress)
+    with engine.turn:
+        engine.claim_memory()
+        head = programs(engine).head
+        return _run([engine], spans, lambda hidden, *asked: head(engine.weights, hidden[0], *asked), progress)
 
 
 def compare_spans(engine: Engine, other: Engine, spans: Sequence[Span], progress: Progress) -> Compared:
     """Two models in lockstep on one plan, so that neither's logits are ever stored."""
     head = jit(engine.model, partial(compare_rows, (engine.model, other.model)))
-    return _run([engine, other], spans, partial(head, (engine.weights, other.weights)), progress)
+    first, second = sorted((engine, other), key=id)  # in one order, or two threads could wait for each other
+    with first.turn, second.turn:
+        engine.claim_memory()
+        other.claim_memory()
+        return _run([engine, other], spans, partial(head, (engine.weights, other.weights)), progress)
 
 
 @dataclass
@@ -115,7 +122,26 @@ def _borrowed(engine: Engine) -> Iterator[_Loan]:
 
 
 def _run(engines: Sequence[Engine], spans: Sequence[Span], head: Callable[..., Any], progress: Progress) -> Any:
-    shapes, tree = choose_shapes(engines), build_tree(spans, forks=all(x.model.groups for x in engines))
+    """Scores `spans` with their common prefixes shared. Those that come out NaN run again, each on its own.
+
+    A token whose values are not finite may have spoiled a prefix that it shared with others; see `finite`.
+    """
+    results = _run_tree(engines, spans, head, progress, shares=True)
+    lengths = np.array([len(span.tokens) - span.first for span in spans])
+    is_nan = np.any([np.isnan(column) for column in results], axis=0)
+    failed = np.logical_or.reduceat(is_nan, np.cumsum(lengths) - lengths)
+    if failed.any() and len(spans) > 1:
+        again = _run_tree(engines, list(compress(spans, failed)), head, progress, shares=False)
+        for column, values in zip(results, again, strict=True):
+            column[np.repeat(failed, lengths)] = values
+    return results
+
+
+def _run_tree(
+    engines: Sequence[Engine], spans: Sequence[Span], head: Callable[..., Any], progress: Progress, shares: bool
+) -> Any:
+    shapes = choose_shapes(engines)
+    tree = build_tree(spans, forks=all(x.model.groups for x in engines), shares=shares)
     stats = Stats(admitted=len(spans), prefix_hit_tokens=sum(len(span.tokens) - 1 for span in spans) - tree.size)
     asked: list[np.ndarray] = []
     answers: list[Any] = []

@@ -53,15 +53,15 @@ def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
     return int(differ[0]) if len(differ) else length
 
 
-def build_tree(spans: Sequence[Span], forks: bool) -> Tree:
-    """Without `forks`, an input shares work only with one that contains all of it."""
+def build_tree(spans: Sequence[Span], forks: bool, shares: bool = True) -> Tree:
+    """Without `forks`, an input shares work only with one that contains all of it; without `shares`, with none."""
     roots: list[Branch] = []
     path: list[Branch] = []  # the branches that hold the previous input
     size, nodes = 0, [np.empty(0, np.int64)] * len(spans)
     # In descending order an input has its longest match in the one before, and comes after all that extend it.
     for index in sorted(range(len(spans)), key=lambda i: spans[i].tokens[:-1].tobytes(), reverse=True):
         tokens, first = spans[index].tokens[:-1], spans[index].first - 1
-        shared = common_prefix(tokens, path[-1].tokens) if path else 0
+        shared = common_prefix(tokens, path[-1].tokens) if path and shares else 0
         if shared < len(tokens) and not forks:
             shared = 0
         while path and path[-1].start >= shared:

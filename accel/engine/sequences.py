@@ -16,11 +16,12 @@ import numpy as np
 from accel.decoder.paged import PagedModel, build_paged
 from accel.decoder.tape import read_tape
 from accel.engine.engine import Engine
+from accel.engine.finite import not_finite_message
 from accel.engine.sequences_device import Forward, copy_pages, read_pages, write_pages
 from accel.engine.sequences_plan import History, Planner, references, window_start
 from accel.engine.settings import ceil_div
 from accel.engine.state import State
-from accel.errors import UnsupportedError
+from accel.errors import RequestError, UnsupportedError
 from accel.package import Decoder
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class Sequences:
     def __init__(self, engine: Engine, decoder: Decoder, shares_prefixes: bool) -> None:
         if not isinstance(engine.model, PagedModel):
             raise UnsupportedError(f"sequences need pages, and this model takes the dense path: {engine.model.reason}")
+        engine.claim_memory()
         self.engine, self.model, self.sizes = engine, engine.model, engine.sizes
         self._decoder, self._shares_prefixes = decoder, shares_prefixes
         self._histories: WeakKeyDictionary[Any, History] = WeakKeyDictionary()
@@ -76,10 +78,12 @@ class Sequences:
         state, planner, histories = self._prepare(rows)
         histories = planner.plan(histories, starts)
         pieces: list[dict[str, list[np.ndarray]]] = [{name: [] for name in names} for _ in histories]
+        failures = []
         with self._writing(state, planner) as cache:
             for chunks, copies in planner.steps:
                 cache[:] = (copy_pages(*pair, self.sizes.slots) for pair in zip(cache, copies, strict=True))
-                cache[:], logits, values = forward(tuple(cache), histories, chunks)
+                cache[:], logits, values, failed = forward(tuple(cache), histories, chunks)
+                failures.append(failed)
                 ends = any(chunk.end == len(histories[chunk.row].tokens) for chunk in chunks)
                 logits, values = jax.device_get((logits if ends else None, values))
                 first = 0
@@ -89,8 +93,24 @@ class Sequences:
                     if end == len(histories[row].tokens):
                         histories[row] = replace(histories[row], logits=logits[slot].copy())
                     first += end - start
+            self._discard_failed(planner, histories, jax.device_get(failures))
             self._histories.update(zip(rows, histories, strict=True))  # here, lest Ctrl-C keep stale tables
         return [{name: np.concatenate(parts) for name, parts in row.items() if parts} for row in pieces]
+
+    def _discard_failed(self, planner: Planner, histories: list[History], failures: Sequence[np.ndarray]) -> None:
+        """Takes the pages from each row whose values were not finite, and makes its logits NaN."""
+        failed = {
+            chunk.row
+            for step, flags in zip(planner.steps, failures, strict=True)
+            for chunk, flag in zip(step.chunks, flags, strict=False)
+            if flag
+        }
+        for row, history in enumerate(histories):
+            if row in failed:
+                logits = np.full(self.model.vocab_size, np.nan, np.float32)
+                histories[row] = replace(planner.discard(row, history), logits=logits)
+            if row in failed or (history.logits is not None and not (history.logits < np.inf).all()):
+                log.warning("A sequence of %d tokens: %s", len(history.tokens), not_finite_message(self.model))
 
     def read(self, handle: Any) -> list[list[np.ndarray]]:
         """For each group, dense keys and values: (layers, kv_heads, positions that the last token sees, head size)."""
@@ -98,6 +118,8 @@ class Sequences:
         if self[handle].cached < length:
             self.advance({handle: self[handle]}, [length], ())
             cache = self.engine.state.cache
+        if self[handle].cached < length:
+            raise RequestError(f"the sequence has no keys and values: {not_finite_message(self.model)}")
         dense = []
         for pool, table, window in zip(cache, self[handle].tables, self.sizes.windows, strict=True):
             start = window_start(window, length)

@@ -15,6 +15,7 @@ from accel.decoder import Model, Packed
 from accel.decoder.attention_call import DOMAIN
 from accel.decoder.paged import PagedModel
 from accel.engine.compile import NO_REMATERIALIZATION, jit
+from accel.engine.finite import failed_chunks
 from accel.engine.sequences_plan import Chunk, History
 from accel.engine.settings import Sizes
 from accel.errors import UnsupportedError
@@ -49,14 +50,14 @@ class Forward:
             with jax.named_scope("model"):
                 hidden, cache = model.trunk(weights, cache, packed)
                 logits = model.head(weights, jax.tree.map(lambda x: x[last_rows], hidden))
-                return cache, logits, model.activations(weights, hidden)
+                return cache, logits, model.activations(weights, hidden), failed_chunks(hidden, packed.counts)
 
-        shardings = model.mesh and (jax.tree.map(lambda x: x.sharding, cache), None, None)
+        shardings = model.mesh and (jax.tree.map(lambda x: x.sharding, cache), None, None, None)
         self._step = jit(model, sequence_step, donate_argnums=1, out_shardings=shardings)
         self._weights, self._sizes = weights, sizes
 
     def __call__(self, cache: Any, rows: Sequence[History], chunks: Sequence[Chunk]) -> Any:
-        """-> the new cache, the logits after each chunk, and the activations of every packed token."""
+        """-> the new cache, each chunk's last logits, every token's activations, and whether each chunk failed."""
         packed = _pack(self._sizes, rows, chunks)
         last_rows = np.cumsum(packed.counts, dtype=np.int32)[: len(packed.tokens)] - 1
         return self._step(self._weights, cache, packed, last_rows)

@@ -134,6 +134,14 @@ class Planner:
         pages.pinned[taken], pages.depth[taken] = 1, -1
         return taken.astype(np.int32)
 
+    def discard(self, index: int, row: History) -> History:
+        """Row `index` of the plan with no pages. Those that the plan wrote for it can no longer be found by others."""
+        size = self.sizes.page_size
+        for chunk in (chunk for step in self.steps for chunk in step.chunks if chunk.row == index):
+            for pages, table in zip(self.pages, chunk.tables, strict=True):
+                pages.depth[table[chunk.start // size :]] = -1
+        return self._moved(row, row.uncached().tables, 0).uncached()
+
     def _step(self, rows: list[History], spans: list[tuple[int, int]]) -> None:
         groups = [self._make_writable(group, rows, spans) for group in range(len(self.pages))]
         chunks = [

@@ -55,6 +55,17 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def check_fit(sizes: Sizes, pinned: tuple[int, ...], prompt_len: int, limit: int) -> None:
+    """Refuses a request that would need more pages than a pool has, even with the pool to itself."""
+    for window, pages, held in zip(sizes.windows, sizes.pages, pinned, strict=True):
+        if (needed := sizes.pages_needed(window, limit)) > pages - held:
+            sequences = f", of which open sequences hold {held}" if held else ""
+            raise RequestError(
+                f"{prompt_len} prompt tokens and the output after them need {needed} pages of {sizes.page_size} "
+                f"tokens, but the pool has {pages}{sequences}; raise num_pages or lower max_tokens"
+            )
+
+
 def choose_sizes(
     model: Model,
     *,

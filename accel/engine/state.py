@@ -13,6 +13,7 @@ from accel.workflow.served import MAX_STOP_IDS, Layout, RowProgram, RowState
 
 Array = Any  # NumPy while the host builds it, JAX in the loop
 
+NOT_FINITE = -2  # in place of a token: the request failed
 _INT, _FLOAT = ((), np.dtype(np.int32)), ((), np.dtype(np.float32))
 # What the engine itself knows of a request. The workflow's inputs follow it.
 HEADER = Layout(
@@ -38,6 +39,7 @@ class Slots(NamedTuple):
     ticket: Array  # requests are numbered as they arrive, so a lower ticket is older; -1 if empty
     running: Array
     done: Array
+    failed: Array  # its prompt gave values that are not finite; it shares no page, and ends at its first logits
     known: Array  # tokens that exist; cached <= known
     cached: Array  # tokens whose keys and values are in the pools
     room: Array  # tokens that the slot's pages can hold
@@ -112,8 +114,8 @@ class Counters(NamedTuple):
 class Log(NamedTuple):
     """What each step's sampled rows did: (steps, slots, ...) arrays."""
 
-    # (..., 3): the ticket, or -1 where no row was sampled; the token, or -1 if it emitted none; and the trips that
-    # its loop made if that has ended, else -1
+    # (..., 3): the ticket, or -1 where no row was sampled; the token, or -1 if it emitted none, or NOT_FINITE;
+    # and the trips that its loop made if that has ended, else -1
     events: Array
     rank: Array  # of the token among the logits, from 1
     top_ids: Array  # (..., MAX_LOGPROBS)
@@ -140,6 +142,7 @@ def empty_slots(sizes: Sizes, program: RowProgram) -> Slots:
         ticket=zeros() - 1,
         running=zeros(dtype=bool),
         done=zeros(dtype=bool),
+        failed=zeros(dtype=bool),
         known=zeros(),
         cached=zeros(),
         room=zeros(),

@@ -1,0 +1,53 @@
+"""One engine, many callers: threads take turns, and a forked process is refused."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from accel.errors import RequestError
+
+T = TypeVar("T")
+
+
+@functools.cache
+def _first_process() -> int:
+    """The process that first made a model. A forked child inherits the answer."""
+    return os.getpid()
+
+
+def refuse_fork() -> None:
+    """Raises in a process forked from one that had made a model. JAX's threads are not copied, so it would hang."""
+    if os.getpid() != _first_process():
+        raise RequestError(
+            "this process was forked after a model was loaded, and JAX does not work after a fork. Start processes "
+            'with multiprocessing.get_context("spawn") and make an LLM in each, or share one LLM among threads'
+        )
+
+
+class Turn:
+    """A context in which one thread has the engine to itself. That thread may enter it again."""
+
+    def __init__(self) -> None:
+        refuse_fork()
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        refuse_fork()  # first: in a forked child, the lock may belong to a thread that is not there
+        self._lock.acquire()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._lock.release()
+
+    def each(self, items: Iterator[T]) -> Iterator[T]:
+        """`items`, with a turn taken to make each. Between two, other threads may have the engine."""
+        while True:
+            with self:
+                try:
+                    item = next(items)
+                except StopIteration:
+                    return
+            yield item
