@@ -10,7 +10,9 @@ import pytest
 import yaml
 
 from accel import LLM, RequestError, SamplingParams, Workflow
+from accel.tracer import OperatorFault
 from tests.conftest import SHARED
+from tests.decoder.test_faults import break_operator
 from tests.engine.checks import counting_compiles, ids
 from tests.workflow.test_conformance import assert_same, expectations, tensor
 
@@ -134,6 +136,13 @@ def test_a_loop_that_paging_would_change_is_not_served(shared, tmp_path, caplog,
     assert workflow.path == "literal"
     assert reason in workflow.reason
     assert any(record.levelname == "WARNING" and "runs literally" in record.message for record in caplog.records)
+
+
+@pytest.mark.parametrize("owner", [LLM, Workflow])
+def test_a_fault_in_a_policy_graph_does_not_set_the_loop_aside(shared, monkeypatch, owner):
+    break_operator(monkeypatch, "ArgMax", TypeError)
+    with pytest.raises(OperatorFault, match="a bug"):
+        owner(shared / "conformance" / "decoder-gqa", run_sampler_graph=True, **SIZES)
 
 
 def test_only_the_standard_sampler_is_stood_in_for(shared, tmp_path):

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from accel.errors import UnsupportedError
 from accel.package import Decoder
 from accel.package import manifest as m
 from accel.package.graph import Graph, Node, live_nodes
 from accel.package.splice import renamed
+from accel.package.stored import Tensor
 from accel.tracer import apply
 
 Operators = Mapping[tuple[str, str], Callable[..., list[Any]]]
@@ -28,7 +27,7 @@ class Stage:
     """`setup` or the loop's body as one list of nodes. The model's outputs are among its free values."""
 
     nodes: tuple[Node, ...]
-    constants: dict[str, np.ndarray]
+    constants: dict[str, Tensor]
     call: m.Invoke
     emits: tuple[m.Emit, ...]
     logits: str
@@ -122,7 +121,7 @@ def _inline(
     stage: str, steps: list[m.Step], workflow: m.Workflow, decoder: Decoder, graph_of: Callable[[str], Graph]
 ) -> Stage:
     nodes: list[Node] = []
-    constants: dict[str, np.ndarray] = {}
+    constants: dict[str, Tensor] = {}
     calls, emits = [], []
     for index, step in enumerate(steps):
         if isinstance(step, m.Emit):

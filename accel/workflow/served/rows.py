@@ -18,7 +18,9 @@ from accel.decoder import Model
 from accel.errors import AccelError
 from accel.package import Decoder
 from accel.package import manifest as m
+from accel.package.files import FileChangedError
 from accel.package.graph import Graph, live_nodes
+from accel.tracer import OperatorFault
 from accel.workflow.served import check
 from accel.workflow.served.cut import CutLoop, NotServable, Operators, cut_loop, emitted_values
 from accel.workflow.served.sampler import SAMPLE, likeliest, sample_op, standing_in
@@ -234,6 +236,8 @@ def compile_rows(
             check.check_loop(cut, decoder, inputs, prompt, logits)
         program = replace(program, assumed=tuple(sorted(assumed)))
         program.empty_state(1)
+    except (OperatorFault, FileChangedError):  # neither says anything about the loop
+        raise
     except AccelError as error:
         raise NotServable(str(error)) from None
     return program
