@@ -185,3 +185,21 @@ def test_a_loop_that_samples_after_the_model(shared, tmp_path):
     outputs = workflow(inputs_of(case) | {"request.max_iterations": np.array([9])})
     assert outputs["tokens"].tolist() == [case["outputs"]["tokens"]["rows"][0]["data"]]
     assert outputs.loop_trips == [9]
+
+
+def test_a_row_that_is_not_finite_fails_alone(shared, tmp_path):
+    def spoil_late_positions(_, folder):
+        model = onnx.load(folder / "model.onnx.textproto", format="textproto")
+        tensor = next(tensor for tensor in model.graph.initializer if tensor.name == "transformer.wpe.weight")
+        table = onnx.numpy_helper.to_array(tensor).copy()
+        table[8:] = np.nan
+        tensor.CopyFrom(onnx.numpy_helper.from_array(table, tensor.name))
+        onnx.save(model, folder / "model.onnx.textproto", format="textproto")
+
+    workflow, case = load(edited(tmp_path, spoil_late_positions)), expectations("decoder-gqa")["cases"][0]
+    lengths = workflow._engine.program.roles["prompt_lengths"]
+    prompts = [[2, 4, 3, 0, 0, 0, 0, 0, 0], [6] * 9]
+    outputs = workflow({"request.input_ids": prompts, lengths: [3, 9], "request.max_iterations": [6]})
+    assert outputs["tokens"][0].tolist() == [case["outputs"]["tokens"]["rows"][0]["data"]]
+    assert outputs["tokens"][1] is None
+    assert list(outputs.errors) == [1] and "not finite" in outputs.errors[1]
