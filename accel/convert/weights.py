@@ -8,14 +8,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Annotated
 
 import ml_dtypes
+import msgspec
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from accel.convert.architecture import EMBEDDING, HEAD, Architecture, read_json
 from accel.errors import PackageError, UnsupportedError
 from accel.package.layout import SHARD_INDEX, SINGLE_WEIGHTS
+from accel.package.stored import DataFile, StoredTensor
 
 FLOAT_TYPES = {
     "float32": np.dtype(np.float32),
@@ -23,6 +25,7 @@ FLOAT_TYPES = {
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
 }
 _SAFETENSORS_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_LONGEST_HEADER = 100_000_000  # bytes, as the format has it
 
 
 @dataclass(frozen=True)
@@ -77,27 +80,45 @@ def weight_files(folder: Path) -> list[Path]:
     raise PackageError(f"{folder}: has no .safetensors file{hint}")
 
 
+class _HeaderEntry(msgspec.Struct):
+    dtype: str
+    shape: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
+    data_offsets: tuple[Annotated[int, msgspec.Meta(ge=0)], int]
+
+
 def _read_header(path: Path) -> dict[str, LazyTensor]:
-    tensors = {}
+    """The tensors of a safetensors file. The library would map the file, and a truncation would then be a SIGBUS."""
     try:
-        with safe_open(path, framework="numpy") as file:
-            for name in file.keys():  # noqa: SIM118 (it is not iterable)
-                if name.endswith("rotary_emb.inv_freq"):  # a buffer that old versions of transformers saved
-                    continue
-                view = file.get_slice(name)
-                if (code := view.get_dtype()) not in _SAFETENSORS_TYPES:
-                    raise UnsupportedError(f"{path}: '{name}' is {code}; accel converts {', '.join(FLOAT_TYPES)}")
-                dtype = FLOAT_TYPES[_SAFETENSORS_TYPES[code]]
-                tensors[name] = LazyTensor(tuple(view.get_shape()), dtype, partial(_read_tensor, path, name))
-    except (SafetensorError, OSError) as error:
+        stored = _stored_tensors(DataFile(path))
+    except (msgspec.DecodeError, ValueError, RecursionError, OSError) as error:
         raise PackageError(f"{path}: cut off, damaged or unreadable ({error}); fetch it again") from None
+    return {name: LazyTensor(x.shape, x.dtype, partial(_read_tensor, stored, name)) for name, x in stored.items()}
+
+
+def _stored_tensors(file: DataFile) -> dict[str, StoredTensor]:
+    """The format is the header's length in 8 bytes, the header in JSON, and the data."""
+    size = file.state.size
+    length = int.from_bytes(file.read(0, min(8, size)).tobytes(), "little")
+    if 8 + length > min(size, _LONGEST_HEADER):
+        raise ValueError("its header is incomplete")
+    header = msgspec.json.decode(file.read(8, length).data, type=dict[str, msgspec.Raw])
+    tensors = {}
+    for name, text in header.items():
+        if name == "__metadata__" or name.endswith("rotary_emb.inv_freq"):  # a buffer that old transformers saved
+            continue
+        entry = msgspec.json.decode(text, type=_HeaderEntry)
+        if entry.dtype not in _SAFETENSORS_TYPES:
+            raise UnsupportedError(f"{file.path}: '{name}' is {entry.dtype}; accel converts {', '.join(FLOAT_TYPES)}")
+        dtype = FLOAT_TYPES[_SAFETENSORS_TYPES[entry.dtype]]
+        start, end = (8 + length + offset for offset in entry.data_offsets)
+        if end > size or end - start != math.prod(entry.shape) * dtype.itemsize:
+            raise ValueError(f"'{name}' is incomplete")
+        tensors[name] = StoredTensor(entry.shape, dtype, 8 * dtype.itemsize, file, start)
     return tensors
 
 
-def _read_tensor(path: Path, name: str) -> np.ndarray:
-    # Opened anew each time, so that the pages of earlier tensors do not stay mapped.
-    with safe_open(path, framework="numpy") as file:
-        return file.get_tensor(name)
+def _read_tensor(tensors: dict[str, StoredTensor], name: str) -> np.ndarray:
+    return tensors[name].read()
 
 
 def random_weights(architecture: Architecture, dtype: np.dtype, seed: int) -> dict[str, LazyTensor]:

@@ -135,6 +135,21 @@ def test_a_conversion_that_fails_half_way_leaves_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == [checkpoint]
 
 
+@pytest.mark.parametrize("kept", [0, 1])
+def test_a_checkpoint_that_is_cut_or_rewritten_half_way_leaves_nothing(tmp_path, checkpoint, monkeypatch, kept):
+    path, read = checkpoint / "model.safetensors", weights._read_tensor
+
+    def change_then_read(tensors, name):
+        if "layers.1" in name:
+            path.write_bytes(bytes(kept * path.stat().st_size))
+        return read(tensors, name)
+
+    monkeypatch.setattr(weights, "_read_tensor", change_then_read)
+    with pytest.raises(PackageError, match=r"model\.safetensors changed after"):
+        convert(checkpoint, tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [checkpoint]
+
+
 def test_a_killed_conversion_is_cleared_away_and_done_again(checkpoint):
     script = (
         "import os, sys; from accel.convert import cached_conversion, weights\n"
