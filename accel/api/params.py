@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any, Self
@@ -94,6 +94,32 @@ class SamplingParams:
             assigned = {name for name in vars(self.structured_outputs) if not name.startswith("_")}
             refuse_options("structured_outputs", assigned - known)
 
+    def __hash__(self) -> int:
+        """By value, so that it can be a static argument of `jax.jit`. From then on it must not change.
+
+        JAX keeps the object as the key of a program, and would run that program for the changed settings.
+        """
+        if self._changed_since_hashed():
+            raise RequestError("these SamplingParams changed after they were a static argument; pass their clone()")
+        self._hashed = _hashable(self._values())
+        return hash(self._hashed)
+
+    def __eq__(self, other: object) -> bool:
+        """A key of JAX's that has since been changed equals nothing."""
+        if not isinstance(other, SamplingParams):
+            return NotImplemented
+        return self._values() == other._values() and not (self._changed_since_hashed() or other._changed_since_hashed())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has not been hashed."""
+        return {name: value for name, value in vars(self).items() if name != "_hashed"}
+
+    def _values(self) -> list[Any]:
+        return [getattr(self, field.name) for field in fields(self)]
+
+    def _changed_since_hashed(self) -> bool:
+        return "_hashed" in vars(self) and self._hashed != _hashable(self._values())
+
     def clone(self) -> SamplingParams:
         return copy.deepcopy(self)
 
@@ -132,6 +158,15 @@ def check_number(
     if not (is_number and low <= value <= high and value != math.inf and not (above and value == low)):
         bounds = f"{'above' if above else 'at least'} {low}" + ("" if high == math.inf else f" and at most {high}")
         raise RequestError(f"{name} must be {'an integer' if integer else 'a number'} {bounds}, not {value!r:.60}")
+
+
+def _hashable(value: Any) -> Any:
+    """Equal for equal values. A constraint counts only by its presence."""
+    if isinstance(value, Mapping):
+        return frozenset((key, _hashable(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_hashable, value))
+    return value if isinstance(value, Hashable) else type(value)
 
 
 def _as_list(name: str, values: Any) -> list[Any]:

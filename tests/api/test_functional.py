@@ -93,6 +93,20 @@ def test_generate_is_the_engines_loop(tiny, tiny_llm, pure, other):
     assert generate._cache_size() == 1
 
 
+def test_sampling_params_are_a_static_argument(tiny, pure):
+    def params(bias):
+        return SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, stop_token_ids=[1], logit_bias=bias)
+
+    generate, changed = jax.jit(pure.generate, static_argnums=2), params({7: 0, 8: 0})
+    for same in (changed, params({8: 0.0, 7: 0.0})):
+        assert generate(pure.weights, TOKENS[2:3], same).tolist() == [reference_generate(tiny, ROWS[2], 4)]
+    assert generate._cache_size() == 1
+    changed.logit_bias[7] = 100.0
+    with pytest.raises(ValueError, match="changed after they were a static argument"):
+        generate(pure.weights, TOKENS[2:3], changed)
+    assert generate(pure.weights, TOKENS[2:3], changed.clone()).tolist() == [[7] * 4]
+
+
 def test_generate_maps_over_weights(tiny, pure, other):
     both = jax.tree.map(lambda *pair: jnp.stack(pair), pure.weights, other[1])
     params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
