@@ -60,7 +60,7 @@ class Scorer:
     def start(self) -> np.ndarray:
         """What stands before a text that has no context: BOS, else EOS, else nothing."""
         ids = () if self._tokenizer is None else (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id)
-        return np.array([id_ for id_ in ids if id_ is not None][:1], np.int32)
+        return np.array([id_ for id_ in ids if id_ is not None and id_ < self.vocab_size][:1], np.int32)
 
     @cached_property
     def _lead(self) -> np.ndarray:

@@ -52,6 +52,8 @@ def generate(
         outputs = [output for result in results for output in result.outputs]
         lines = (",".join(map(str, output.token_ids)) if ids else output.text for output in outputs)
         typer.echo(("\n" if ids else "\n\n---\n\n").join(lines))
+    if any(result.error for result in results):  # the log has the cause
+        raise typer.Exit(1)
 
 
 def _token_ids(index: int, text: str) -> list[int]:

@@ -171,6 +171,9 @@ class AccelLM(TemplateLM):
         names = [f"request {key!r:.200}" for key, _, _ in requests]
         limit = min(self._scorer.capacity, (self.max_length, f"max_length is {self.max_length}"))
         outputs = self._scorer.outputs(self._scorer.pair_spans(pairs, False, names, limit), not disable_tqdm)
+        for name, output in zip(names, outputs, strict=True):
+            if output.error:  # a NaN would win or lose a comparison of choices unseen
+                raise RequestError(f"{name}: {output.error}")
         results = [(output.loglikelihood, output.is_greedy) for output in outputs]
         for (key, _, _), result in zip(requests, results, strict=True):
             if key is not None:

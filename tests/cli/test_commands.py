@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from accel.cli import main
+from tests.engine.test_not_finite import BAD, with_bad_token
 from tests.tiny_models import reference_generate, tiny_model
 
 SIZES = ["--max-num-seqs", "4", "--max-num-batched-tokens", "8", "--page-size", "8", "--deterministic"]
@@ -53,6 +54,13 @@ def test_bad_input_is_one_line(accel, tiny, arguments, message):
     status, out, error = accel("generate", tiny, *arguments)
     assert (status, out, error.count("\n")) == (2, "", 1)
     assert message in error
+
+
+def test_a_prompt_that_is_not_finite_is_named_and_fails_the_command(accel, tmp_path):
+    folder = with_bad_token(tmp_path)
+    status, out, error = accel("generate", folder, "1,2", f"1,{BAD}", "--ids", "--max-tokens", 1, *SIZES)
+    assert (status, out.split()) == (1, [str(reference_generate(folder, [1, 2], 1)[0])])
+    assert "prompt 1: the model gave values that are not finite" in error
 
 
 def test_inspect_names_the_path(accel, tiny, tmp_path):
