@@ -194,7 +194,7 @@ def test_the_cache_is_bounded_and_follows_changes(byte_level, monkeypatch):
     params.json["enum"].append(2)
     assert compile_(params) is not first
     monkeypatch.setattr(structured, "CACHE_BYTES", 8000)
-    for index in range(5):
+    for index in range(10):
         compile_(Params(choice=[str(index)]))
     assert compile_(Params(json={"enum": [1]})) is not first
 
