@@ -22,6 +22,7 @@ from accel.jobs.results import Result
 from accel.jobs.rows import Row, Rows, prompt_columns
 from accel.jobs.streams import is_stream
 from accel.jobs.worker import Work, Worker
+from accel.package.identity import ModelIdentity
 from accel.reader import open_source
 
 log = logging.getLogger(__name__)
@@ -80,10 +81,12 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
         scratch = journal.folder if journal else None
         source = Rows(stack.enter_context(open_source(job.input, job.format, job.encoding, wanted, scratch)))
         _survey(source, recipe)
+        identity = None
         if journal is None:
             statuses = bytearray(sum(1 for _ in source))
         else:
-            state = State(FORMAT, version, began, _settings(job, engine, version))
+            settings, identity = _settings(job, engine, version)
+            state = State(FORMAT, version, began, settings)
             statuses = _begin(job, journal, source, state)
             began = state.began
 
@@ -99,7 +102,7 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
             pending = (
                 row for row in rows if (row.number - 1) % shards == index and statuses[row.number - 1] == PENDING
             )
-            work = Work(engine, job.sampling, recipe, job.truncate, job.model, began, version)
+            work = Work(engine, job.sampling, recipe, job.truncate, job.model, began, version, identity)
             results = stack.enter_context(closing(runner(work, pending, remaining)))
             results = chain([next(results)], results)  # so that an engine that cannot start leaves no file
 
@@ -115,7 +118,7 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
         return Tally(total, statuses.count(FAILED))
 
 
-def _settings(job: Job, engine: dict[str, Any], version: int) -> dict[str, Any]:
+def _settings(job: Job, engine: dict[str, Any], version: int) -> tuple[dict[str, Any], ModelIdentity]:
     flags = {name: getattr(job, name) for name in ("column", "template", "system", "chat", "truncate")}
     flags["shard"] = None if job.shard[1] == 1 else "{}/{}".format(*job.shard)
     flags["data_column"] = sorted(job.data_column) or None

@@ -16,7 +16,7 @@ from accel.errors import RequestError
 from accel.jobs.journal import AFRESH, DONE, row_digest
 from accel.jobs.rows import Row
 from accel.package import Package
-from accel.package.identity import model_fingerprint
+from accel.package.identity import ModelIdentity, model_identity
 from accel.text import load_tokenizer
 
 _ALWAYS = ("dtype", "max_model_len", "deterministic")
@@ -33,19 +33,20 @@ _WHEN_DETERMINISTIC = (
 _REMEDIES = ("--truncate", "--max-model-len")
 
 
-def job_settings(engine: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
-    """Everything but the input that results depend on. It opens the model's files and builds no engine."""
+def job_settings(engine: dict[str, Any], flags: dict[str, Any]) -> tuple[dict[str, Any], ModelIdentity]:
+    """Everything but the input that results depend on, and the model that workers must find. It builds no engine."""
     package = loading.open_model(engine["model"], engine.get("file"), engine.get("revision"))
+    identity = model_identity(package)
     defaults = {field.name: field.default for field in dataclasses.fields(loading.EngineOptions)}
     names = _ALWAYS + (_WHEN_DETERMINISTIC if engine.get("deterministic") else ())
     flags = {name: engine[name] for name in names if engine.get(name, defaults[name]) != defaults[name]} | flags
     settings = {
-        "the model's graph or weights": model_fingerprint(package),
+        "the model's graph or weights": identity.fingerprint,
         "the model's generation config": _digest([package.generation, package.eos_token_ids, package.max_model_len]),
         **_text_settings(package, engine.get("tokenizer")),
         **{f"--{name.replace('_', '-')}": x for name, x in flags.items() if x is not None and x is not False},
     }
-    return msgspec.json.decode(msgspec.json.encode(settings))  # as it will be read back
+    return msgspec.json.decode(msgspec.json.encode(settings)), identity  # as it will be read back
 
 
 def _text_settings(package: Package, given: str | None) -> dict[str, str]:

@@ -23,6 +23,7 @@ from accel.jobs.logprobs import LogprobWriter
 from accel.jobs.requests import Recipe, read_request
 from accel.jobs.results import Result, Stamp, failure, success
 from accel.jobs.rows import Row
+from accel.package.identity import ModelIdentity
 from accel.text import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class Work:
     name: str  # of the model, for responses
     began: int  # when the job was first run, in seconds since 1970
     version: int = VERSION  # of the job's resume state
+    model: ModelIdentity | None = None  # what that state was checked against
 
 
 class _Task(NamedTuple):
@@ -61,6 +63,8 @@ class _Task(NamedTuple):
 class Worker:
     def __init__(self, work: Work, llm: LLM | None = None) -> None:
         self._work, self._llm = work, llm or LLM(**work.engine)
+        if work.model is not None:
+            batching.check_model(self._llm, work.model)
         self._stamp = Stamp(work.name, 0 if work.engine.get("deterministic") else work.began)
         self._clock = {"strftime_now": datetime.fromtimestamp(work.began).strftime}  # stopped, for chat templates
         self._logprobs = LogprobWriter(_tokenizer_if_any(self._llm))

@@ -2,10 +2,13 @@
 
 import os
 import re
+import shutil
 
 import pytest
 
-from accel import RequestError
+from accel import PackageError, RequestError
+from accel.jobs.job import run_here
+from tests.api.test_changed_files import overwrite
 
 ROWS = [{"id": index, "prompt": f"row {index}", "temperature": 1} for index in range(6)]
 
@@ -97,3 +100,15 @@ def test_a_resume_file_cut_between_runs_is_named_as_the_cause(run, tmp_path):
     CHANGES["cut short"](tmp_path / "out.jsonl.resume")
     with pytest.raises(RequestError, match=re.escape("out.jsonl.resume is damaged: it lists 4 of the job's 6 rows")):
         run(ROWS)
+
+
+def test_weights_that_change_between_the_fingerprint_and_the_load_stop_the_job(run, tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+
+    def change_then_run(*arguments):
+        overwrite(model / "model.onnx.data")
+        return run_here(*arguments)
+
+    with pytest.raises(PackageError, match="weights changed while the job was starting"):
+        run(ROWS, model=model, runner=change_then_run)
+    assert not (tmp_path / "out.jsonl").exists()
