@@ -52,6 +52,8 @@ def score(
         typer.echo(with_columns(as_text(records), inputs))
     else:
         typer.echo(as_text(records))
+    if any("error" in record for record in records):  # the log has the cause
+        raise typer.Exit(1)
 
 
 def _finite(value: Any) -> Any:

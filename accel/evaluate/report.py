@@ -24,7 +24,8 @@ def report(
     if inputs.are_pairs:
         spans = scorer.pair_spans(inputs.items, truncate, inputs.names, min(x.capacity for x in scorers))
         if not others:
-            return [asdict(output) for output in scorer.outputs(spans, True)]
+            records = map(asdict, scorer.outputs(spans, True))
+            return [{name: value for name, value in record.items() if value is not None} for record in records]
     else:
         spans, _, window, stride = windows = cut_windows(scorers, inputs.items, window, stride, inputs.names)
         if not others:

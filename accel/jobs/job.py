@@ -85,7 +85,7 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
         if journal is None:
             statuses = bytearray(sum(1 for _ in source))
         else:
-            settings, identity = _settings(job, engine, version)
+            settings, identity = _settings(job, engine, version, journal.state.settings if journal.state else {})
             state = State(FORMAT, version, began, settings)
             statuses = _begin(job, journal, source, state)
             began = state.began
@@ -118,14 +118,16 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
         return Tally(total, statuses.count(FAILED))
 
 
-def _settings(job: Job, engine: dict[str, Any], version: int) -> tuple[dict[str, Any], ModelIdentity]:
+def _settings(
+    job: Job, engine: dict[str, Any], version: int, stored: dict[str, Any]
+) -> tuple[dict[str, Any], ModelIdentity]:
     flags = {name: getattr(job, name) for name in ("column", "template", "system", "chat", "truncate")}
     flags["shard"] = None if job.shard[1] == 1 else "{}/{}".format(*job.shard)
     flags["data_column"] = sorted(job.data_column) or None
     defaults = {"seed": 0}
     if version == 1:  # where every kind of row has the same default
         defaults["max_tokens"] = COMMAND_LINE_TOKENS
-    return resume.job_settings(engine, {**defaults, **job.sampling, **flags})
+    return resume.job_settings(engine, {**defaults, **job.sampling, **flags}, stored if version == 1 else {})
 
 
 def _begin(job: Job, journal: Journal, source: Rows, state: State) -> bytearray:

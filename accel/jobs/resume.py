@@ -33,8 +33,13 @@ _WHEN_DETERMINISTIC = (
 _REMEDIES = ("--truncate", "--max-model-len")
 
 
-def job_settings(engine: dict[str, Any], flags: dict[str, Any]) -> tuple[dict[str, Any], ModelIdentity]:
-    """Everything but the input that results depend on, and the model that workers must find. It builds no engine."""
+def job_settings(
+    engine: dict[str, Any], flags: dict[str, Any], stored: dict[str, Any]
+) -> tuple[dict[str, Any], ModelIdentity]:
+    """Everything but the input that results depend on, and the model that workers must find. It builds no engine.
+
+    `stored` has the settings that a job of version 1 was begun with.
+    """
     package = loading.open_model(engine["model"], engine.get("file"), engine.get("revision"))
     identity = model_identity(package)
     defaults = {field.name: field.default for field in dataclasses.fields(loading.EngineOptions)}
@@ -43,20 +48,24 @@ def job_settings(engine: dict[str, Any], flags: dict[str, Any]) -> tuple[dict[st
     settings = {
         "the model's graph or weights": identity.fingerprint,
         "the model's generation config": _digest([package.generation, package.eos_token_ids, package.max_model_len]),
-        **_text_settings(package, engine.get("tokenizer")),
+        **_text_settings(package, engine.get("tokenizer"), stored),
         **{f"--{name.replace('_', '-')}": x for name, x in flags.items() if x is not None and x is not False},
     }
     return msgspec.json.decode(msgspec.json.encode(settings)), identity  # as it will be read back
 
 
-def _text_settings(package: Package, given: str | None) -> dict[str, str]:
+def _text_settings(package: Package, given: str | None, stored: dict[str, Any]) -> dict[str, str]:
     folder = package.text_folder if given is None else loading.tokenizer_folder(given)
     if folder is None:
         return {}
     tokenizer, file = load_tokenizer(folder), Path(folder, "tokenizer.json") if folder.is_dir() else folder
+    template = tokenizer.chat_template
+    # Version 1 jobs saw only the default template of a downloaded or converted model that has several.
+    if isinstance(template, dict) and stored.get("the chat template") == _digest(template.get("default", template)):
+        template = template.get("default", template)
     return {
         "the tokenizer": _digest([file.read_bytes(), tokenizer.special_tokens_map]),
-        "the chat template": _digest(tokenizer.chat_template),
+        "the chat template": _digest(template),
     }
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from accel import RequestError
 from accel.jobs.journal import open_journal
-from tests.jobs.helpers import write_lines
+from tests.jobs.helpers import as_released, write_lines
 
 ROWS = [{"id": index, "prompt": f"row {index}", "temperature": 1} for index in range(6)]
 
@@ -154,3 +154,14 @@ def test_an_input_that_changes_under_the_job_stops_it(run, on_tiny, tmp_path):
 
     with pytest.raises(RequestError, match="changed while the job was reading it"):
         run(['"first"'] * 9000, runner=runner)
+
+
+def test_a_job_of_version_one_goes_on_when_its_model_shows_more_templates(run, tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    whole = run([{"prompt": "a"}], model=model)
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools }}")
+    with pytest.raises(RequestError, match="the chat template changed"):
+        run([{"prompt": "a"}], model=model)
+    as_released(tmp_path / "out.jsonl")
+    assert run([{"prompt": "a"}], model=model) == whole
