@@ -45,6 +45,7 @@ def logprobs(backend):
 
 def norm(backend):
     test_pointwise.test_add_rms_norm(backend, (1, 896), "float16", 500)
+    test_pointwise.test_add_rms_norm(backend, (8, 128), "float32", 1)
 
 
 def activation(backend):

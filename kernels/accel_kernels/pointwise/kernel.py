@@ -26,7 +26,9 @@ def add_and_normalise(
     total = (x.to(tl.float32) + residual.to(tl.float32)).to(residual.dtype)
     tl.store(total_ptr + offsets, total, mask=live)
     wide = total.to(tl.float32)
-    normed = wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * weight.to(tl.float32)
+    # The `where` changes no value. Fused into the sum, the square would round differently in each lane.
+    squares = tl.where(wide != 0, wide * wide, 0.0)
+    normed = wide * tl.rsqrt(tl.sum(squares) / WIDTH + eps) * weight.to(tl.float32)
     tl.store(normed_ptr + offsets, normed, mask=live)
 
 
