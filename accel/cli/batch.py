@@ -52,11 +52,12 @@ def batch(
     engine: dict[str, Any],
 ) -> None:
     """Run a file of requests. If it is stopped, the same command resumes it."""
-    with _stopping_cleanly(output):
-        from accel.jobs.job import Job, run_here, run_job
-        from accel.jobs.parallel import run_in_processes
-        from accel.jobs.ray_data import run_on_ray
+    # Imported first: an extension module would turn the exception of a signal into an ImportError.
+    from accel.jobs.job import Job, run_here, run_job
+    from accel.jobs.parallel import run_in_processes
+    from accel.jobs.ray_data import run_on_ray
 
+    with _stopping_cleanly(output):
         sampling |= _structured_outputs(constraint)
         switches: dict[str, Any] = {"chat": chat, "truncate": truncate, "retry_errors": retry_errors}
         job = Job(model, input, output, shard=_shard(shard), sampling=sampling, engine=engine, **reading | switches)
