@@ -44,9 +44,10 @@ _FOREIGN = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"\xfd7zXZ": "compressed with xz",
     b"BZh91AY": "compressed with bzip2",
-    b"ARROW1": "an Arrow file",
+    b"ARROW1\0\0": "an Arrow file",
     b"%PDF-": "a PDF file",
 }
+_PARQUET = re.compile(rb"PAR1[^\t\n\r -~]")  # binary data follows; a text may open with the same letters
 _CHUNK = 1 << 16
 _SEPARATOR = re.compile(r"[\s,\ufeff]*")
 
@@ -79,7 +80,7 @@ class Source:
         self._was_read = False
         with self._naming():
             head = self._bytes().read(_CHUNK)
-            self._encoding = "" if head.startswith(b"PAR1") else _encoding(head, encoding)
+            self._encoding = "" if _PARQUET.match(head) else _encoding(head, encoding)
             self.format = form or (self._detect_format() if self._encoding else "parquet")
             if self.format != "parquet" and not self._encoding:
                 raise RequestError(f"this is a Parquet file, not {self.format}")
@@ -135,7 +136,7 @@ class Source:
             spans_lines = opens and not (len(lines) == 2 and lines[0].endswith("]"))
             return "json" if spans_lines or wanted.as_a_whole else "jsonl"
         may_be_prose = named == "text" or (wanted.as_a_whole and not wanted.by_user)
-        return "csv" if tables.has_header(self._lines(), wanted, may_be_prose) else "text"
+        return "csv" if tables.has_header(self._lines, wanted, may_be_prose) else "text"
 
     def _bytes(self) -> Any:
         self._file.seek(0)

@@ -6,7 +6,7 @@ import csv
 import logging
 import re
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 Lines = Iterator[tuple[int, str]]
 
 _HEADER_LINES = 30  # searched for the header, which may have a title and notes above it
+_SAMPLED_ROWS = 30  # read below a line that may be a header, to see whether a table follows
 _COLUMN_NAME = re.compile(r"([\w .#%/-]|\([^()]*\))*")
 _NO_DELIMITER = "\x1f"  # a table of one column has none, so its commas are text
 
@@ -65,15 +66,17 @@ def find_header(lines: Lines, wanted: Wanted, usual: str) -> Header:
     raise wanted.missing(f"its first line is {first!r}")
 
 
-def has_header(lines: Lines, wanted: Wanted, may_be_prose: bool) -> bool:
-    """Whether a file without a telling name is a table."""
+def has_header(read_lines: Callable[[], Lines], wanted: Wanted, may_be_prose: bool) -> bool:
+    """Whether a file without a telling name is a table. `read_lines` gives its lines from the first."""
     try:
-        header = find_header(lines, wanted, ",")
+        header = find_header(read_lines(), wanted, ",")
     except RequestError:
         return False
     if not may_be_prose and (header.line == 1 or wanted.by_user):
         return True
-    return wanted.seeks_tables and _is_unlike_prose(header, wanted)
+    if not (wanted.seeks_tables and _is_unlike_prose(header, wanted)):
+        return False
+    return header.skipped is None or _most_rows_fit(read_lines(), header)
 
 
 def _is_unlike_prose(header: Header, wanted: Wanted) -> bool:
@@ -82,7 +85,15 @@ def _is_unlike_prose(header: Header, wanted: Wanted) -> bool:
         return False
     if not all(map(_COLUMN_NAME.fullmatch, header.names)):
         return False
-    return len(wanted.among(header.names)) > 1 or (len(header.names) > 1 and not header.spaced)
+    names = [name for name in header.names if name]  # "text," is a line of code or verse, and not two columns
+    return len(wanted.among(names)) > 1 or (len(names) > 1 and not header.spaced)
+
+
+def _most_rows_fit(lines: Lines, header: Header) -> bool:
+    """Tells a table below its title from a document that quotes a header."""
+    records = islice(delimited_records(lines, header, Counter()), _SAMPLED_ROWS)
+    fits = [record.error is None for record in records]
+    return any(fits) and 2 * sum(fits) >= len(fits)
 
 
 def delimited_records(lines: Lines, header: Header, skipped: Counter[str]) -> Iterator[Record]:

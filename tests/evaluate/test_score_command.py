@@ -124,7 +124,18 @@ def test_documents_from_parquet_keep_their_fields(tiny_llm, tmp_path, monkeypatc
 
 @pytest.mark.parametrize(
     "text",
-    ["Text\nis a heading.\n", "Of words, text, and more\n", "# Sizes\n|text|size|\n", "f(a,context,continuation,b)\n"],
+    [
+        "Text\nis a heading.\n",
+        "Of words, text, and more\n",
+        "# Sizes\n|text|size|\n",
+        "f(a,context,continuation,b)\n",
+        "from rich import (\n    Text,\n    Tree,\n)\n",
+        "type Page struct {\n\ttext\n}\n",
+        "text;\nint size;\n",
+        "Save it as:\n\ntext,label\nhello,1\n\nThen run it.\nIt is quick.\n",
+        "PAR1 is a receptor.\n",
+        "ARROW1 was a trial.\n",
+    ],
 )
 def test_prose_that_mentions_a_column_is_still_one_document(tmp_path, text):
     (tmp_path / "book.md").write_text(text)
