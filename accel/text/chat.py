@@ -162,7 +162,7 @@ class _Marks:
         if "tool_calls" in message:
             marked["tool_calls"] = [self._in_call(role, call) for call in message["tool_calls"]]
         for name, value in message.items():
-            repeats_call = role == "tool" and name == "name"
+            repeats_call = role in ("tool", "function") and name == "name"
             if value and name not in self._exempt and not repeats_call:
                 marked[name] = self._new(role, str(name))
         return marked

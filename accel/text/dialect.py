@@ -27,6 +27,9 @@ class Dialect:
     needs_parts: frozenset[str] = frozenset()  # the roles whose content cannot be a string
     takes_parts: frozenset[str] = frozenset()  # the roles whose content may be several parts
     arguments: Literal["object", "text", "as given"] = "object"
+    shows_text_arguments: bool = False  # as they are, though it takes an object too
+    reads_function_call: bool = False  # the older form of one call, and not `tool_calls`
+    result_role: str = "function"  # what a message with that older role becomes
     null_content: str | None = ""  # what None becomes in a turn of only tool calls
     empty_content: str | None = ""  # and what "" becomes there
     reasoning_fields: tuple[str, ...] = ()
@@ -71,6 +74,8 @@ def _merge_instructions(messages: list[Message]) -> list[Message]:
 def _adapt_message(index: int, message: Message, dialect: Dialect) -> Message:
     role, content = message["role"], message["content"]
     adapted = dict(message)
+    if role == "function":
+        role = adapted["role"] = dialect.result_role
     if role == "developer":
         role = "system"
         if not dialect.knows_developer:
@@ -90,6 +95,8 @@ def _adapt_message(index: int, message: Message, dialect: Dialect) -> Message:
 
     if "tool_calls" in message:
         adapted["tool_calls"] = [_adapt_call(index, call, dialect) for call in message["tool_calls"]]
+        if dialect.reads_function_call and len(adapted["tool_calls"]) == 1:
+            adapted["function_call"] = called_function(adapted.pop("tool_calls")[0])
     reasoning = [message[name] for name in REASONING_FIELDS if name in message]
     if reasoning:
         adapted = dict.fromkeys(dialect.reasoning_fields, reasoning[0]) | adapted
@@ -105,7 +112,9 @@ def _adapt_call(index: int, call: dict[str, Any], dialect: Dialect) -> dict[str,
         try:
             arguments = json.loads(arguments) or {}
         except (ValueError, RecursionError) as error:
-            raise RequestError(f"message {index}: the arguments of {function['name']} are not JSON: {error}") from None
+            if not dialect.shows_text_arguments:
+                problem = f"the arguments of {function['name']} are not JSON: {error}"
+                raise RequestError(f"message {index}: {problem}") from None
     function = {**function, "arguments": arguments}
     return {**call, "function": function} if "function" in call else function
 
@@ -122,12 +131,17 @@ _DUMPED_PART = re.compile(r"""["']text["']:""")
 
 def find_dialect(render: Render, words: Collection[str]) -> Dialect:
     """The dialect of the template behind `render`. `words` are the strings and attribute names in its code."""
-    dialect = Dialect(reasoning_fields=tuple(name for name in REASONING_FIELDS if name in words))
+    dialect = Dialect(
+        reasoning_fields=tuple(name for name in REASONING_FIELDS if name in words),
+        reads_function_call="function_call" in words and "tool_calls" not in words,
+    )
     dialect = _with_content_form(render, dialect, [], _QUESTION, [])
     dialect = _with_content_form(render, dialect, [], {"role": "system"}, [_QUESTION])
     dialect = _with_content_form(render, dialect, [_QUESTION], _ANSWER, [_QUESTION])
     dialect = _with_call_form(render, dialect, "arguments" in words)
+    dialect = _with_text_arguments(render, dialect)
     dialect = _with_content_form(render, dialect, [_QUESTION, _CALLING], _RESULT, [])
+    dialect = _with_result_role(render, dialect)
     return _with_instruction_rules(render, dialect, "developer" in words)
 
 
@@ -161,6 +175,23 @@ def _with_call_form(render: Render, dialect: Dialect, names_arguments: bool) -> 
             null_content=min(working, key=lambda text: len(prompts[text])),  # neither "None" nor an empty block
         )
     return replace(dialect, arguments="object" if names_arguments else "as given")
+
+
+def _with_text_arguments(render: Render, dialect: Dialect) -> Dialect:
+    text = f'{{"word": "{_FIRST}'  # cut short, as a model may leave it
+    call = {**_CALL, "function": {"name": "look_up", "arguments": text}}
+    showing = replace(dialect, shows_text_arguments=True)
+    prompt = render(adapt([_QUESTION, {**_CALLING, "tool_calls": [call]}], showing))
+    return showing if text in prompt else dialect
+
+
+def _with_result_role(render: Render, dialect: Dialect) -> Dialect:
+    def shows(candidate: Dialect) -> bool:
+        result = {**_RESULT, "role": "function", "content": _FIRST}
+        return _FIRST in render(adapt([_QUESTION, _CALLING, result], candidate))
+
+    renamed = replace(dialect, result_role="tool")
+    return renamed if not shows(dialect) and shows(renamed) else dialect
 
 
 def _with_instruction_rules(render: Render, dialect: Dialect, names_developer: bool) -> Dialect:

@@ -60,6 +60,21 @@ PRINTED_ARGUMENTS = """
     {%- for call in m.tool_calls %}<call {{ call.function.name }} {{ call.function.arguments }}>{% endfor %}
 {%- endfor %}"""
 
+# Writes arguments that are text as they are, and knows a result only by the role `tool`.
+EITHER_ARGUMENTS = """
+{%- for m in messages if m.role in ('user', 'assistant', 'tool') %}<{{ m.role }}>{{ m.content }}
+    {%- for call in m.tool_calls %}
+        {%- set given = call.function.arguments %}
+        {{- '<call ' + call.function.name }} {{ given if given is string else given | tojson }}>
+    {%- endfor %}
+{%- endfor %}"""
+
+# Knows only the older form of a call.
+FUNCTION_CALL = """
+{%- for m in messages %}<{{ m.role }}>{{ m.content }}
+    {%- if m.function_call %}<call {{ m.function_call.name }} {{ m.function_call.arguments | tojson }}>{% endif %}
+{%- endfor %}"""
+
 # Renders only a conversation that opens with a call.
 FIRST_CALL = "{% set f = messages[0].tool_calls[0].function %}<call {{ f.name }} {{ f.arguments | tojson }}>"
 

@@ -70,6 +70,9 @@ def test_instructions_that_a_template_would_drop_or_refuse_are_merged_into_the_f
         (templates.TOOLS, None, "<call tide {}>"),
         (templates.TEXT_ARGUMENTS, '{"port":"Oban"}', '<call tide {"port":"Oban"}>'),
         (templates.TEXT_ARGUMENTS, {"port": "Cóbh"}, '<call tide {"port": "Cóbh"}>'),
+        (templates.EITHER_ARGUMENTS, '{"port":"Oban"}', '<assistant><call tide {"port": "Oban"}>'),
+        (templates.EITHER_ARGUMENTS, '{"port": "Ob', '<assistant><call tide {"port": "Ob>'),
+        (templates.FUNCTION_CALL, '{"port": "Oban"}', '<assistant><call tide {"port": "Oban"}>'),
         (templates.PRINTED_ARGUMENTS, '{"port": "Oban"}', '<call tide {"port": "Oban"}>'),
     ],
     ids=lambda value: repr(value)[-30:],
@@ -85,6 +88,14 @@ def test_other_spellings_of_a_tool_call(render):
     assert render(templates.TOOLS, {"role": "assistant", "tool_calls": [function]}) == expected
     assert render(templates.TOOLS, {"role": "assistant", "function_call": function}) == expected
     assert render(templates.TEXT_ARGUMENTS, calling(function["arguments"], content="")) == expected
+
+
+def test_the_older_form_of_a_call_and_its_result_reaches_the_prompt(render, caplog):
+    call = message("assistant", "", function_call={"name": "tide", "arguments": {}})
+    result = message("function", "High", name="tide")
+    assert render(templates.FUNCTION_CALL, call, result) == "<assistant><call tide {}><function>High"
+    assert render(templates.EITHER_ARGUMENTS, call, result) == "<assistant><call tide {}><tool>High"
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("nothing", [[], None, float("nan")], ids=repr)
