@@ -29,8 +29,9 @@ class Defaults:
         """`given` over the defaults of a request to `url`, or of a plain row. Version 1 has only the latter."""
         if url is None or self._version == 1:
             return over_config(self._config, given)
-        protocol: dict[str, Any] = {
-            "temperature": self._config.temperature or 1.0,
-            "max_tokens": self._chat_tokens if url == CHAT_URL else COMPLETION_TOKENS,
-        }
+        max_tokens = self._chat_tokens if url == CHAT_URL else COMPLETION_TOKENS
+        min_tokens = given.get("min_tokens")
+        if max_tokens is not None and isinstance(min_tokens, int):
+            max_tokens = max(max_tokens, min_tokens)  # a default must not contradict what was asked for
+        protocol: dict[str, Any] = {"temperature": self._config.temperature or 1.0, "max_tokens": max_tokens}
         return replace(self._config, **protocol | given)

@@ -51,6 +51,11 @@ def test_a_chat_runs_to_the_context_limit_and_a_completion_for_sixteen_tokens(ru
     assert (tokens_made(completion), plain["completion_tokens"]) == (16, 256)
 
 
+def test_a_default_length_gives_way_to_min_tokens(run):
+    (line,) = run([request("a", prompt="a", min_tokens=20)], max_tokens=None)
+    assert tokens_made(line) == 20
+
+
 def test_the_configs_length_and_the_flags_come_before_the_protocols_defaults(run, tiny_llm, configure):
     configure(max_new_tokens=7)
     rows = [request("a", messages=USER, ignore_eos=True)]
