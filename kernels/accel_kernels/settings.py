@@ -79,7 +79,8 @@ def user_table() -> Path:
     """Where tuned settings live: `$ACCEL_KERNEL_SETTINGS`, else `accel/kernel-settings.json` in the config folder."""
     if path := os.environ.get("ACCEL_KERNEL_SETTINGS"):
         return Path(path)
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "accel" / "kernel-settings.json"
+    folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")  # unchanged if there is no home
+    return Path(folder) / "accel" / "kernel-settings.json"
 
 
 def read(path: Path) -> list[Entry]:
@@ -90,6 +91,8 @@ def read(path: Path) -> list[Entry]:
 def save(entries: Iterable[Entry], path: Path | None = None) -> Path:
     """Puts `entries` at the head of a table (the user's by default), replacing those for the same case."""
     path = path or user_table()
+    if path.parts[0] == "~":
+        raise OSError("there is no home folder for tuned settings; set ACCEL_KERNEL_SETTINGS to a file")
     new = [_checked(entry, "save") for entry in entries]
 
     def case(entry: Entry) -> tuple[Any, ...]:

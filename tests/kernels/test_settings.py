@@ -59,3 +59,13 @@ def test_a_damaged_table_is_refused(table, text, message):
     table.write_text(text)
     with pytest.raises(ValueError, match=message):
         prefill()
+
+
+def test_a_user_with_no_home_gets_the_shipped_settings(monkeypatch):
+    shipped = prefill()
+    for name in ("ACCEL_KERNEL_SETTINGS", "XDG_CONFIG_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", lambda uid: {}[uid])
+    assert prefill() == shipped
+    with pytest.raises(OSError, match="no home folder"):
+        settings.save([])
