@@ -31,6 +31,10 @@ def pytest_collection_finish():
     gc.set_threshold(50_000, 20, 20)
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings list every frozen object as a leak
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     """On the mock GPU, a fault or a race fails the test that made it, or whose fixture did."""

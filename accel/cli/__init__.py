@@ -55,7 +55,7 @@ def main() -> None:
         _log_to_stderr()
         # Importing and tracing make many objects that stay. Scanning them over and over, and at exit, is slow.
         gc.set_threshold(50_000)
-        atexit.register(gc.freeze)
+        atexit.register(_skip_last_collection)
         try:
             build_app()()
         except (AccelError, OSError) as error:
@@ -75,6 +75,12 @@ def _claim_gpu_memory() -> None:
     """Gives JAX more than its usual three quarters of a GPU, unless the user has chosen. The process is ours alone."""
     if not any(os.environ.get(name) for name in MEMORY_FRACTION_NAMES):
         os.environ[MEMORY_FRACTION_NAMES[0]] = MEMORY_FRACTION
+
+
+def _skip_last_collection() -> None:
+    """Exits sooner, except after Triton has run: its bindings would list every object left as a leak."""
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 def _log_to_stderr() -> None:

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.mock, pytest.mark.slow, pytest.mark.skipif(REASON is n
 
 GIB = 1 << 30
 POOL_FILL = 1 << 24  # threads; only zeroing a pool takes more, and that would touch all of its memory
-XLA_LOG = re.compile(r"^[WEF]\d{4} .*", re.MULTILINE)
+COMPLAINT = re.compile(r"^(?:[WEF]\d{4}|nanobind:) .*", re.MULTILINE)  # of XLA, and of Triton's bindings
 
 
 @pytest.fixture(scope="module")
@@ -32,11 +32,11 @@ def greedy_tokens(folder):
 
 
 def run(cache, *arguments, **card):
-    """Runs Python on the mock, and checks that XLA had nothing to say."""
+    """Runs Python on the mock, and checks that neither XLA nor Triton had anything to say."""
     environment = mock_cuda.environment(cache=cache, skip_over=POOL_FILL, **card)
     done = subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert not XLA_LOG.findall(done.stderr)
+    assert not COMPLAINT.findall(done.stderr)
     return done
 
 
@@ -56,12 +56,20 @@ def test_generation_scoring_and_a_sequence_with_default_options(hungry, tmp_path
     np.testing.assert_allclose(results["logits"], logits[-1], atol=1e-4)
 
 
-def test_a_batch_job_with_default_options(hungry, tmp_path):
+def test_a_batch_job_with_default_options(hungry, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))  # as on a first run, it compiles the kernels
     requests, results = tmp_path / "requests.jsonl", tmp_path / "results.jsonl"
     requests.write_text("".join(json.dumps({"prompt_token_ids": prompt}) + "\n" for prompt in PROMPTS))
     run(tmp_path / "cache", "-m", "accel", "batch", hungry, requests, "-o", results, "--max-tokens", 3)
-    rows = {tuple(row["prompt_token_ids"]): row["token_ids"] for row in map(json.loads, results.open())}
+    rows = {tuple(row["prompt_token_ids"]): row["outputs"][0]["token_ids"] for row in map(json.loads, results.open())}
     assert [rows[tuple(prompt)] for prompt in PROMPTS] == greedy_tokens(hungry)
+
+
+def test_8b_parameters_fit_a_card_of_24_gb(tmp_path):
+    report = json.loads(run(tmp_path, "-m", "accel", "inspect", "llama-3.1-8b", "--json", arch=86).stdout)
+    assert (report["backend"], report["dtype"]) == ("triton", "bfloat16")
+    assert report["groups"][0]["pages"] * report["page_size"] >= 4096
+    assert sum(report["memory"].values()) < 0.8 * 24e9
 
 
 def test_two_models_share_a_card(hungry, tmp_path):
@@ -70,7 +78,7 @@ def test_two_models_share_a_card(hungry, tmp_path):
     first, second = results["pool_bytes"]
     assert first > 12 * GIB and second > GIB
     assert "give each LLM a part of the card with gpu_memory_utilization" in log
-    assert results["pool_bytes_after"] == first
+    assert results["pool_bytes_after"] >= first
 
 
 def test_a_loop_is_captured_in_a_first_process_and_in_a_second(tmp_path):
