@@ -154,3 +154,11 @@ def test_the_profiler_sees_each_launch():
     (shape,) = shapes.expand(["sample:rows=2,vocabulary=1000"], "float32").values()
     outcome = measure.Trial(shape).enter("triton", timing.Timer(5))
     assert outcome.status == "ok" and outcome.timing.launches == 2, outcome
+
+
+def test_an_emulated_gpu_is_neither_timed_nor_tuned(monkeypatch):
+    monkeypatch.setenv("ACCEL_EMULATED_GPU", "1")
+    with pytest.raises(UnsupportedError, match="the GPU is emulated"):
+        command.time([], [], 1, None, False, None, None)
+    with pytest.raises(UnsupportedError, match="the GPU is emulated"):
+        command.tune([], 1, None, False, None)

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import msgspec
 
+from accel.bench.emulation import refuse_to_time_emulation
 from accel.bench.generate import hardware
 from accel.bench.kernels import measure, report, roofline, searches, shapes
 from accel.bench.kernels.entrants import function_of
@@ -78,6 +79,7 @@ def time(
     output: Path | None,
     plot: Path | None,
 ) -> Report:
+    refuse_to_time_emulation()
     in_time = _deadline(seconds)
     if on_cpu():
         chosen = shapes.expand(specs or ["cpu"], "float32", CPU_PAGE_SIZE)
@@ -170,6 +172,7 @@ def static(specs: Sequence[str], names: Sequence[str], archs: Sequence[int], out
 
 
 def tune(specs: Sequence[str], repeats: int, seconds: float | None, host_clock: bool, output: Path | None) -> Report:
+    refuse_to_time_emulation()
     in_time, chosen = _deadline(seconds), shapes.expand(specs or ["tune"], "bfloat16")
     if _default_backend() != "triton":
         raise UnsupportedError("--tune times Triton kernels, which needs an NVIDIA GPU; --static works without one")
