@@ -71,8 +71,9 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
 def _named_tokens(fields: dict[str, Any], folder: Path) -> dict[str, AddedToken]:
     names = [*_ROLES, *(name for name in fields if name.endswith("_token"))]
     found: dict[str, Any] = {name: fields.get(name) for name in names}
-    if isinstance(fields.get("extra_special_tokens"), dict):
-        found |= fields["extra_special_tokens"]
+    for group in ("model_specific_special_tokens", "extra_special_tokens"):
+        if isinstance(fields.get(group), dict):
+            found |= fields[group]
     return {name: _special_token(token, folder) for name, token in found.items() if _is_token(token)}
 
 

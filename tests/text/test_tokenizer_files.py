@@ -32,6 +32,7 @@ FILES = {
     "a model's own names": {
         "tokenizer_config.json": {"tool_token": "<|tool|>", "extra_special_tokens": {"image_token": "<|image|>"}}
     },
+    "names in a group": {"tokenizer_config.json": {"model_specific_special_tokens": {"image_token": "<|image|>"}}},
     "an ordinary token as EOS": {"tokenizer_config.json": {"eos_token": "in"}},
     "files that disagree": {
         "tokenizer_config.json": {"eos_token": "</s>"},
