@@ -211,7 +211,8 @@ class LLM:
         self._prepare_pools()
         default = sampling_params or self.get_default_sampling_params()
         items: Iterable[Any] = [prompts] if isinstance(prompts, str | bytes | Mapping) else prompts
-        source, refused = enumerate(items), deque[RequestOutput]()
+        source = enumerate(self._engine.turn.outside(items))
+        refused = deque[RequestOutput]()
 
         def checked() -> Iterator[_Checked]:
             for index, item in source:

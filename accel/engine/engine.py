@@ -32,7 +32,6 @@ from accel.engine.state import (
     queue_capacity,
 )
 from accel.engine.turns import Turn
-from accel.errors import RequestError
 from accel.workflow.served import RowProgram
 from accel_kernels.backend import on_cpu
 
@@ -148,56 +147,42 @@ class Engine:
     def run(self, requests: Iterable[Request]) -> Iterator[Update]:
         """Runs `requests`, drawing on them only as the queue has room. Take a `turn` to get each update.
 
-        A later call from the same thread ends an unfinished run. One from another thread only pauses it.
+        Others may use the engine between two updates, and while `requests` is read. That pauses this run.
         """
-        self.claim_memory()
+        self._begin_call()
         run = Run(iter(requests))
-        self._switch_to(run)
+        self.stats = run.stats
         try:
-            self._read_ahead(run, 1)
-            if not run.pending:
-                return
-            self.compile()
-            self._clear_slots()
             self._launch(run)
-            while run.call is not None:
+            while run.call is not None or run.updates:
                 self._read_ahead(run, 2)
-                run.collect()
+                if run.call is not None:
+                    run.collect()
                 if not any(request.watched for request in run.tickets):
                     self._launch(run)
-                yield from self._deliver(run)
+                yield from run.deliver()
                 if run.call is None:
                     self._launch(run)
         finally:
             run.ended = True
 
-    def _deliver(self, run: Run) -> Iterator[Update]:
-        """Gives the caller the run's updates, and takes the engine back if another thread had it meanwhile."""
-        while run.updates:
-            update = run.updates.popleft()
-            if update.request.cancelled:
-                continue
-            yield update
-            run.thread = threading.get_ident()
-            if run.ended:
-                raise RequestError("this stream was ended by a later call on the same model")
-        if self._run is not run:
-            self._switch_to(run)
-            self._clear_slots()
-            for request, _ in run.pending:  # sequences may have been opened meanwhile
-                check_fit(self.sizes, self.pinned, len(request.prompt), request.limit)
+    def _begin_call(self) -> None:
+        """Ends a run that this thread has left unfinished: its caller has moved on."""
+        self.claim_memory()
+        if self._run.thread is threading.current_thread() and not self._run.is_reading:
+            self._run.ended = True
 
     def _switch_to(self, run: Run) -> None:
-        """Makes `run` the current one. Another thread's run first finishes the requests that it has on the device."""
+        """Gives `run` the slots, empty. The run that has them first finishes its requests that are on the device."""
         previous = self._run
-        pauses = not previous.ended and previous.thread != threading.get_ident()
-        previous.ended = True  # until it is safely paused
-        if pauses:
+        if not previous.ended:
+            previous.ended = True  # until it is safely paused
             while previous.call is not None or previous.tickets:
                 if previous.call is None:
                     self._submit(previous, self._queue(previous, self.sizes.steps, admit=False))
                 previous.collect(admitting=False)
             previous.ended = False
+        self._clear_slots()
         self._run, self.stats = run, run.stats
 
     def forget_prefixes(self) -> None:
@@ -212,9 +197,8 @@ class Engine:
 
         A borrower may donate the cache, and may write any page that it has pinned or whose `depth` it has set to -1.
         """
-        self.claim_memory()
+        self._begin_call()
         self._switch_to(Run(iter(()), stats=self.stats, ended=True))
-        self._clear_slots()
         return self.state
 
     def give_back(self, state: State | None) -> None:
@@ -240,7 +224,7 @@ class Engine:
         while not run.exhausted and len(run.pending) < most and run.pending_words < words:
             if run.pending and time.monotonic() > deadline and (self._call is None or self._call.done()):
                 return  # a slow source must not keep the device idle
-            if (request := next(run.source, None)) is None:
+            if (request := run.read()) is None:
                 run.exhausted = True
             else:
                 run.pending.append((request, record := encode(request, self.sizes, self.program)))
@@ -282,6 +266,11 @@ class Engine:
             self._read_ahead(run, 1)
         if not run.pending and not run.tickets:
             return
+        if self._run is not run:
+            self.compile()
+            self._switch_to(run)
+            for request, _ in run.pending if any(self.pinned) else ():  # a sequence may be newer than the request
+                check_fit(self.sizes, self.pinned, len(request.prompt), request.limit)
         soon = [*run.tickets, *(request for (request, _), _ in zip(run.pending, range(self.sizes.slots), strict=False))]
         steps = WATCHED_STEPS if any(request.watched for request in soon) else self.sizes.steps
         self._submit(run, self._queue(run, min(steps, self.sizes.steps)))

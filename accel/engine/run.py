@@ -13,6 +13,7 @@ import numpy as np
 
 from accel.engine.request import Request
 from accel.engine.state import NOT_FINITE, Counters, Log
+from accel.errors import RequestError
 
 
 class Update(NamedTuple):
@@ -63,8 +64,28 @@ class Run:
     call: Future[tuple[Counters, Log]] | None = None  # launched and not yet collected
     updates: deque[Update] = field(default_factory=deque)  # collected and not yet given to the caller
     stats: Stats = field(default_factory=Stats)
-    thread: int = field(default_factory=threading.get_ident)  # the one that last asked for an update
+    thread: threading.Thread = field(default_factory=threading.current_thread)  # the last to ask for an update
+    is_reading: bool = False  # whether it is inside `source`, which may itself use the engine
     ended: bool = False
+
+    def read(self) -> Request | None:
+        """The next request of the source, if any."""
+        self.is_reading = True
+        try:
+            return next(self.source, None)
+        finally:
+            self.is_reading = False
+
+    def deliver(self) -> Iterator[Update]:
+        """Gives the caller the updates that have been collected."""
+        while self.updates:
+            update = self.updates.popleft()
+            if update.request.cancelled:
+                continue
+            yield update
+            self.thread = threading.current_thread()
+            if self.ended:
+                raise RequestError("this stream was ended by a later call on the same model")
 
     def collect(self, admitting: bool = True) -> None:
         """Waits for the call in flight, and turns its log into `updates`. `admitting` is whether it had a queue."""

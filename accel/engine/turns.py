@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from accel.errors import RequestError
@@ -50,4 +50,17 @@ class Turn:
                     item = next(items)
                 except StopIteration:
                     return
+            yield item
+
+    def outside(self, items: Iterable[T]) -> Iterator[T]:
+        """`items`, with the turn given up to read each. A source that waits then keeps no other thread waiting."""
+        iterator = iter(items)
+        while True:
+            self._lock.release()
+            try:
+                item = next(iterator)
+            except StopIteration:
+                return
+            finally:
+                self._lock.acquire()
             yield item

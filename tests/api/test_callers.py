@@ -4,12 +4,14 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from queue import Queue
+from threading import Thread
 
 import numpy as np
 import pytest
 
 from accel import SamplingParams
-from tests.engine.checks import assert_greedy, greedy, random_prompts
+from tests.engine.checks import assert_greedy, greedy, ids, random_prompts
 from tests.tiny_models import Reference
 
 PATIENCE = 300  # seconds; a deadlock fails the test
@@ -70,6 +72,36 @@ def test_an_open_stream_lets_another_thread_in_and_then_goes_on(tiny_llm):
         in_threads(lambda: tiny_llm.generate([[1, 2]], SamplingParams(max_tokens=2)))
         results += islice(stream, 2)
     assert sorted([*results, *stream], key=lambda result: int(result.request_id)) == expected
+
+
+def test_a_stream_may_wait_for_prompts_that_another_thread_generates(tiny_llm, reference):
+    prompts = Queue()
+
+    def produce():
+        for prompt in random_prompts(6, [3] * 4):
+            prompts.put(ids(tiny_llm.generate([prompt], greedy(5)))[0])
+        prompts.put(None)
+
+    results, _ = in_threads(lambda: list(tiny_llm.stream(iter(prompts.get, None), greedy(4))), produce)
+    assert len(results) == 4
+    assert_greedy(reference, results)
+
+
+def test_one_stream_may_feed_another(tiny_llm, reference, monkeypatch):
+    monkeypatch.setattr("accel.engine.engine.READ_SECONDS", 0)  # so that the two take many turns
+    first = tiny_llm.stream(random_prompts(7, [3] * 20), greedy(30))
+    results = list(tiny_llm.stream((result.outputs[0].token_ids for result in first), greedy(30)))
+    assert [len(tokens) for tokens in ids(results)] == [30] * 20
+    assert_greedy(reference, results)
+
+
+def test_a_stream_outlives_the_thread_that_began_it(tiny_llm):
+    stream = tiny_llm.stream(random_prompts(8, [3] * 9), greedy(60))
+    for call in (lambda: next(stream), lambda: tiny_llm.generate([[1]])):  # the second thread may get the first's id
+        thread = Thread(target=call)
+        thread.start()
+        thread.join(PATIENCE)
+    assert len(list(stream)) == 8
 
 
 FORKING = """
