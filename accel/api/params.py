@@ -47,8 +47,8 @@ class SamplingParams:
         return super().__new__(cls)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Refuses a field that does not exist, which would otherwise be set and never read."""
-        if name not in self.__dataclass_fields__ and not name.startswith("_"):
+        """Refuses a field that does not exist, which nothing would read. A subclass may add its own."""
+        if type(self) is SamplingParams and name not in self.__dataclass_fields__ and not name.startswith("_"):
             refuse_options("SamplingParams", [name])
         object.__setattr__(self, name, value)
 

@@ -64,6 +64,8 @@ def read_inputs(name: str, form: str | None = None, encoding: str | None = None,
 
 def _usual_columns(first: Record, source: str) -> Sequence[str]:
     """What is scored, going by the first row."""
+    if "text" in first.fields and first.fields.keys().isdisjoint(PAIR):  # exact names come before those in another case
+        return ["text"]
     if any(find_field(first.fields, name) for name in PAIR):
         return PAIR
     if find_field(first.fields, "prompt") and not find_field(first.fields, "text"):

@@ -129,7 +129,9 @@ class Source:
         lines = list(islice((line.strip()[:_CHUNK] for _, line in self._lines() if line.strip()), 2))
         start = "\n".join(lines)
         is_document = named == "text" and wanted.as_a_whole
-        looks_like_json = re.match(r'\[\s*[{"]|\[\s*\]$|\{\s*"', start) and not is_document
+        # Where prose is one document, only an object marks JSON: prose may open with a bracket and a quotation.
+        opening = r'\[?\s*\{\s*"|\[\s*\{$' if wanted.as_a_whole else r'\[\s*[{"]|\[\s*\]$|\{\s*"'
+        looks_like_json = re.match(opening, start) and not is_document
         if looks_like_json or named in ("json", "jsonl"):
             # An array or an indented object, perhaps under a comment, which the reader will then name.
             opens = re.match(r"([^\[{\"].*\n)?(\[|\{$)", start, re.MULTILINE)

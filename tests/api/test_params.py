@@ -49,3 +49,12 @@ def test_a_field_assigned_to_structured_outputs_is_refused_by_name(tiny_llm):
     params.structured_outputs.grammar = "root ::= b"
     with pytest.raises(UnsupportedError, match="structured_outputs has no option grammar"):
         tiny_llm.generate("a", params)
+
+
+def test_a_subclass_may_have_attributes_of_its_own():
+    class Tagged(SamplingParams):
+        pass
+
+    params = Tagged(max_tokens=3)
+    params.tag = "a"
+    assert (params.clone().tag, params.max_tokens) == ("a", 3)

@@ -162,3 +162,10 @@ def test_an_int4_export_against_its_source(shared, tmp_path):
     assert result["top1_agreement"] == sum(output.is_greedy for output in alone) / 24
     assert math.log(result["perplexity"]) == pytest.approx(-sum(x.loglikelihood for x in alone) / 24, abs=1e-4)
     assert 0 < result["kl_divergence"] < result["kl_divergence_max"]
+
+
+def test_inputs_that_only_resemble_pairs_or_json(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"Context": "news", "text": "a"}\n')
+    assert read_inputs(str(tmp_path / "rows.jsonl"))[:2] == (False, ["a"])
+    (tmp_path / "play.md").write_text('["Enter a ghost"] Who is there?\n')
+    assert read_inputs(str(tmp_path / "play.md"))[:2] == (False, ['["Enter a ghost"] Who is there?\n'])
