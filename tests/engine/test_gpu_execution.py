@@ -10,6 +10,7 @@ import pytest
 from accel import LLM, SamplingParams, StructuredOutputsParams
 from tests import mock_cuda
 from tests.engine.checks import assert_greedy, greedy, ids, output_logits, random_prompts
+from tests.engine.test_not_finite import BAD, PREFIX, check_a_spoiled_prefix_is_not_reused, with_bad_token
 from tests.tiny_models import Reference, tiny_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")]
@@ -113,6 +114,14 @@ def test_preemption(folder, reference):
     llm = LLM(folder, **SMALL | {"num_pages": 4}, page_size=4)
     assert_greedy(reference, llm.generate(random_prompts(3, [3, 3]), greedy(9)))
     assert llm.stats.preemptions
+
+
+def test_a_row_that_is_not_finite_spoils_no_shared_page(tmp_path):
+    folder = with_bad_token(tmp_path)
+    llm = LLM(folder, **LARGE, page_size=4, deterministic=True)  # this attention takes a prompt in tiles
+    check_a_spoiled_prefix_is_not_reused(llm, Reference(folder))
+    bad, good = llm.score([(PREFIX, [BAD, 3]), (PREFIX, [1, 2])])
+    assert "not finite" in bad.error and good.error is None
 
 
 def test_a_captured_loop_runs_again_and_again(captured, reference):

@@ -154,8 +154,9 @@ def test_the_program_for_two_gpus_sums_twice_a_layer_and_moves_no_weight(convert
 
 @needs_cuda_plugin
 @pytest.mark.parametrize(("dtype", "operand"), [("auto", "*fp32"), ("bfloat16", "*bf16"), ("float16", "*fp16")])
-def test_quantised_products_take_activations_of_the_dtype(tmp_path, dtype, operand):
+def test_quantised_products_take_activations_of_the_dtype(tmp_path, caplog, dtype, operand):
     with compile_for(90):
         engine = LLM(tiny_model(tmp_path, quantised=True), **SIZES, dtype=dtype)._engine
         builds = [launch.build for launch in launches(engine.loop, *engine.arguments())]
     assert {build.types[0] for build in builds if build.kernel.__name__ == "quantized_matmul"} == {operand}
+    assert ("do not use the tensor cores" in caplog.text) == (operand == "*fp32")

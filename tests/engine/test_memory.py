@@ -94,10 +94,11 @@ def test_more_pages_than_the_card_holds_are_refused(llama):
         pool_bytes(llama, H100, pages=100_000)
 
 
-def test_quantised_weights_count_whole_on_each_device(tmp_path, monkeypatch):
+def test_quantised_weights_count_whole_on_each_device(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("accel.decoder.plan._mesh", lambda devices: jax.sharding.AbstractMesh((devices,), ("tensor",)))
     model = plan(tiny_model(tmp_path, quantised=True, hidden=256), tensor_parallel_size=2)
     sizes = [(x.dtype, x.size * x.dtype.itemsize) for x in model.weight_shapes().values()]
     codes, others = (sum(size for dtype, size in sizes if (dtype == np.uint8) == packed) for packed in (True, False))
     assert codes == 2 * 3 * 256 * 512 // 2
     assert codes + others / 2 < memory.weight_bytes(model) < codes + others
+    assert "Quantised weights are not sharded" in caplog.text
