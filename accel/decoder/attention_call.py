@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from accel.decoder.probe_record import Probe
 from accel.decoder.values import Cache, NotPageable, Traced, position_labels
 from accel.package.graph import Node
-
-if TYPE_CHECKING:
-    from accel.decoder.probe import Probe
 
 DOMAIN = "accel"
 MASKED = -1e4  # an additive mask at or below this hides a key: exp() of it is zero in every float type

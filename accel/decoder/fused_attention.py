@@ -5,16 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from accel.decoder.attention_call import AttentionSpec, Operands, append, causal, check_layout, record, visible_keys
+from accel.decoder.probe_record import Probe
 from accel.decoder.values import Cache, NotPageable, Traced
 from accel.package.graph import Node
-
-if TYPE_CHECKING:
-    from accel.decoder.probe import Probe
 
 GROUP_QUERY_INPUTS = (
     "query key value past_key past_value seqlens_k total_sequence_length cos_cache sin_cache position_ids "

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from accel.decoder.probe import Probe
+from accel.decoder.probe_record import Probe
 from accel.decoder.values import is_static
 from accel.package.graph import Graph, Node
 

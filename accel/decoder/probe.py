@@ -9,13 +9,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from accel.decoder import fused_attention, spelled_attention
+from accel.decoder.probe_record import Probe
 from accel.decoder.values import (
     Cache,
     NotPageable,
@@ -24,14 +25,11 @@ from accel.decoder.values import (
     apply_to_reads,
     is_static,
     position_labels,
-    signature,
-    trace_node,
 )
 from accel.errors import UnsupportedError
 from accel.package import Decoder
 from accel.package.graph import Graph, Node
 from accel.package.splice import renamed
-from accel.package.stored import Tensor
 from accel.package.tensors import is_weight
 from accel.tracer import OperandError
 
@@ -49,41 +47,6 @@ def refusal_as(kind: type[NotPageable]) -> Iterator[None]:
         yield
     except (UnsupportedError, OperandError) as error:
         raise kind(str(error)) from error
-
-
-@dataclass
-class Probe:
-    past: int
-    chunk: int
-    memo: dict[Hashable, Any]  # shared by all probes of a graph: traces by signature, and stand-ins by node
-    values: dict[str, Any] = field(default_factory=dict)
-    initializers: dict[str, Tensor] = field(default_factory=dict)
-    producers: dict[str, Node] = field(default_factory=dict)
-    steps: list[Node] = field(default_factory=list)  # the nodes with traced results, in order
-    key_counts: dict[str, np.ndarray] = field(default_factory=dict)  # attention output -> keys that each query sees
-    appended: dict[str, str] = field(default_factory=dict)  # cell -> the value that an attention call wrote to it
-
-    @property
-    def positions(self) -> np.ndarray:
-        return self.past + np.arange(self.chunk)
-
-    def known(self, name: str, node: Node) -> np.ndarray:
-        """The contents of a value that `node` needs while tracing, such as a mask cut from a large table."""
-        value = np.asarray(self.initializers[name]) if name in self.initializers else self.values[name]
-        if isinstance(value, np.ndarray):
-            return value
-        if not isinstance(value, Traced) or value.from_tokens:
-            raise NotPageable(f"{node}: input '{name}' depends on the tokens, but must follow from lengths alone")
-        producer = self.producers[name]
-        return apply_to_reads(producer, [self.known(read, node) for read in producer.reads])[
-            producer.outputs.index(name)
-        ]
-
-    def infer(self, node: Node, reads: list[Any]) -> list[Any]:
-        key = signature(node, [[reads[node.reads.index(name)] if name else None for name in node.inputs], reads])
-        if key not in self.memo:
-            self.memo[key] = trace_node(node, reads)[1]
-        return self.memo[key]
 
 
 def for_ports(decoder: Decoder, mask: Any, positions: Any, write_indices: Any, kv_lengths: Any) -> dict[str, Any]:

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from accel.decoder.attention_call import MASKED, AttentionSpec, Operands, append, check_layout, record, visible_keys
+from accel.decoder.probe_record import Probe
 from accel.decoder.values import Cache, NotPageable, Scores, Traced, apply_to_reads
 from accel.package.graph import Node
-
-if TYPE_CHECKING:
-    from accel.decoder.probe import Probe
 
 LAYOUT = frozenset({"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Tile", "Slice", "Gather"})
 UNDERFLOWS = MASKED / 16  # a mask that is then scaled, by the root of a head size of up to 256, still hides a key

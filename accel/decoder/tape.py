@@ -13,7 +13,8 @@ import numpy as np
 from accel.decoder.attention_call import DOMAIN, Operands, is_attention
 from accel.decoder.lookups import table_lookups
 from accel.decoder.mixing import CHUNK, Mixes, across, follow
-from accel.decoder.probe import Probe, TooLong, longest_accepted, refusal_as, run_probe
+from accel.decoder.probe import TooLong, longest_accepted, refusal_as, run_probe
+from accel.decoder.probe_record import Probe
 from accel.decoder.values import NotPageable, Traced, apply_to_reads, is_static, signature, trace_node
 from accel.errors import RequestError
 from accel.package import Decoder

@@ -22,7 +22,6 @@ from accel.text.constraint import Constraint, StructuredOutputsParams
 from accel.text.schema import MAX_DEPTH, schema_expression
 from accel.text.token_table import MAX_STATES, TokenTables
 from accel.text.tokenizer import Tokenizer
-from accel.text.vocabulary import token_bytes
 
 MAX_SCHEMA_LENGTH = 1_000_000
 MAX_WHITESPACE_LENGTH = 100
@@ -35,7 +34,7 @@ class ConstraintCompiler:
     """Equal requests get the same `Constraint`, by which the engine knows that it holds their table already."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Sequence[int]) -> None:
-        self._tables = TokenTables(token_bytes(tokenizer, vocab_size), eos_ids)
+        self._tables = TokenTables(tokenizer.vocabulary_bytes(vocab_size), eos_ids)
         self._expression = lru_cache(128)(_expression)
         self._compiled: OrderedDict[str, Constraint | str] = OrderedDict()  # or why it was refused, which took as long
         self._compiled_bytes = 0

@@ -14,7 +14,7 @@ from accel.text.backend import added_tokens, load_backend
 from accel.text.chat import ChatTemplate
 from accel.text.messages import is_conversation, normalize_tools
 from accel.text.tokenizer_files import TokenizerFiles, read_tokenizer_files
-from accel.text.vocabulary import spelled_bytes
+from accel.text.vocabulary import spelled_bytes, token_bytes
 
 _MAX_TEMPLATES = 64
 
@@ -55,6 +55,11 @@ class Tokenizer:
     def skipped_tokens(self) -> dict[int, str]:
         """The special tokens, which `skip_special_tokens` leaves out, by id."""
         return {token_id: token.content for token_id, token in added_tokens(self._backend).items() if token.special}
+
+    def vocabulary_bytes(self, vocab_size: int) -> list[bytes]:
+        """The bytes that each id below `vocab_size` adds to a text; empty for special tokens."""
+        special_tokens = [*self.special_tokens_map.values(), *self.skipped_tokens.values()]
+        return token_bytes(self._path, special_tokens, vocab_size)
 
     def skipped_tokens_in(self, text: str) -> list[tuple[int, str]]:
         """The id and spelling of each special token that `text` spells."""

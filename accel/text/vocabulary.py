@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
 from accel.errors import UnsupportedError
-
-if TYPE_CHECKING:
-    from accel.text.tokenizer import Tokenizer
 
 # A byte-level vocabulary writes printable bytes as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -28,9 +26,12 @@ def spelled_bytes(piece: str) -> bytes:
     return piece.replace("▁", " ").encode()
 
 
-def token_bytes(tokenizer: Tokenizer, vocab_size: int) -> list[bytes]:
-    """Empty for special tokens and for ids without one. Read from the file, which all releases of tokenizers share."""
-    description = json.loads(tokenizer._path.read_bytes())
+def token_bytes(path: Path, special_tokens: Iterable[str], vocab_size: int) -> list[bytes]:
+    """The bytes of each id; empty for special tokens and for ids without one.
+
+    They are read from `tokenizer.json` at `path`, which all releases of tokenizers share.
+    """
+    description = json.loads(path.read_bytes())
     steps = list(_steps(description.get("decoder") or {"type": "none"}))
     kinds = [step["type"] for step in steps]
     for index, step in enumerate(steps):
@@ -40,14 +41,14 @@ def token_bytes(tokenizer: Tokenizer, vocab_size: int) -> list[bytes]:
         known |= step["type"] == "Strip" and "Fuse" in kinds[:index] and not step.get("stop")
         if not known:
             raise UnsupportedError(
-                f"{tokenizer._path}: structured output needs a byte-level or SentencePiece vocabulary, and this one's "
+                f"{path}: structured output needs a byte-level or SentencePiece vocabulary, and this one's "
                 f"decoder is {step['type']}"
             )
 
     model, vocab = description["model"], description["model"]["vocab"]
     pieces = {i: x for x, i in vocab.items()} if isinstance(vocab, dict) else dict(enumerate(x for x, _ in vocab))
     pieces |= {x["id"]: "" if x["special"] else x["content"] for x in description.get("added_tokens", ())}
-    silent = {model.get("unk_token"), *tokenizer.special_tokens_map.values(), *tokenizer.skipped_tokens.values()}
+    silent = {model.get("unk_token"), *special_tokens}
     pieces = {i: piece for i, piece in pieces.items() if piece not in silent and i != model.get("unk_id")}
     return [_decoded(pieces.get(token, ""), steps) for token in range(vocab_size)]
 

@@ -11,7 +11,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest import mock
 
 import jax
@@ -24,8 +24,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 from triton.runtime.jit import JITFunction
 
-if TYPE_CHECKING:
-    from accel_kernels.launch import Launch
+from accel_kernels.calls import Launch
 
 LOCK = threading.RLock()  # interpreting patches `triton.language` for the whole process, so compiling has to wait
 
@@ -48,7 +47,7 @@ def triton_type(dtype: DTypeLike) -> str:
     return _NAMES[np.dtype(dtype)]
 
 
-def run(call: "Launch", operands: Sequence[jax.Array], results: Sequence[jax.ShapeDtypeStruct]) -> Sequence[jax.Array]:
+def run(call: Launch, operands: Sequence[jax.Array], results: Sequence[jax.ShapeDtypeStruct]) -> Sequence[jax.Array]:
     """The results of `call`, computed by a host callback."""
 
     def callback(_: Any, outputs: Sequence[Any], *inputs: Any) -> None:
@@ -140,7 +139,7 @@ def _live(pointers: Any, mask: Any) -> np.ndarray:
     return np.broadcast_to(mask.data != 0, pointers.data.shape)  # a mask made from a scalar arrives as integers
 
 
-def _execute(call: "Launch", buffers: dict[str, _Buffer]) -> None:
+def _execute(call: Launch, buffers: dict[str, _Buffer]) -> None:
     build, scalars = call.build, dict(call.scalars)
     memory = _Memory(list(buffers.values()))
     arguments = dict(build.constants)

@@ -24,7 +24,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from accel_kernels import hazards, interpret, ptxas
-from accel_kernels.backend import Backend, Target, target
+from accel_kernels.backend import Backend, target
+from accel_kernels.calls import Build, Launch
 from accel_kernels.machine_code import MachineCode, assemble
 from accel_kernels.settings import Settings
 
@@ -32,42 +33,6 @@ log = logging.getLogger(__name__)
 
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
 _DEFAULTS = {"num_warps": 4, "num_stages": 1, "max_registers": 0}
-
-
-@dataclasses.dataclass(frozen=True)
-class Build:
-    """Everything that decides a kernel's machine code."""
-
-    kernel: Any
-    types: tuple[str, ...]  # of each parameter: "*bf16", "i32" or "constexpr"
-    constants: tuple[tuple[str, Any], ...]
-    aligned: tuple[str, ...]  # pointers and integers that are multiples of 16, which vector loads need
-    num_warps: int
-    num_stages: int
-    max_registers: int  # 0 leaves it to ptxas, which may spill a little to fit one more program
-    arch: int
-
-
-@dataclasses.dataclass(frozen=True)
-class Launch:
-    """The parameter of the primitive."""
-
-    build: Build
-    grid: tuple[int, ...]  # three axes
-    scalars: tuple[tuple[str, int | float], ...]
-    operands: tuple[str, ...]
-    fresh: tuple[tuple[str, jax.ShapeDtypeStruct], ...]
-    in_place: tuple[str, ...]
-    target: Target
-    settings: Settings | None
-
-    @property
-    def aliases(self) -> dict[int, int]:
-        """Operand to result. Fresh results come first: the handler never gets as far as the aliased ones."""
-        return {self.operands.index(name): len(self.fresh) + i for i, name in enumerate(self.in_place)}
-
-    def __repr__(self) -> str:
-        return f"{self.build.kernel.fn.__name__}{list(self.grid)}"
 
 
 def launch(

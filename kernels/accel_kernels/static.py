@@ -9,7 +9,8 @@ import jax
 from jax.extend.core import jaxprs_in_params
 
 from accel_kernels.backend import compile_for
-from accel_kernels.launch import Launch, assembled, compiled, launch_p, register_hazards
+from accel_kernels.calls import Launch
+from accel_kernels.launch import assembled, compiled, launch_p, register_hazards
 from accel_kernels.settings import Settings
 
 _REGISTER_FILE = 65_536

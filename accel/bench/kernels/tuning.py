@@ -16,7 +16,8 @@ from accel.bench.kernels.searches import Search, Values
 from accel.bench.kernels.timing import Timer
 from accel_kernels import ptxas, settings, static
 from accel_kernels.backend import target
-from accel_kernels.launch import Launch, register_hazards
+from accel_kernels.calls import Launch
+from accel_kernels.launch import register_hazards
 from accel_kernels.settings import Settings
 
 logger = logging.getLogger(__name__)
