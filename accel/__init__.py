@@ -8,11 +8,11 @@ from accel.errors import AccelError, PackageError, RequestError, UnsupportedErro
 
 if TYPE_CHECKING:
     from accel.api.functional import functional
-    from accel.api.llm import LLM
+    from accel.api.llm import LLM, advance
     from accel.api.outputs import CompletionOutput, Logprob, RequestOutput
     from accel.api.params import SamplingParams
     from accel.api.scoring import ScoreOutput
-    from accel.api.sequences import Sequence, advance
+    from accel.api.sequences import Sequence
     from accel.api.trace import trace
     from accel.api.workflow import Workflow
     from accel.text.constraint import StructuredOutputsParams
@@ -49,7 +49,7 @@ _MODULES = {
     "Sequence": "api.sequences",
     "StructuredOutputsParams": "text.constraint",
     "Workflow": "api.workflow",
-    "advance": "api.sequences",
+    "advance": "api.llm",
     "functional": "api.functional",
     "trace": "api.trace",
 }

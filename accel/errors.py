@@ -1,5 +1,8 @@
 """Errors that a user can cause. Each message names the file, the place in it and the cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class AccelError(Exception):
     """Base of every error that comes from input rather than from a fault in accel."""
@@ -15,3 +18,13 @@ class UnsupportedError(AccelError):
 
 class RequestError(AccelError, ValueError):
     """A prompt, an input tensor or a setting cannot be served."""
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Puts `place` before the message of any `AccelError` that is raised inside."""
+    try:
+        yield
+    except AccelError as error:
+        error.args = (f"{place}: {error}",)
+        raise

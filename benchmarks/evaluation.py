@@ -129,8 +129,8 @@ def measure_memory(model: Path, tokens: int) -> dict[str, Any]:
 
     jax.config.update("jax_enable_compilation_cache", False)
     llm = LLM(model, max_model_len=8192, max_num_seqs=1)
-    jax.block_until_ready((llm._engine.weights, llm._engine.state))
-    vocabulary, before = llm._engine.model.vocab_size, resident("VmRSS")
+    jax.block_until_ready((llm.runtime.engine.weights, llm.runtime.engine.state))
+    vocabulary, before = llm.runtime.engine.model.vocab_size, resident("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of loading
     (result,) = llm.score([([1], random.Random(0).choices(range(vocabulary), k=tokens))])
     return {"tokens": len(result.token_logprobs), "vocabulary": vocabulary, "extra_bytes": resident("VmHWM") - before}

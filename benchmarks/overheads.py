@@ -39,7 +39,7 @@ FIRST_TOKEN = "import accel, sys; accel.LLM(sys.argv[1]).generate(['Once'], acce
 FULL_POOL = """
 import accel, sys
 llm = accel.LLM(sys.argv[1])
-sizes = llm._engine.sizes
+sizes = llm.runtime.engine.sizes
 prompts = [[index] * sizes.page_size * 2 for index in range(sizes.pages[0] // 2 + 1)]
 llm.generate(prompts, accel.SamplingParams(max_tokens=1))
 """
@@ -66,7 +66,7 @@ def spread(values: list[float]) -> list[float]:
 
 def compiled(model: Path, **options: Any) -> LLM:
     llm = LLM(model, **options)
-    llm._engine.compile()
+    llm.runtime.engine.compile()
     return llm
 
 
@@ -94,7 +94,7 @@ def policies(arguments: argparse.Namespace) -> dict[str, Any]:
         for path in plain.glob("model.*"):
             os.link(path, own / path.name)
         llms = {"built-in": compiled(plain), "policy graphs": compiled(own)}
-        assert [llm._engine.program.is_builtin for llm in llms.values()] == [True, False]
+        assert [llm.runtime.engine.program.is_builtin for llm in llms.values()] == [True, False]
         # Short prompts and sampling, so that the policies have as large a share of the time as they can.
         batches = [Workload(f"batch {n}", [[i] for i in range(n)], [8] * n, 0.8, False, 0) for n in (1, 32)]
         return {batch.name: in_turn(llms, batch, 5 * arguments.repeats) for batch in batches}

@@ -1,16 +1,21 @@
 """Imports point one way, and work in a checkout that is not installed."""
 
 import ast
+import graphlib
+import inspect
 import subprocess
 import sys
 import tomllib
+from dataclasses import fields
 from pathlib import Path
 
 import accel
+from accel.options import EngineOptions
 
 ROOT = Path(__file__).parents[1]
 LAYERS = (  # noqa: SIM905
-    "cli doctor jobs evaluate bench api engine workflow decoder tracer text convert cache package reader configs errors"
+    "cli doctor jobs evaluate bench api engine workflow decoder tracer text convert cache package "
+    "reader configs options errors"
 ).split()
 
 
@@ -28,6 +33,45 @@ def test_each_layer_imports_only_those_below_it():
         own = LAYERS.index(path.relative_to(ROOT).parts[1])
         for name in (name.split(".")[1] for name in imports(path) if name.startswith("accel.")):
             assert LAYERS.index(name if name in LAYERS else "api") >= own, f"{path} imports accel.{name}"
+
+
+def modules():
+    """Each module of the product, by its name."""
+    found = {}
+    for package in (ROOT / "accel", ROOT / "kernels" / "accel_kernels"):
+        for path in package.rglob("*.py"):
+            parts = path.relative_to(package.parent).with_suffix("").parts
+            found[".".join(parts).removesuffix(".__init__")] = path
+    return found
+
+
+def test_no_imports_form_a_circle():
+    """Those inside a function, or only for types, count too."""
+    paths, graph = modules(), {}
+    for module, path in paths.items():
+        imported = {name if name in paths else name.rpartition(".")[0] for name in imports(path)}
+        graph[module] = (imported & paths.keys()) - {module}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(paths)
+
+
+def test_no_module_reaches_for_the_private_names_of_another():
+    others_private = {"accel_kernels.interpret": "Triton's interpreter", "accel.jobs.ray_data": "Ray's autoscaler"}
+    for module, path in modules().items():
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+        own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        own |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+        own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        used = {node.attr for node in attributes if ast.unparse(node.value) != "self"} - own
+        used |= {name.rpartition(".")[2] for name in imports(path)}
+        private = {name for name in used if name.startswith("_") and not name.endswith("__")}
+        assert private <= {"_replace", "_asdict", "_fields", "_make", "_exit"} or module in others_private, path
+
+
+def test_the_signature_of_llm_agrees_with_the_engines_options():
+    parameters = inspect.signature(accel.LLM).parameters
+    spelled = [option for option in fields(EngineOptions) if option.name in parameters]
+    assert [parameters[option.name].default for option in spelled] == [option.default for option in spelled] != []
 
 
 def test_the_kernels_need_only_jax_triton_and_numpy():

@@ -41,12 +41,12 @@ class Functional(NamedTuple):
 
 def functional(llm: LLM) -> Functional:
     """The model of `llm` as its weights and two pure functions. They have pools of their own, sized by their inputs."""
-    engine = llm._unpacked
+    engine = llm.runtime.unpacked
     # Constants stay out of `weights`, where weight decay would change them even without a gradient.
-    fixed = constant_weights(llm._decoder, engine.model, engine.weights)
+    fixed = constant_weights(llm.runtime.decoder, engine.model, engine.weights)
     constants = {name: x for name, x in engine.weights.items() if name in fixed}
     parameters = {name: x for name, x in engine.weights.items() if name not in fixed}
-    pure = _Pure(replace(llm._maker, engine=engine), constants)
+    pure = _Pure(replace(llm.runtime.maker, engine=engine), constants)
     return Functional(parameters, pure.score, pure.generate)
 
 

@@ -9,24 +9,30 @@ import jax
 
 from accel.api import loading
 from accel.api.descriptor import describe
+from accel.api.runtime import llm_engine, workflow_engine
 from accel.decoder import Model, verify
 from accel.engine import Engine
 from accel.errors import AccelError, UnsupportedError
+from accel.options import EngineOptions
 from accel.package import Package, find_decoder, missing_features
 from accel.package.manifest import Loop, Onnx, walk
-from accel.workflow.served import NotServable
 from accel_kernels.backend import why_not_faster
 
 VERIFIED_TOKENS, LONGEST_VERIFIED = 40, 1024
 
 
-def inspect_package(package: Package, options: loading.EngineOptions, check: bool = False) -> dict[str, Any]:
-    """`path` is served, dense or literal; None if nothing can run. Nothing is loaded or compiled without `check`."""
+def inspect_package(package: Package, options: EngineOptions, check: bool = False) -> dict[str, Any]:
+    """Reports what would run, and how. Nothing is loaded or compiled without `check`.
+
+    `path` is that of `LLM`, served or dense; literal if only `Workflow` can run the package, and None if nothing can.
+    """
     manifest = package.manifest
     report: dict[str, Any] = {
         "package": str(package.root),
         "path": None,
         "reason": "",
+        "workflow_path": None,
+        "workflow_reason": "",
         "capabilities": [*manifest.workflow.manifest.capabilities, *manifest.required_capabilities],
         "missing_features": missing_features(manifest),
         "components": list(manifest.workflow.components),
@@ -45,25 +51,22 @@ def inspect_package(package: Package, options: loading.EngineOptions, check: boo
 
     try:
         decoder = find_decoder(package)
-        model = loading.plan(package, decoder, options, dense=not package.has_loop)
-        if package.has_loop:
-            program = loading.own_loop(package, decoder, model, options)
-        else:
-            program = loading.builtin_loop(package, decoder, model)
-        engine = loading.build_engine(model, program, options)
+        engine = llm_engine(package, decoder, options)
     except UnsupportedError as error:
         for name, part in manifest.workflow.components.items():  # an unsupported operator rules out every path
             if isinstance(part.implementation, Onnx):
                 package.graph(name)
         if check:
             raise AccelError(f"there is no served or dense path to verify: {error}") from None
-        reason = f"its loop cannot be served: {error}" if isinstance(error, NotServable) else str(error)
-        return report | {"path": "literal", "reason": reason, "descriptor": asdict(describe(package, None))}
+        report |= {"path": "literal", "reason": str(error), "workflow_path": "literal"}
+        return report | {"descriptor": asdict(describe(package, None))}
 
+    model = engine.model
     report |= {
         "path": model.path,
         "reason": model.reason,
-        "cells": _cells(program.manifest, engine),
+        **_workflow_path(package, options, engine),
+        "cells": _cells(engine.program.manifest, engine),
         **_engine(package, engine),
     }
     if check:
@@ -71,6 +74,14 @@ def inspect_package(package: Package, options: loading.EngineOptions, check: boo
         result = verify(decoder, model, min(VERIFIED_TOKENS + max(windows, default=0), LONGEST_VERIFIED))
         report["verify"] = asdict(result) | {"passed": result.passed}
     return report
+
+
+def _workflow_path(package: Package, options: EngineOptions, engine: Engine) -> dict[str, str]:
+    """The path that `Workflow` takes, and its reason where that is not the path of the `LLM` with this engine."""
+    if engine.model.path == "served" and not engine.program.is_builtin:
+        return {"workflow_path": "served"}  # it would build the same engine
+    own, reason = workflow_engine(package, options)
+    return {"workflow_path": "literal" if own is None else "served", "workflow_reason": reason}
 
 
 def _engine(package: Package, engine: Engine) -> dict[str, Any]:
@@ -105,8 +116,18 @@ def _engine(package: Package, engine: Engine) -> dict[str, Any]:
         "token_budgets": list(sizes.budgets),
         "page_size": sizes.page_size,
         "groups": groups,
+        "cache_tokens": _cache_tokens(engine),
         "memory": {"weights_bytes": _bytes(weights), "cache_bytes": _bytes(state.cache)},
     }
+
+
+def _cache_tokens(engine: Engine) -> int:
+    """How many tokens the cache holds, of all requests together. Layers with a window hold fewer and need no more."""
+    sizes = engine.sizes
+    if not sizes.pages:
+        return sizes.slots * engine.model.max_len
+    unwindowed = [pages for pages, window in zip(sizes.pages, sizes.windows, strict=True) if window is None]
+    return min(unwindowed or sizes.pages) * sizes.page_size
 
 
 def _backend_reason(model: Model) -> str:

@@ -6,7 +6,6 @@ import os
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
@@ -14,19 +13,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from accel.api import loading, machine, scoring, sequences
+from accel.api import scoring, sequences
 from accel.api.completion import Completion
 from accel.api.descriptor import Descriptor, describe
 from accel.api.outputs import CompletionOutput, RequestOutput, warn_of_errors
-from accel.api.params import SamplingParams, from_config, refuse_options
+from accel.api.params import SamplingParams, from_config
 from accel.api.progress import progress_bar
-from accel.api.requests import RequestMaker, text_or_ids
-from accel.decoder.paged import PagedModel
-from accel.engine import Engine, Request, Stats
+from accel.api.requests import text_or_ids
+from accel.api.runtime import load_runtime, open_for_running
+from accel.engine import Request, Stats
 from accel.engine.turns import refuse_fork
-from accel.errors import AccelError, RequestError
-from accel.package import find_decoder
-from accel.text import Tokenizer, load_tokenizer
+from accel.errors import AccelError, RequestError, naming
+from accel.options import EngineOptions, refuse_options
+from accel.text import Tokenizer
 from accel.text.messages import is_conversation
 from accel_kernels.backend import Backend
 
@@ -69,41 +68,28 @@ class LLM:
         capture_loop: bool = False,
         run_sampler_graph: bool = False,
         trust_remote_code: bool = False,  # either way: no code that comes with a model is ever run
-        **unknown: Any,
+        **options: Any,
     ) -> None:
-        refuse_options("LLM", unknown)
-        refuse_fork()
-        options = loading.EngineOptions(
-            backend,
-            dtype,
-            max_model_len,
-            max_num_seqs,
-            max_num_batched_tokens,
-            page_size,
-            num_pages,
-            gpu_memory_utilization,
-            enable_prefix_caching,
-            deterministic,
-            tensor_parallel_size,
-            capture_loop,
-            run_sampler_graph,
-        )
-        machine.keep_compiled_programs()
-        machine.warn_of_unused_gpu()
-        self._options = options
-        self._package = package = loading.open_model(model, file, revision)
-        self._decoder = decoder = find_decoder(package)
-        text_folder = package.text_folder if tokenizer is None else loading.tokenizer_folder(tokenizer)
-        loaded = None if text_folder is None else load_tokenizer(text_folder)
-        planned = loading.plan(package, decoder, options)
-        self._engine = loading.build_engine(
-            planned, loading.generation_loop(package, decoder, planned, options), options
-        )
-        self._engine.claim_weights()
-
-        eos = package.eos_token_ids or loading.tokenizer_eos(loaded, planned.vocab_size)
-        self._maker = RequestMaker(self._engine, loaded, eos, enable_prefix_caching and planned.prefix_reusable)
-        self._sequences: Any = None  # the store behind the handles, once one is opened
+        options |= {
+            "backend": backend,
+            "dtype": dtype,
+            "max_model_len": max_model_len,
+            "max_num_seqs": max_num_seqs,
+            "max_num_batched_tokens": max_num_batched_tokens,
+            "page_size": page_size,
+            "num_pages": num_pages,
+            "gpu_memory_utilization": gpu_memory_utilization,
+            "enable_prefix_caching": enable_prefix_caching,
+            "deterministic": deterministic,
+            "tensor_parallel_size": tensor_parallel_size,
+            "capture_loop": capture_loop,
+            "run_sampler_graph": run_sampler_graph,
+        }
+        refuse_fork()  # before the options, whose check asks JAX for its devices
+        checked = EngineOptions.of("LLM", options)
+        # For accel's own modules. It is no part of the public interface.
+        self.runtime = load_runtime(open_for_running(model, file, revision), checked, tokenizer)
+        self._package, self._engine, self._maker = self.runtime.package, self.runtime.engine, self.runtime.maker
         self._seeds = random.Random(seed)  # for requests that bring none
 
     @property
@@ -119,13 +105,6 @@ class LLM:
     def descriptor(self) -> Descriptor:
         """The model's role, context length, vocabulary, state size and capabilities. See docs/sequences.md."""
         return describe(self._package, self._engine)
-
-    @cached_property
-    def _unpacked(self) -> Engine:
-        """The engine, or its twin over plain weights if its own are packed."""
-        engine = self._engine
-        model = engine.model.unpacked() if isinstance(engine.model, PagedModel) else engine.model
-        return engine if model is engine.model else Engine(model, engine.program, engine.sizes)
 
     def get_tokenizer(self) -> Tokenizer:
         return self._maker.need_tokenizer("text")
@@ -154,9 +133,9 @@ class LLM:
         prompts = _as_batch(prompts)
         contents = []
         for index, prompt in enumerate(prompts):
-            with _naming("prompt", index):
+            with naming(f"prompt {index}"):
                 contents.append(text_or_ids(prompt))
-        with self._turn():
+        with self.runtime.turn():
             return self._generate(contents, sampling_params, use_tqdm, add_special_tokens=True)
 
     def chat(
@@ -190,9 +169,9 @@ class LLM:
         }
         texts = []
         for index, conversation in enumerate(conversations):
-            with _naming("conversation", index):
+            with naming(f"conversation {index}"):
                 texts.append(tokenizer.apply_chat_template(conversation, **settings))
-        with self._turn():
+        with self.runtime.turn():
             return self._generate(texts, sampling_params, use_tqdm, add_special_tokens=False)  # the template adds them
 
     def stream(
@@ -208,7 +187,7 @@ class LLM:
     def _stream(
         self, prompts: Iterable[Any], sampling_params: SamplingParams | None, use_tqdm: bool
     ) -> Iterator[RequestOutput]:
-        self._prepare_pools()
+        self.runtime.settle_pages()
         default = sampling_params or self.get_default_sampling_params()
         items: Iterable[Any] = [prompts] if isinstance(prompts, str | bytes | Mapping) else prompts
         source = enumerate(self._engine.turn.outside(items))
@@ -245,8 +224,8 @@ class LLM:
     ) -> list[scoring.ScoreOutput]:
         """The log-likelihood of each (context, continuation) pair, either side text or ids. See docs/evaluation.md."""
         refuse_options("score", unknown)
-        with self._turn():
-            scorer = scoring.Scorer(self)
+        with self.runtime.turn():
+            scorer = scoring.Scorer(self.runtime)
             return scorer.outputs(scorer.pair_spans(pairs, truncate), use_tqdm)
 
     def sequence(
@@ -255,18 +234,7 @@ class LLM:
         """A handle on one sequence in the engine's pool, for stepwise use. See docs/sequences.md."""
         refuse_options("sequence", unknown)
         with self._engine.turn:
-            return sequences.open_sequence(self, content, load)
-
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        with self._engine.turn:
-            self._prepare_pools()
-            yield
-
-    def _prepare_pools(self) -> None:
-        """Settles how many pages are free, before requests are checked against that."""
-        self._engine.claim_memory()
-        sequences.release_dropped(self)
+            return sequences.open_sequence(self.runtime, content, load)
 
     def _generate(
         self, prompts: list[Any], params: Any, use_tqdm: bool, add_special_tokens: bool
@@ -283,7 +251,7 @@ class LLM:
             encoded = {index: ids[index] for index in texts}
         checked = []
         for index, prompt in enumerate(prompts):
-            with _naming("prompt", index):
+            with naming(f"prompt {index}"):
                 own = params[index] if isinstance(params, Sequence) else params
                 if own is not params:
                     self._maker.check_params(own)
@@ -319,17 +287,17 @@ class LLM:
                     yield completion.result
 
 
+def advance(llm: LLM, rows: Any, *, activations: str | Iterable[str] = ()) -> np.ndarray:
+    """Appends to many sequences in packed steps, and returns their (rows, vocabulary) logits.
+
+    `rows` maps sequences to their content, or lists such pairs. If the call raises, no sequence has changed.
+    """
+    with llm.runtime.engine.turn:
+        return sequences.advance_rows(llm.runtime, rows, activations)
+
+
 def _as_batch(prompts: Any) -> list[Any]:
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
     prompts = list(prompts)
     return [prompts] if prompts and isinstance(prompts[0], Integral) else prompts
-
-
-@contextmanager
-def _naming(what: str, index: int) -> Iterator[None]:
-    try:
-        yield
-    except AccelError as error:
-        error.args = (f"{what} {index}: {error}",)
-        raise

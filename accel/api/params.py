@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Self
 
-from accel.errors import RequestError, UnsupportedError
+from accel.errors import RequestError
+from accel.options import check_number, refuse_options
 from accel.package.facts import GenerationDefaults
 from accel.text.constraint import StructuredOutputsParams
 
@@ -143,21 +143,6 @@ def over_config(config: SamplingParams, given: Mapping[str, Any]) -> SamplingPar
     samples = config.temperature == 0 and given.keys() & FILTERS
     settings: dict[str, Any] = {"max_tokens": COMMAND_LINE_TOKENS, **({"temperature": 1.0} if samples else {}), **given}
     return replace(config, **settings)
-
-
-def refuse_options(owner: str, names: Iterable[str]) -> None:
-    if names := sorted(names):
-        raise UnsupportedError(f"{owner} has no option {', '.join(names)}")
-
-
-def check_number(
-    name: str, value: Any, low: float, high: float = math.inf, *, integer: bool = False, above: bool = False
-) -> None:
-    """`above` leaves out `low` itself."""
-    is_number = isinstance(value, Integral if integer else Real) and not isinstance(value, bool)
-    if not (is_number and low <= value <= high and value != math.inf and not (above and value == low)):
-        bounds = f"{'above' if above else 'at least'} {low}" + ("" if high == math.inf else f" and at most {high}")
-        raise RequestError(f"{name} must be {'an integer' if integer else 'a number'} {bounds}, not {value!r:.60}")
 
 
 def _hashable(value: Any) -> Any:

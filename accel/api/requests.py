@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from accel.api.params import SamplingParams, refuse_options
+from accel.api.params import SamplingParams
 from accel.engine import Engine, Request
 from accel.engine.settings import MAX_LOGIT_BIAS, MAX_LOGPROBS, check_fit
 from accel.errors import RequestError, UnsupportedError
+from accel.options import refuse_options
 from accel.text import Tokenizer
 from accel.text.constraint import Constraint
 from accel.workflow.served import MAX_STOP_IDS

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,15 +15,13 @@ from rich.progress import Progress as Bar
 
 from accel.api.outputs import warn_of_errors
 from accel.api.requests import token_array
+from accel.api.runtime import Runtime
 from accel.engine.finite import not_finite_message
 from accel.engine.scoring import Progress, compare_spans, score_spans
 from accel.engine.scoring_plan import Span, common_prefix
 from accel.engine.scoring_programs import Compared, Scored
-from accel.errors import AccelError, RequestError
+from accel.errors import RequestError, naming
 from accel.package.identity import model_fingerprint
-
-if TYPE_CHECKING:
-    from accel.api.llm import LLM
 
 
 @dataclass(slots=True)
@@ -38,8 +36,8 @@ class ScoreOutput:
 class Scorer:
     """Turns text into checked spans, and scores them."""
 
-    def __init__(self, llm: LLM) -> None:
-        self._llm, self._engine, self._tokenizer = llm, llm._engine, llm._maker.tokenizer
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._engine, self._tokenizer = runtime, runtime.engine, runtime.maker.tokenizer
         self.vocab_size = self._engine.model.vocab_size
 
     @property
@@ -65,20 +63,20 @@ class Scorer:
     @cached_property
     def _lead(self) -> np.ndarray:
         """What the tokenizer puts before every text. What it puts after one has no place in a context."""
-        plain, whole = (self._llm.get_tokenizer().encode("a", special) for special in (False, True))
+        plain, whole = (self._runtime.maker.need_tokenizer("text").encode("a", special) for special in (False, True))
         return np.array(whole[: whole.index(plain[0])] if plain else (), np.int32)
 
     def encoder(self, items: Iterable[Any]) -> Any:
         """A function from text or ids to checked ids, with no special tokens. Encodes `items` once, on all cores."""
         texts, known = list({item for item in items if isinstance(item, str) and item}), {"": np.empty(0, np.int32)}
         if texts:
-            tokenizer = self._llm.get_tokenizer()
+            tokenizer = self._runtime.maker.need_tokenizer("text")
             with suppress(RequestError):  # raised again below, where its item is known
                 known.update(zip(texts, map(np.array, tokenizer.encode_batch(texts, False)), strict=True))
 
         def encode(item: Any, what: str) -> np.ndarray:
             if isinstance(item, str):
-                item = known[item] if item in known else self._llm.get_tokenizer().encode(item, False)
+                item = known[item] if item in known else self._runtime.maker.need_tokenizer("text").encode(item, False)
             return token_array(item, self.vocab_size, what)
 
         return encode
@@ -143,7 +141,7 @@ class Scorer:
     def _refuse_nan(self, logprobs: np.ndarray) -> None:
         if (is_nan := np.isnan(logprobs)).any():
             place = f"scored token {is_nan.argmax():,} of {len(is_nan):,}"
-            raise RequestError(f"{self._llm._package.root}, {place}: {not_finite_message(self._engine.model)}")
+            raise RequestError(f"{self._runtime.package.root}, {place}: {not_finite_message(self._engine.model)}")
 
     def outputs(self, spans: Sequence[Span], use_tqdm: bool) -> list[ScoreOutput]:
         if not spans:
@@ -183,22 +181,13 @@ class Scorer:
         """What a score depends on."""
         model = self._engine.model
         return {
-            "model_sha": model_fingerprint(self._llm._package),
+            "model_sha": model_fingerprint(self._runtime.package),
             "model_dtype": model.dtype.name,
             "model_backend": model.backend,
             "model_path": model.path,
             "model_device": jax.local_devices()[0].device_kind,
-            "model_deterministic": self._llm._options.deterministic,
+            "model_deterministic": self._runtime.options.deterministic,
         }
-
-
-@contextmanager
-def naming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except AccelError as error:
-        error.args = (f"{name}: {error}",)
-        raise
 
 
 @contextmanager

@@ -7,23 +7,20 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, wraps
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import jax.numpy as jnp
 import numpy as np
 
-from accel.api.params import check_number
 from accel.api.requests import token_array
+from accel.api.runtime import Runtime
 from accel.engine import sequences_file
 from accel.engine.sequences import Sequences
 from accel.engine.sequences_device import embedding_size
 from accel.engine.sequences_plan import History
-from accel.errors import AccelError, RequestError
+from accel.errors import RequestError, naming
+from accel.options import check_number
 from accel.package.identity import model_fingerprint
-
-if TYPE_CHECKING:
-    from accel.api.llm import LLM
-
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -119,7 +116,7 @@ class Sequence:
     def kv(self) -> dict[str, np.ndarray]:
         """The graph's cache inputs, each (kv_heads, positions, head size). A sliding layer has its last window only."""
         cells = sequences_file.by_cell(self._store.model, self._dense())
-        return {port.input: cells[port.cell] for port in self._store.llm._decoder.caches if port.cell in cells}
+        return {port.input: cells[port.cell] for port in self._store.runtime.decoder.caches if port.cell in cells}
 
     @_in_turn
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -144,9 +141,9 @@ class Sequence:
         return self._store.read(self)
 
 
-def open_sequence(llm: LLM, content: Any, load: str | os.PathLike[str] | None) -> Sequence:
+def open_sequence(runtime: Runtime, content: Any, load: str | os.PathLike[str] | None) -> Sequence:
     """A new sequence: empty or as saved in the file `load`, then with `content` appended."""
-    store = _store(llm)
+    store = _store(runtime)
     sequence, empty = Sequence(store), History.empty(store.sizes)
     if load is None:
         store[sequence] = empty
@@ -163,21 +160,13 @@ def open_sequence(llm: LLM, content: Any, load: str | os.PathLike[str] | None) -
     return sequence
 
 
-def advance(llm: LLM, rows: Any, *, activations: str | Iterable[str] = ()) -> np.ndarray:
-    """Appends to many sequences in packed steps, and returns their (rows, vocabulary) logits.
-
-    `rows` maps sequences to their content, or lists such pairs. If the call raises, no sequence has changed.
-    """
-    with llm._engine.turn:
-        return _advance(llm, rows, activations)
-
-
-def _advance(llm: LLM, rows: Any, activations: str | Iterable[str]) -> np.ndarray:
-    store, histories, counts = _store(llm), dict[Sequence, History](), []
+def advance_rows(runtime: Runtime, rows: Any, activations: str | Iterable[str]) -> np.ndarray:
+    """Checks the rows of `accel.advance`, and runs them."""
+    store, histories, counts = _store(runtime), dict[Sequence, History](), []
     if not isinstance(rows, Iterable):
         raise RequestError(f"rows must be (sequence, content) pairs or a dict of them, not {rows!r:.60}")
     for index, row in enumerate(list(rows.items() if isinstance(rows, Mapping) else rows)):
-        try:
+        with naming(f"row {index}"):
             if not (isinstance(row, tuple | list) and len(row) == 2 and isinstance(row[0], Sequence)):
                 raise RequestError(f"a row is a (sequence, content) pair, not {row!r:.60}")
             sequence, content = row
@@ -188,22 +177,13 @@ def _advance(llm: LLM, rows: Any, activations: str | Iterable[str]) -> np.ndarra
             histories[sequence] = store.extended(sequence._history, content)
             _check_not_empty(histories[sequence])
             counts.append(len(histories[sequence].tokens) - len(sequence))
-        except AccelError as error:
-            error.args = (f"row {index}: {error}",)
-            raise
     return store.run(histories, counts, activations)
 
 
-def release_dropped(llm: LLM) -> None:
-    """Frees the pages of handles that were garbage-collected without being closed."""
-    if llm._sequences is not None:
-        llm._sequences.release()
-
-
-def _store(llm: LLM) -> _Store:
-    if llm._sequences is None:
-        llm._sequences = _Store(llm)
-    return llm._sequences
+def _store(runtime: Runtime) -> _Store:
+    if not isinstance(runtime.sequences, _Store):
+        runtime.sequences = _Store(runtime)
+    return runtime.sequences
 
 
 def _check_not_empty(history: History) -> None:
@@ -214,13 +194,13 @@ def _check_not_empty(history: History) -> None:
 class _Store(Sequences):
     """Checks what a caller gives. The engine's part trusts it."""
 
-    def __init__(self, llm: LLM) -> None:
-        super().__init__(llm._engine, llm._decoder, llm._maker.shares_prefixes)
-        self.llm = llm
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime.engine, runtime.decoder, runtime.maker.shares_prefixes)
+        self.runtime = runtime
 
     @cached_property
     def fingerprint(self) -> str:
-        return model_fingerprint(self.llm._package)
+        return model_fingerprint(self.runtime.package)
 
     @cached_property
     def hidden(self) -> int:
@@ -252,7 +232,7 @@ class _Store(Sequences):
         for index, part in enumerate(content if is_mixed else [content]):
             if isinstance(part, str):
                 at_start = not len(history.tokens) and not any(map(len, tokens))
-                part = self.llm._maker.need_tokenizer("text").encode(part, at_start) if part else []
+                part = self.runtime.maker.need_tokenizer("text").encode(part, at_start) if part else []
             what = f"part {index} of the content" if is_mixed else "the content"
             if hasattr(part, "dtype") and np.size(part) and jnp.issubdtype(np.asarray(part).dtype, jnp.floating):
                 vectors = self._embeddings(part, what)

@@ -11,18 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from accel.api import loading, machine
 from accel.api.outputs import warn_of_errors
 from accel.api.requests import token_array
+from accel.api.runtime import open_for_running, workflow_engine
 from accel.engine import Engine, Request
 from accel.engine.finite import not_finite_message
 from accel.engine.settings import check_fit
 from accel.engine.turns import refuse_fork
-from accel.errors import AccelError, RequestError, UnsupportedError
-from accel.package import Package, bind_inputs, find_decoder
+from accel.errors import AccelError, RequestError
+from accel.options import EngineOptions
+from accel.package import bind_inputs
 from accel.workflow.literal import LiteralWorkflow
 from accel.workflow.result import Outputs
-from accel.workflow.served import cut_loop
 from accel_kernels.backend import on_cpu
 
 log = logging.getLogger(__name__)
@@ -41,11 +41,9 @@ class Workflow:
     ) -> None:
         refuse_fork()
         sized = options.keys() & CPU_SIZES or not on_cpu()
-        self._options = loading.EngineOptions.of("Workflow", options if sized else CPU_SIZES | options)
-        machine.keep_compiled_programs()
-        machine.warn_of_unused_gpu()
-        self._package = loading.open_model(package, file, revision)
-        self._engine, self.reason = serve(self._package, self._options)
+        self._options = EngineOptions.of("Workflow", options if sized else CPU_SIZES | options)
+        self._package = open_for_running(package, file, revision)
+        self._engine, self.reason = workflow_engine(self._package, self._options)
         self.path = "literal" if self._engine is None else "served"
         with suppress(AccelError):  # the first call raises it
             _ = self._package.workflow_problem  # opens the graphs, so that their files cannot change unseen
@@ -87,21 +85,6 @@ class Workflow:
             return Outputs({}, [trips], errors)
         is_block = not (emit.when or emit.valid_length) and len({len(request.owner) for request in requests}) == 1
         return Outputs({emit.output: np.concatenate(rows) if is_block else rows}, [trips], errors)  # type: ignore[arg-type]
-
-
-def serve(package: Package, options: loading.EngineOptions) -> tuple[Engine | None, str]:
-    """The engine for the package's own loop, or None, and the reason either way."""
-    if not package.has_loop:
-        return None, "the manifest has no loop"
-    if not package.manifest.workflow.groups:
-        return None, "the manifest has no KV service group"
-    try:
-        decoder = find_decoder(package)
-        cut_loop(package.manifest.workflow, decoder, package.graph)
-        model = loading.plan(package, decoder, options, dense=False)
-        return loading.build_engine(model, loading.own_loop(package, decoder, model, options), options), model.reason
-    except UnsupportedError as error:
-        return None, str(error)
 
 
 def _request(engine: Engine, bound: Mapping[str, np.ndarray], row: int, shares: bool) -> Request:

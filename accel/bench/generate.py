@@ -52,7 +52,7 @@ def bench_generate(
     draw_workload(name, 1, on_cpu=True)  # refuse a wrong name before loading anything
     began = time.perf_counter()
     llm = LLM(model, **options)
-    engine = llm._engine
+    engine = llm.runtime.engine
     engine.compile()
     start_up = time.perf_counter() - began
     workload = draw_workload(name, engine.model.vocab_size, on_cpu())

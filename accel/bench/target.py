@@ -11,12 +11,13 @@ from typing import Any
 
 import jax
 
-from accel.api import loading
+from accel.api.runtime import llm_engine
 from accel.bench import offline
 from accel.engine import Engine
 from accel.engine.memory import WIDER_JAX_SHARES, GpuMemory
 from accel.engine.settings import SMALL_STEP, size_pools
 from accel.errors import RequestError, UnsupportedError
+from accel.options import EngineOptions
 from accel.package import Package, find_decoder
 from accel_kernels import compile_for
 
@@ -27,7 +28,7 @@ PEAK_FLOPS = 989e12
 LAUNCH_SECONDS = 1.3e-6  # even inside a CUDA graph
 
 
-def target_report(package: Package, options: loading.EngineOptions, target: str) -> dict[str, Any]:
+def target_report(package: Package, options: EngineOptions, target: str) -> dict[str, Any]:
     """Compiles the loop with its real pools and one budget, a full batch of decode tokens."""
     if target.lower() != "h100":
         raise RequestError(f"there is no target '{target}'; the only one is h100")
@@ -46,22 +47,20 @@ def target_report(package: Package, options: loading.EngineOptions, target: str)
     return report | {"estimate": _estimate(engine, arguments[0], report, options.gpu_memory_utilization)}
 
 
-def h100_engine(package: Package, options: loading.EngineOptions) -> Engine:
+def h100_engine(package: Package, options: EngineOptions) -> Engine:
     """The engine that the command line would build on an idle H100. Call it under `compile_for(90)`.
 
     A model that does not fit gets small pools, with a warning, so that its program can still be read.
     """
-    decoder = find_decoder(package)
-    model = loading.plan(package, decoder, options, dense=False)
-    program = loading.generation_loop(package, decoder, model, options)
     with jax.default_device("cpu"):  # this machine's own GPU has no say
-        sizes = loading.build_engine(model, program, options).sizes
+        engine = llm_engine(package, find_decoder(package), options, dense=False)
+    model, sizes = engine.model, engine.sizes
     card = offline.DEVICE["device_memory_size"]
     try:
         sizes = size_pools(sizes, model, GpuMemory(card, int(WIDER_JAX_SHARES[0] * card)))
     except RequestError as error:
         log.warning("It does not fit an H100: %s", error)
-    return Engine(model, program, sizes, options.capture_loop)
+    return Engine(model, engine.program, sizes, options.capture_loop)
 
 
 def step_report(engine: Engine, arguments: Any, compiled: Any, listing: str) -> dict[str, Any]:

@@ -8,6 +8,25 @@ from typing import Annotated, Any
 import typer
 
 from accel.cli import options
+from accel.options import EngineOptions
+
+# What a user wants first: whether it runs and how, its memory, and how many tokens fit.
+LEADING = (
+    "package",
+    "path",
+    "reason",
+    "missing_features",
+    "workflow_path",
+    "workflow_reason",
+    "backend",
+    "backend_reason",
+    "device",
+    "dtype",
+    "memory",
+    "cache_tokens",
+    "max_model_len",
+    "max_model_len_reason",
+)
 
 
 @options.flag_groups(source=options.SOURCE, engine=options.ENGINE)
@@ -20,7 +39,7 @@ def inspect(
     source: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
-    """Show a model's capabilities, state cells and memory, and which path runs it and why."""
+    """Show whether a model runs, on which path and why, its memory, and how many tokens fit."""
     if target:
         os.environ["JAX_PLATFORMS"] = "cpu"  # or JAX's CUDA plugin would look for a device
     from accel.api import inspection, loading, machine
@@ -28,7 +47,7 @@ def inspect(
     from accel.convert import outline, shape_names
 
     machine.warn_of_unused_gpu()
-    settings, is_shape = loading.EngineOptions(**engine), model in shape_names() and not os.path.exists(model)
+    settings, is_shape = EngineOptions(**engine), model in shape_names() and not os.path.exists(model)
     with outline(model) if is_shape and not verify else nullcontext(model) as located:
         package = loading.open_model(located, **source)
         report = (
@@ -48,7 +67,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     cells = [
         f"{', '.join(names) if len(names) < 9 else f'{len(names)} cells'} ({fate})" for fate, names in fates.items()
     ]
-    for key, value in (report | {"cells": cells}).items():
+    leading = {key: report[key] for key in LEADING if key in report}
+    for key, value in (leading | report | {"cells": cells}).items():
         several = key in ("cells", "groups", "missing_features")
         for index, item in enumerate(value if several else [value]):
             if item not in ([], ""):

@@ -9,6 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
+from accel.options import engine_flags
+
 Model = Annotated[str, typer.Argument(help="A package folder, an .onnx file, a checkpoint or a Hugging Face id.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Profile = Annotated[
@@ -23,21 +25,7 @@ READING = {
     "format": (str, "jsonl, json, csv, tsv, parquet or text; by default told from the name and content."),
     "encoding": (str, "Of an input that is not UTF-8, UTF-16 or UTF-32, such as cp1252."),
 }
-ENGINE = {
-    "backend": (str, "auto, triton, native, xla or interpret."),
-    "dtype": (str, "auto, float32, float16 or bfloat16."),
-    "max_model_len": (int, "The most tokens of prompt and output together."),
-    "max_num_seqs": (int, "Requests that run at once."),
-    "max_num_batched_tokens": (int, "The most tokens in one step."),
-    "page_size": (int, "Tokens in a page of the KV cache."),
-    "num_pages": (int, "Pages in each KV pool."),
-    "gpu_memory_utilization": (float, "The share of JAX's GPU memory to use; 0.9 by default."),
-    "enable_prefix_caching": (bool, "Share the pages of equal prompt prefixes; on by default."),
-    "deterministic": (bool, "Make each result bit-identical whatever else is in the batch."),
-    "tensor_parallel_size": (int, "Devices to spread the model over."),
-    "capture_loop": (bool, "Put the whole loop into one CUDA graph."),
-    "run_sampler_graph": (bool, "Run a package's standard sampler as written, with its sorts."),
-}
+ENGINE = engine_flags()
 LLM = SOURCE | {"tokenizer": (str, "A tokenizer to use in place of the model's own.")} | ENGINE
 SAMPLING = {
     "max_tokens": (int, "New tokens for each prompt; 256 by default."),

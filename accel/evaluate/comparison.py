@@ -41,7 +41,7 @@ def compare(
     use_tqdm: bool = True,
 ) -> Comparison:
     """Runs two models of one vocabulary over the same windows as `perplexity`."""
-    own, other = Scorer(llm), Scorer(reference)
+    own, other = Scorer(llm.runtime), Scorer(reference.runtime)
     own.check_comparable(other)
     windows = cut_windows([own, other], as_documents(documents), window, stride)
     return compare_spans(own, other, windows.spans, use_tqdm, windows.window, windows.stride)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from accel.api.params import check_number
-from accel.api.scoring import Scorer, Span, naming
-from accel.errors import RequestError
+from accel.api.scoring import Scorer, Span
+from accel.errors import RequestError, naming
+from accel.options import check_number
 
 if TYPE_CHECKING:
     from accel.api.llm import LLM
@@ -47,7 +47,7 @@ def perplexity(
     llm: LLM, documents: Any, *, window: int | None = None, stride: int | None = None, use_tqdm: bool = True
 ) -> Perplexity:
     """Scores each token of each document (text or ids) once. The model sees `window` tokens, which move by `stride`."""
-    scorer, documents = Scorer(llm), as_documents(documents)
+    scorer, documents = Scorer(llm.runtime), as_documents(documents)
     return measure(scorer, documents, cut_windows([scorer], documents, window, stride), use_tqdm)
 
 

@@ -19,11 +19,12 @@ from lm_eval.api.registry import model_registry
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
 
 from accel.api.llm import LLM
-from accel.api.params import SamplingParams, check_number
+from accel.api.params import SamplingParams
 from accel.api.requests import token_array
 from accel.api.scoring import Scorer, Span, common_prefix
 from accel.errors import AccelError, RequestError, UnsupportedError
 from accel.evaluate.documents import rolling
+from accel.options import check_number
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ class AccelLM(TemplateLM):
             )
         self._has_dropped_system = False
         self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **options)
-        self.tokenizer, self._scorer = self.llm.get_tokenizer(), Scorer(self.llm)
+        self.tokenizer, self._scorer = self.llm.get_tokenizer(), Scorer(self.llm.runtime)
         self.max_length = self.llm.max_model_len if max_length is None else max_length
         check_number("max_length", self.max_length, 1, self.llm.max_model_len, integer=True)
         self.add_bos_token, self.max_gen_toks = add_bos_token, max_gen_toks

@@ -18,7 +18,7 @@ def report(
     llm: LLM, reference: LLM | None, inputs: Inputs, window: int | None, stride: int | None, truncate: bool
 ) -> list[dict[str, Any]]:
     """A record for each pair; for documents, or for a comparison, a single record."""
-    scorer, *others = scorers = [Scorer(model) for model in (llm, reference) if model is not None]
+    scorer, *others = scorers = [Scorer(model.runtime) for model in (llm, reference) if model is not None]
     for other in others:
         scorer.check_comparable(other)
     if inputs.are_pairs:

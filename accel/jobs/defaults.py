@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from accel.api import batching
 from accel.api.llm import LLM
 from accel.api.params import FILTERS, SamplingParams, over_config
 from accel.jobs.protocol import CHAT_URL
@@ -17,7 +16,7 @@ class Defaults:
     """`version` is that of the job's resume state, since a job ends under the rules that it began with."""
 
     def __init__(self, llm: LLM, version: int) -> None:
-        stated = batching.generation_config(llm)
+        stated = llm.runtime.package.generation
         self._version = version
         self._config = llm.get_default_sampling_params()
         self._chat_tokens = stated.max_new_tokens

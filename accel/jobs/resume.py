@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import json
 from collections.abc import Iterable
@@ -15,20 +14,11 @@ from accel.api import loading
 from accel.errors import RequestError
 from accel.jobs.journal import AFRESH, DONE, row_digest
 from accel.jobs.rows import Row
+from accel.options import options_that_matter
 from accel.package import Package
 from accel.package.identity import ModelIdentity, model_identity
 from accel.text import load_tokenizer
 
-_ALWAYS = ("dtype", "max_model_len", "deterministic")
-# These change results only by rounding, as the make-up of a batch does, so a job that ran out of memory may lower them.
-_WHEN_DETERMINISTIC = (
-    "backend",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "page_size",
-    "tensor_parallel_size",
-    "run_sampler_graph",
-)
 # What an over-long row needs in order to pass when it is retried.
 _REMEDIES = ("--truncate", "--max-model-len")
 
@@ -42,9 +32,7 @@ def job_settings(
     """
     package = loading.open_model(engine["model"], engine.get("file"), engine.get("revision"))
     identity = model_identity(package)
-    defaults = {field.name: field.default for field in dataclasses.fields(loading.EngineOptions)}
-    names = _ALWAYS + (_WHEN_DETERMINISTIC if engine.get("deterministic") else ())
-    flags = {name: engine[name] for name in names if engine.get(name, defaults[name]) != defaults[name]} | flags
+    flags = options_that_matter(engine) | flags
     settings = {
         "the model's graph or weights": identity.fingerprint,
         "the model's generation config": _digest([package.generation, package.eos_token_ids, package.max_model_len]),

@@ -11,7 +11,7 @@ from datetime import datetime
 from itertools import chain, count
 from typing import Any, NamedTuple
 
-from accel.api import batching
+from accel.api import progress
 from accel.api.llm import LLM
 from accel.api.params import COMMAND_LINE_TOKENS, SamplingParams
 from accel.engine.automata import MAX_AUTOMATA
@@ -23,7 +23,7 @@ from accel.jobs.logprobs import LogprobWriter
 from accel.jobs.requests import Recipe, read_request
 from accel.jobs.results import Result, Stamp, failure, success
 from accel.jobs.rows import Row
-from accel.package.identity import ModelIdentity
+from accel.package.identity import ModelIdentity, check_same_model
 from accel.text import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -64,13 +64,13 @@ class Worker:
     def __init__(self, work: Work, llm: LLM | None = None) -> None:
         self._work, self._llm = work, llm or LLM(**work.engine)
         if work.model is not None:
-            batching.check_model(self._llm, work.model)
+            check_same_model(self._llm.runtime.package, work.model)
         self._stamp = Stamp(work.name, 0 if work.engine.get("deterministic") else work.began)
         self._clock = {"strftime_now": datetime.fromtimestamp(work.began).strftime}  # stopped, for chat templates
         self._logprobs = LogprobWriter(_tokenizer_if_any(self._llm))
         self._defaults = Defaults(self._llm, work.version)
         self._flags = self._defaults.under(work.sampling)
-        batching.check_params(self._llm, self._flags)  # a bad flag fails the job, and not each of its rows
+        self._llm.runtime.maker.check_params(self._flags)  # a bad flag fails the job, and not each of its rows
         if work.recipe.chat or work.recipe.system is not None:
             greeting = prompts.conversation([{"role": "user", "content": "Hello"}], work.recipe.system)
             self._llm.get_tokenizer().apply_chat_template(greeting(None))
@@ -83,7 +83,7 @@ class Worker:
                 served += result.error is None
                 yield result
         if 0 < served <= self._llm.stats.admitted:  # each stream, and a flood of refusals, restarts the counts
-            log.info("%s", batching.summary(self._llm, time.perf_counter() - began))
+            log.info("%s", progress.summary(self._llm.runtime.engine, time.perf_counter() - began))
 
     def _stream(self, rows: Iterator[Row]) -> Iterator[Result]:
         """Runs rows until there are no more, or until those that it holds come to `HELD_BYTES`."""

@@ -12,6 +12,7 @@ from accel import LLM, PackageError, SamplingParams, Workflow
 from accel.api import loading
 from accel.api.inspection import inspect_package
 from accel.convert import convert
+from accel.options import EngineOptions
 from accel.package import find_decoder, onnx_file, stored
 from accel.package.identity import check_same_model, model_fingerprint, model_identity
 from tests.conftest import TINY_OPTIONS
@@ -99,7 +100,7 @@ def test_weights_that_need_no_packing_are_copies_too(tmp_path, path):
     graph = graphs.decoder(WITH_ALIBI) if path == "dense" else graphs.decoder()
     head = next(tensor for tensor in graph.graph.initializer if tensor.name == "head")
     package = loading.open_model(save(graph, tmp_path / "model.onnx", external=True))
-    options = loading.EngineOptions(backend="xla", max_model_len=32)
+    options = EngineOptions(backend="xla", max_model_len=32)
     model = loading.plan(package, find_decoder(package), options)
     weights = model.load_weights()
     overwrite(tmp_path / "model.onnx_data")
@@ -149,5 +150,5 @@ def test_a_model_is_checked_against_what_the_job_saw(tiny, data, reads):
 def test_inspecting_reads_only_the_start_of_a_matrix(tmp_path, reads, monkeypatch):
     monkeypatch.setattr("accel.decoder.packed.SCANNED", 256)
     package = loading.open_model(convert("tiny", tmp_path / "tiny", dtype="float32"))
-    assert inspect_package(package, loading.EngineOptions())["path"] == "served"
+    assert inspect_package(package, EngineOptions())["path"] == "served"
     assert max(reads) <= 4 * 1024

@@ -10,6 +10,7 @@ from accel import LLM, SamplingParams
 from accel.api import loading
 from accel.api.inspection import inspect_package
 from accel.errors import AccelError, PackageError, UnsupportedError
+from accel.options import EngineOptions
 from tests.package.llama2_dump import llama2_model
 from tests.tiny_models import (
     QUIRKS,
@@ -32,7 +33,7 @@ def greedy(count):
 
 
 def path_of(folder):
-    return inspect_package(loading.open_model(folder), loading.EngineOptions(**SIZES))["path"]
+    return inspect_package(loading.open_model(folder), EngineOptions(**SIZES))["path"]
 
 
 def assert_generates_as(llm, reference, prompts=PROMPTS, count=12, *, cached=True, atol=1e-3):
@@ -95,7 +96,7 @@ def test_the_gemma4_manifest_gives_logits(gemma4):
 
 
 def test_the_gemma4_manifest_generates(gemma4):
-    report = inspect_package(loading.open_model(gemma4), loading.EngineOptions(**SIZES))
+    report = inspect_package(loading.open_model(gemma4), EngineOptions(**SIZES))
     groups = {(group["layers"], group["head_dim"], group["window"]) for group in report["groups"]}
     assert (report["path"], groups) == ("served", {(1, 16, 8), (2, 32, None)})
     llm, reference = LLM(gemma4, enable_prefix_caching=False, **SIZES), Reference(gemma4_model(window=8))

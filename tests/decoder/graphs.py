@@ -7,6 +7,7 @@ from onnx import TensorProto
 
 from accel.api import loading
 from accel.decoder import Packed
+from accel.options import EngineOptions
 from accel.package import find_decoder
 from tests.package.builder import Builder
 from tests.tiny_models import Reference, save
@@ -104,7 +105,7 @@ def decoder(attend=spelled, *, before=None, after=None, layers=1, opset=23):
 def plan(folder, graph, *, dense=False, **options):
     """Without `dense`, a graph that cannot be paged raises with the reason, and nothing is compiled."""
     package = loading.open_model(save(graph, folder / "model.onnx"))
-    return loading.plan(package, find_decoder(package), loading.EngineOptions(**options), dense)
+    return loading.plan(package, find_decoder(package), EngineOptions(**options), dense)
 
 
 def assert_matches(model, graph, length=21):

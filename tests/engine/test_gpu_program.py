@@ -13,6 +13,7 @@ from accel.bench import offline
 from accel.bench.target import h100_engine, step_report, target_report
 from accel.convert import convert
 from accel.decoder.shard import AXIS
+from accel.options import EngineOptions
 from accel_kernels import compile_for
 from accel_kernels.static import launches
 from tests.engine.checks import assert_greedy, greedy, random_prompts
@@ -80,7 +81,7 @@ def test_so_it_is_for_one_request_and_for_a_full_batch_with_biases(tmp_path, bat
     wide = {"model_type": "qwen2", "hidden_size": 896, "num_attention_heads": 14, "intermediate_size": 2048}
     (tmp_path / "shape.json").write_text(json.dumps(SHAPE | wide))  # wide enough for XLA to split its sums
     package = loading.open_model(convert(tmp_path / "shape.json", tmp_path / "model"))
-    report = target_report(package, loading.EngineOptions(max_num_seqs=batch), "h100")
+    report = target_report(package, EngineOptions(max_num_seqs=batch), "h100")
     assert report["step_is_one_cuda_graph"]
     assert report["launches_per_layer"] <= 10
     assert report["launches_outside_layers"] <= 40
@@ -120,7 +121,7 @@ def test_a_pool_that_fills_the_card_costs_no_launch_and_no_warning(tmp_path, cap
     long = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 32_768}
     (tmp_path / "shape.json").write_text(json.dumps(SHAPE | long))
     package = loading.open_model(convert(tmp_path / "shape.json", tmp_path / "model"))
-    real = target_report(package, loading.EngineOptions(), "h100")
+    real = target_report(package, EngineOptions(), "h100")
     assert real["memory"]["updated_in_place_bytes"] > 60e9
     assert "remat" not in (errors := capfd.readouterr().err) and "exceeds the base limit" not in errors
     assert real["launches_per_layer"] <= 10
@@ -134,7 +135,7 @@ def test_the_program_for_two_gpus_sums_twice_a_layer_and_moves_no_weight(convert
     monkeypatch.setattr("accel.decoder.plan._mesh", lambda devices: mesh)
     monkeypatch.setattr("accel.engine.Engine._place", lambda self, tree: tree)  # these devices hold no arrays
     with compile_for(90):
-        engine = h100_engine(loading.open_model(converted), loading.EngineOptions(**SIZES, tensor_parallel_size=2))
+        engine = h100_engine(loading.open_model(converted), EngineOptions(**SIZES, tensor_parallel_size=2))
         weights, state, queue = engine.arguments()
     by_heads = jax.NamedSharding(mesh, jax.P(None, None, AXIS))
     cache = jax.tree.map(lambda pool: jax.ShapeDtypeStruct(pool.shape, pool.dtype, sharding=by_heads), state.cache)

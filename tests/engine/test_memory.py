@@ -11,6 +11,7 @@ from accel.api import loading
 from accel.convert.package import outline
 from accel.engine import choose_sizes, memory
 from accel.engine.memory import GIB, GpuMemory
+from accel.options import EngineOptions
 from accel.package import find_decoder
 from accel_kernels import compile_for
 from tests.offline_gpu import needs_cuda_plugin
@@ -26,7 +27,7 @@ TOKEN_BYTES = 32 * 2 * 8 * 128 * 2  # layers, K and V, heads, head size, bfloat1
 def plan(folder, **options):
     package = loading.open_model(folder)
     with compile_for(90):
-        return loading.plan(package, find_decoder(package), loading.EngineOptions(**options))
+        return loading.plan(package, find_decoder(package), EngineOptions(**options))
 
 
 @pytest.fixture(scope="module")

@@ -122,7 +122,7 @@ def test_everything_ends_at_a_stop_string_within_a_device_call(tiny_llm):
 
 def test_deterministic_results_are_bit_identical(tiny):
     tiny_llm = LLM(tiny, **TINY_OPTIONS | {"max_num_batched_tokens": 16, "max_num_seqs": 8})
-    tiny_llm._engine._options = PRODUCTION
+    tiny_llm._engine.compiler_options |= PRODUCTION
     (stem,) = random_prompts(1, [70], vocab=320)
     prompts = [
         stem[:length] + tail for length, tail in zip(range(0, 70, 7), random_prompts(2, range(1, 11)), strict=True)

@@ -1,0 +1,114 @@
+"""The engine's options, each declared once. The command line's flags and a job's resume check are read from here.
+
+Importing this loads neither JAX nor NumPy, so `accel --help` stays quick.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from accel.errors import RequestError, UnsupportedError
+
+DTYPES = {"float32": "float32", "float": "float32", "float16": "float16", "half": "float16", "bfloat16": "bfloat16"}
+SIZES = "max_model_len", "max_num_seqs", "max_num_batched_tokens", "page_size", "num_pages"
+
+# What an option can change: the results, only their rounding (as the make-up of a batch does), or nothing of them.
+Effect = Literal["results", "rounding", "nothing"]
+
+
+def _option(default: Any, kind: type, effect: Effect, summary: str) -> Any:
+    return field(default=default, metadata={"kind": kind, "effect": effect, "summary": summary})
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """Checked when made. docs/generation.md describes them."""
+
+    backend: Any = _option("auto", str, "rounding", "auto, triton, native, xla or interpret.")  # noqa: RUF009
+    dtype: Any = _option("auto", str, "results", "auto, float32, float16 or bfloat16.")  # noqa: RUF009
+    max_model_len: int | None = _option(None, int, "results", "The most tokens of prompt and output together.")
+    max_num_seqs: int | None = _option(None, int, "rounding", "Requests that run at once.")
+    max_num_batched_tokens: int | None = _option(None, int, "rounding", "The most tokens in one step.")
+    page_size: int | None = _option(None, int, "rounding", "Tokens in a page of the KV cache.")
+    num_pages: int | None = _option(None, int, "nothing", "Pages in each KV pool.")
+    gpu_memory_utilization: float = _option(
+        0.9, float, "nothing", "The share of JAX's GPU memory to use; 0.9 by default."
+    )
+    enable_prefix_caching: bool = _option(
+        True, bool, "nothing", "Share the pages of equal prompt prefixes; on by default."
+    )
+    deterministic: bool = _option(
+        False, bool, "results", "Make each result bit-identical whatever else is in the batch."
+    )
+    tensor_parallel_size: int = _option(1, int, "rounding", "Devices to spread the model over.")
+    capture_loop: bool = _option(False, bool, "nothing", "Put the whole loop into one CUDA graph.")
+    run_sampler_graph: bool = _option(
+        False, bool, "rounding", "Run a package's standard sampler as written, with its sorts."
+    )
+
+    @classmethod
+    def of(cls, owner: str, options: dict[str, Any]) -> EngineOptions:
+        """The options that a caller gave to `owner`. An unknown one is refused by name."""
+        refuse_options(owner, options.keys() - {option.name for option in fields(cls)})
+        return cls(**options)
+
+    def __post_init__(self) -> None:
+        from accel_kernels.backend import resolve  # imports JAX
+
+        for name in SIZES:
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), 1, 2**30, integer=True)
+        check_number("tensor_parallel_size", self.tensor_parallel_size, 1, integer=True)
+        check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
+        if self._given_dtype not in ("auto", *DTYPES):
+            raise RequestError(f"dtype must be auto, float32, float16 or bfloat16, not {self.dtype!r}")
+        try:
+            resolve(self.backend)
+        except ValueError as error:
+            raise RequestError(str(error)) from None
+
+    @property
+    def _given_dtype(self) -> str:
+        return getattr(self.dtype, "__name__", str(self.dtype)).removeprefix("torch.")
+
+    @property
+    def dtype_name(self) -> str | None:
+        """NumPy's name for `dtype`; None for auto."""
+        return DTYPES.get(self._given_dtype)
+
+
+def engine_flags() -> dict[str, tuple[type, str]]:
+    """The type and the help of each option."""
+    return {option.name: (option.metadata["kind"], option.metadata["summary"]) for option in fields(EngineOptions)}
+
+
+def options_that_matter(given: dict[str, Any]) -> dict[str, Any]:
+    """Those of the `given` options that results depend on, less any at its default.
+
+    Rounding matters only to a deterministic run, so another job that ran out of memory may resume with smaller sizes.
+    """
+    effects = ("results", "rounding") if given.get("deterministic") else ("results",)
+    return {
+        option.name: given[option.name]
+        for option in fields(EngineOptions)
+        if option.metadata["effect"] in effects and given.get(option.name, option.default) != option.default
+    }
+
+
+def refuse_options(owner: str, names: Iterable[str]) -> None:
+    if names := sorted(names):
+        raise UnsupportedError(f"{owner} has no option {', '.join(names)}")
+
+
+def check_number(
+    name: str, value: Any, low: float, high: float = math.inf, *, integer: bool = False, above: bool = False
+) -> None:
+    """`above` leaves out `low` itself."""
+    is_number = isinstance(value, Integral if integer else Real) and not isinstance(value, bool)
+    if not (is_number and low <= value <= high and value != math.inf and not (above and value == low)):
+        bounds = f"{'above' if above else 'at least'} {low}" + ("" if high == math.inf else f" and at most {high}")
+        raise RequestError(f"{name} must be {'an integer' if integer else 'a number'} {bounds}, not {value!r:.60}")
