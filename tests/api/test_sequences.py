@@ -12,7 +12,6 @@ import safetensors
 import safetensors.numpy
 
 from accel import LLM, SamplingParams, advance
-from accel.api.sequences import release_dropped
 from accel.engine import sequences_device
 from accel.errors import RequestError, UnsupportedError
 from tests.conftest import TINY_OPTIONS
@@ -50,7 +49,7 @@ def llm(shared_llm):
     shared_llm.reset_prefix_cache()
     yield shared_llm
     gc.collect()
-    release_dropped(shared_llm)
+    shared_llm.runtime.settle_pages()
     assert shared_llm._engine.pinned == (0, 0)
 
 
