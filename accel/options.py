@@ -1,15 +1,16 @@
-"""The engine's options, each declared once. The command line's flags and a job's resume check are read from here.
+"""The engine's options, each declared once. `LLM`'s signature, the flags and a job's resume check follow from here.
 
 Importing this loads neither JAX nor NumPy, so `accel --help` stays quick.
 """
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from accel.errors import RequestError, UnsupportedError
 
@@ -18,6 +19,7 @@ SIZES = "max_model_len", "max_num_seqs", "max_num_batched_tokens", "page_size", 
 
 # What an option can change: the results, only their rounding (as the make-up of a batch does), or nothing of them.
 Effect = Literal["results", "rounding", "nothing"]
+Class = TypeVar("Class", bound=type)
 
 
 def _option(default: Any, kind: type, effect: Effect, summary: str) -> Any:
@@ -45,6 +47,7 @@ class EngineOptions:
         False, bool, "results", "Make each result bit-identical whatever else is in the batch."
     )
     tensor_parallel_size: int = _option(1, int, "rounding", "Devices to spread the model over.")
+    _: KW_ONLY  # a new option goes below, since `LLM` takes those above by position too
     capture_loop: bool = _option(False, bool, "nothing", "Put the whole loop into one CUDA graph.")
     run_sampler_graph: bool = _option(
         False, bool, "rounding", "Run a package's standard sampler as written, with its sorts."
@@ -79,6 +82,14 @@ class EngineOptions:
     def dtype_name(self) -> str | None:
         """NumPy's name for `dtype`; None for auto."""
         return DTYPES.get(self._given_dtype)
+
+
+def with_engine_options(cls: Class) -> Class:
+    """Gives a class a signature in which the options stand for its `*positional` and among its keywords."""
+    own = [x for x in inspect.signature(cls).parameters.values() if x.kind != x.VAR_POSITIONAL]
+    parameters = sorted([*own, *inspect.signature(EngineOptions).parameters.values()], key=lambda x: x.kind)
+    cls.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return cls
 
 
 def engine_flags() -> dict[str, tuple[type, str]]:

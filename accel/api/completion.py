@@ -6,9 +6,9 @@ import math
 
 from accel.api.outputs import Logprob, RequestOutput
 from accel.api.params import SamplingParams
-from accel.decoder import Model
 from accel.engine import Update
-from accel.engine.finite import not_finite_message
+from accel.engine.step import not_finite_message
+from accel.model import Model
 from accel.text import Detokenizer, Tokenizer
 
 
@@ -34,11 +34,12 @@ class Completion:
 
     def add(self, update: Update, model: Model) -> bool:
         """Returns whether the sample is complete. Tokens that the device made after a stop string are dropped."""
-        output, params, tokens = self._output, self._params, update.tokens.tolist()
+        output, params = self._output, self._params
+        tokens = update.tokens.tolist()
         ended = update.trips is not None
         stopped = ended and not update.failed and bool(tokens) and tokens[-1] in update.request.stop_ids
-        spoken = tokens[:-1] if stopped and not params.include_stop_str_in_output else tokens
-        kept = None if self._text is None else self._text.extend(spoken)
+        shown = tokens[:-1] if stopped and not params.include_stop_str_in_output else tokens
+        kept = None if self._text is None else self._text.extend(shown)
         output.token_ids += tokens[:kept]
         if output.logprobs is not None:
             output.logprobs += (self._logprobs(update, row) for row in range(len(tokens[:kept])))

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
-from accel.decoder.dense import DenseModel
-from accel.decoder.paged import PagedModel
 from accel.engine import Engine
-from accel.engine.sequences_device import embedding_size
 from accel.errors import UnsupportedError
 from accel.package import Package, find_decoder
 from accel.package.manifest import Invoke, Onnx, walk
@@ -31,12 +27,14 @@ class Descriptor:
 
 
 def describe(package: Package, engine: Engine | None) -> Descriptor:
-    """Loads no weights and compiles nothing. Without an engine, it describes what `Workflow` can do."""
+    """Describes a package on an engine, or without one what `Workflow` can do. Nothing is loaded or compiled."""
     tokenizer = None if package.text_folder is None else load_tokenizer(package.text_folder)
-    role, model = _role(package), None if engine is None else engine.model
-    paged, images = isinstance(model, PagedModel), package.manifest.preprocessing.image is not None
+    role = _role(package)
+    model = None if engine is None else engine.model
+    paged = model is not None and model.can_share
+    images = package.manifest.preprocessing.image is not None
     try:
-        width = None if model is None else embedding_size(model)
+        width = None if model is None else model.embedding_size()
     except UnsupportedError:
         width = None
     found = {
@@ -60,11 +58,7 @@ def describe(package: Package, engine: Engine | None) -> Descriptor:
     capabilities = tuple(name for name, present in found.items() if present)
     if model is None:
         return Descriptor(role, capabilities, package.max_model_len)
-    token_bytes = sum(group.token_bytes for group in model.groups)
-    if isinstance(model, DenseModel):
-        ports = model.decoder.caches
-        sizes = [[size or 1 for axis, size in enumerate(x.shape) if axis != x.sequence_axis] for x in ports]
-        token_bytes = sum(math.prod(shape) * port.dtype.itemsize for shape, port in zip(sizes, ports, strict=True))
+    token_bytes = sum(store.token_bytes for store in model.stores)
     return Descriptor(role, capabilities, model.max_len, model.vocab_size, token_bytes, width)
 
 

@@ -15,15 +15,16 @@ from jax.custom_batching import sequential_vmap
 
 from accel.api.params import SamplingParams
 from accel.api.requests import RequestMaker
-from accel.decoder import Model, Packed
-from accel.decoder.constants import constant_weights
 from accel.engine import Engine
-from accel.engine.automata import Automata
+from accel.engine.loop.automata import Automata
+from accel.engine.loop.state import HEADER, Log, Queue, empty_state, longest_record
+from accel.engine.planned.heads import score_rows
 from accel.engine.request import encode
-from accel.engine.scoring_programs import score_rows
-from accel.engine.settings import ceil_div
-from accel.engine.state import HEADER, Log, Queue, longest_record
+from accel.engine.sizes import Sizes, ceil_div
+from accel.engine.step import run_model
 from accel.errors import RequestError, UnsupportedError
+from accel.model import Batch, Model
+from accel.model.constants import constant_weights
 
 if TYPE_CHECKING:
     from accel.api.llm import LLM
@@ -41,7 +42,7 @@ class Functional(NamedTuple):
 
 def functional(llm: LLM) -> Functional:
     """The model of `llm` as its weights and two pure functions. They have pools of their own, sized by their inputs."""
-    engine = llm.runtime.unpacked
+    engine = llm.runtime.plain_engine
     # Constants stay out of `weights`, where weight decay would change them even without a gradient.
     fixed = constant_weights(llm.runtime.decoder, engine.model, engine.weights)
     constants = {name: x for name, x in engine.weights.items() if name in fixed}
@@ -68,7 +69,7 @@ class _Pure:
             # The kernels loop for as long as there is work, which has no transpose. Their plain definitions do.
             if engine.model.dtype != np.float32:
                 raise UnsupportedError("the gradient of score needs an LLM with dtype='float32'")
-            plain = replace(engine.model, backend="reference")  # type: ignore[type-var]
+            plain = replace(engine.model, backend="reference")
             return *jax.vjp(partial(run, plain, tokens=inputs[1]), inputs[0])[1](cotangent), None
 
         fast = jax.custom_vjp(sequential_vmap(partial(run, engine.model)))
@@ -101,7 +102,7 @@ class _Pure:
         return {**weights, **{name: lax.stop_gradient(weights.get(name, x)) for name, x in self.constants.items()}}
 
     def _check(self, weights: Weights, tokens: Any, least: int, most: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """-> ids that are safe to look up, which of them come before any padding, and the rows that are well formed."""
+        """Returns ids that are safe to look up, which of them come before any padding, and the well-formed rows."""
         model, tokens = self.maker.engine.model, jnp.asarray(tokens)
         for name, like in model.weight_shapes().items():
             found = weights.get(name, self.constants.get(name))
@@ -136,7 +137,7 @@ def _row_seeds(seeds: jax.Array, batch: int) -> jax.Array:
 
 
 def _score(model: Model, budget: int, page_size: int, weights: Weights, tokens: jax.Array) -> jax.Array:
-    """Each step takes the same few columns of every row."""
+    """Scores `tokens` in a scan. Each step takes the same few columns of every row."""
     batch, length = len(tokens), tokens.shape[1] - 1
     steps = ceil_div(length, min(max(budget // batch, 1), model.max_chunk or length))
     chunk = ceil_div(length, steps)
@@ -145,11 +146,11 @@ def _score(model: Model, budget: int, page_size: int, weights: Weights, tokens: 
 
     def step(cache: Any, start: jax.Array) -> tuple[Any, jax.Array]:
         places = jnp.minimum(start + jnp.arange(chunk), length - 1)
-        counts, cached = jnp.full(batch, chunk, jnp.int32), jnp.full(batch, start)
-        packed = Packed(tokens[:, places].reshape(-1), jnp.tile(places, batch), counts, cached, tables)
-        hidden, cache = model.trunk(weights, cache, packed)
-        scored = score_rows(model, weights, hidden, jnp.arange(batch * chunk), tokens[:, places + 1].reshape(-1))
-        return cache, scored.logprob.reshape(batch, chunk)
+        counts = jnp.full(batch, chunk, jnp.int32)
+        rows = Batch(tokens[:, places].reshape(-1), jnp.tile(places, batch), counts, jnp.full(batch, start), tables)
+        output = run_model(model, weights, cache, rows)
+        scored = score_rows(model, weights, output.hidden, tokens[:, places + 1].reshape(-1))
+        return output.cache, scored.logprob.reshape(batch, chunk)
 
     cache = model.make_cache((batch * columns,) * len(model.groups), page_size, batch)
     _, logprobs = lax.scan(jax.checkpoint(step), cache, jnp.arange(steps) * chunk)
@@ -157,35 +158,51 @@ def _score(model: Model, budget: int, page_size: int, weights: Weights, tokens: 
 
 
 def _generate(maker: RequestMaker, params: SamplingParams, weights: Weights, *rows: jax.Array) -> jax.Array:
-    """The engine's own loop, with the queue filled and the log read on the device."""
-    (batch, length), new, sizes = rows[0].shape, params.max_tokens or 0, maker.engine.sizes
-    slots, width = min(batch, sizes.slots), length + new
-    top = min(sizes.budgets[-1], slots * min(length, sizes.max_chunk))
-    budgets = tuple(sorted({top, *[size for size in sizes.budgets if slots <= size < top][:1]}))
-    pages = tuple(slots * ceil_div(width, sizes.page_size) for _ in sizes.pages)
-    sizes = replace(sizes, slots=slots, budgets=budgets, pages=pages, width=width, max_chunk=min(sizes.max_chunk, top))
-    sizes = replace(sizes, decode_budgets=tuple(size for size in sizes.decode_budgets if size < top))
-    engine = Engine(maker.engine.model, maker.engine.program, sizes)
+    """Runs the engine's own loop, with the queue filled and the log read on the device."""
+    batch, length = rows[0].shape
+    max_tokens = params.max_tokens or 0
+    model, program = maker.engine.model, maker.engine.program
+    engine = Engine(model, program, _sizes_for(maker.engine.sizes, batch, length, max_tokens), maker.engine.options)
     queue = _queue(replace(maker, engine=engine, shares_prefixes=False), params, *rows)
 
     def record(output: tuple[jax.Array, jax.Array], step: Log) -> Any:
-        (tokens, counts), row = output, jnp.where((step.ticket >= 0) & (step.token >= 0), step.ticket, batch)
+        tokens, counts = output
+        row = jnp.where((step.request_id >= 0) & (step.token >= 0), step.request_id, batch)
         return (tokens.at[row, counts[row]].set(step.token, mode="drop"), counts.at[row].add(1, mode="drop")), None
 
     def call(carry: Any) -> Any:
         _, admitted, state, output = carry
-        rest = queue._replace(starts=jnp.roll(queue.starts, -admitted), count=batch - admitted, first_ticket=admitted)
+        rest = queue._replace(starts=jnp.roll(queue.starts, -admitted), count=batch - admitted, first_id=admitted)
         state, counters, log = engine.loop(weights, state, rest)
-        goes_on = (counters.steps > 0) & ((counters.admitted < rest.count) | jnp.any(state.slots.ticket >= 0))
+        goes_on = (counters.steps > 0) & ((counters.admitted < rest.count) | jnp.any(state.slots.request_id >= 0))
         return goes_on, admitted + counters.admitted, state, lax.scan(record, output, log)[0]
 
-    output = jnp.full((batch, new), -1, jnp.int32), jnp.zeros(batch, jnp.int32)
-    return lax.while_loop(lambda carry: carry[0], call, (True, jnp.int32(0), engine.empty_state(), output))[3][0]
+    output = jnp.full((batch, max_tokens), -1, jnp.int32), jnp.zeros(batch, jnp.int32)
+    start = True, jnp.int32(0), empty_state(model, program, engine.sizes), output
+    *_, (tokens, _) = lax.while_loop(lambda carry: carry[0], call, start)
+    return tokens
+
+
+def _sizes_for(sizes: Sizes, batch: int, length: int, max_tokens: int) -> Sizes:
+    """`sizes` cut down to `batch` prompts of `length`, with two budgets at most."""
+    slots = min(batch, sizes.slots)
+    largest = min(sizes.budgets[-1], slots * min(length, sizes.max_chunk))
+    smaller = [size for size in sizes.budgets if slots <= size < largest][:1]
+    return replace(
+        sizes,
+        slots=slots,
+        budgets=(*smaller, largest),
+        decode_budgets=tuple(size for size in sizes.decode_budgets if size < largest),
+        pages=(slots * ceil_div(length + max_tokens, sizes.page_size),) * len(sizes.pages),
+        width=length + max_tokens,
+        max_chunk=min(sizes.max_chunk, largest),
+    )
 
 
 def _queue(maker: RequestMaker, params: SamplingParams, prompts: jax.Array, lengths: jax.Array, seeds: Any) -> Queue:
     """The host encodes a request with no prompt, and each row's own words are written into a copy of that."""
-    sizes, program, new = maker.engine.sizes, maker.engine.program, params.max_tokens or 0
+    sizes, program = maker.engine.sizes, maker.engine.program
+    new = params.max_tokens or 0
     (request,) = maker.requests(np.empty(0, np.int32), params, new, 0)
     front, bias = np.split(encode(request, sizes, program), [HEADER.size + program.layout.size])
 
@@ -199,6 +216,7 @@ def _queue(maker: RequestMaker, params: SamplingParams, prompts: jax.Array, leng
 
     records = jax.vmap(record)(prompts, lengths, seeds)
     words = jnp.pad(records.reshape(-1), (0, longest_record(sizes, program)))
-    starts, no_one = jnp.arange(len(records)) * records.shape[1], jnp.full(sizes.slots, -1)
+    starts = jnp.arange(len(records)) * records.shape[1]
+    no_one = jnp.full(sizes.slots, -1)
     constraints = jax.tree.map(jnp.zeros_like, Automata(maker.engine.model.vocab_size).tables(lambda tables: tables))
     return Queue(words, starts, len(records), 0, jnp.bool_(False), no_one, jnp.int32(sizes.steps), constraints)

@@ -10,9 +10,9 @@ import jax
 from accel.api import loading
 from accel.api.descriptor import describe
 from accel.api.runtime import llm_engine, workflow_engine
-from accel.decoder import Model, verify
 from accel.engine import Engine
 from accel.errors import AccelError, UnsupportedError
+from accel.model import Model, verify
 from accel.options import EngineOptions
 from accel.package import Package, find_decoder, missing_features
 from accel.package.manifest import Loop, Onnx, walk

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cached_property
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -21,13 +22,12 @@ from accel.api.params import SamplingParams, from_config
 from accel.api.progress import progress_bar
 from accel.api.requests import text_or_ids
 from accel.api.runtime import load_runtime, open_for_running
-from accel.engine import Request, Stats
+from accel.engine import Request, Stats, run_requests
 from accel.engine.turns import refuse_fork
 from accel.errors import AccelError, RequestError, naming
-from accel.options import EngineOptions, refuse_options
+from accel.options import EngineOptions, refuse_options, with_engine_options
 from accel.text import Tokenizer
 from accel.text.messages import is_conversation
-from accel_kernels.backend import Backend
 
 REFUSAL_BACKLOG = 1024
 
@@ -40,11 +40,14 @@ class _Checked(NamedTuple):
     max_tokens: int
 
 
+@with_engine_options
 class LLM:
     """A model ready to generate. `model` is a package folder, an ONNX file, a checkpoint or a Hugging Face id.
 
-    The options are described in docs/generation.md. Calls from several threads take turns.
+    The options are those of `EngineOptions`; see docs/generation.md. Calls from several threads take turns.
     """
+
+    __signature__: ClassVar[inspect.Signature]
 
     def __init__(
         self,
@@ -52,39 +55,13 @@ class LLM:
         tokenizer: str | os.PathLike[str] | None = None,
         revision: str | None = None,
         file: str | None = None,
-        backend: Backend = "auto",
-        dtype: Any = "auto",
-        max_model_len: int | None = None,
-        max_num_seqs: int | None = None,
-        max_num_batched_tokens: int | None = None,
-        page_size: int | None = None,
-        num_pages: int | None = None,
-        gpu_memory_utilization: float = 0.9,
-        enable_prefix_caching: bool = True,
-        deterministic: bool = False,
-        tensor_parallel_size: int = 1,
-        *,
+        *positional: Any,
         seed: int | None = 0,
-        capture_loop: bool = False,
-        run_sampler_graph: bool = False,
         trust_remote_code: bool = False,  # either way: no code that comes with a model is ever run
         **options: Any,
     ) -> None:
-        options |= {
-            "backend": backend,
-            "dtype": dtype,
-            "max_model_len": max_model_len,
-            "max_num_seqs": max_num_seqs,
-            "max_num_batched_tokens": max_num_batched_tokens,
-            "page_size": page_size,
-            "num_pages": num_pages,
-            "gpu_memory_utilization": gpu_memory_utilization,
-            "enable_prefix_caching": enable_prefix_caching,
-            "deterministic": deterministic,
-            "tensor_parallel_size": tensor_parallel_size,
-            "capture_loop": capture_loop,
-            "run_sampler_graph": run_sampler_graph,
-        }
+        LLM.__signature__.bind(model, tokenizer, revision, file, *positional, **options)  # as Python would check them
+        options.update(zip((option.name for option in fields(EngineOptions)), positional, strict=False))
         refuse_fork()  # before the options, whose check asks JAX for its devices
         checked = EngineOptions.of("LLM", options)
         # For accel's own modules. It is no part of the public interface.
@@ -111,7 +88,7 @@ class LLM:
 
     def reset_prefix_cache(self) -> None:
         with self._engine.turn:
-            self._engine.forget_prefixes()
+            self._engine.reset_prefix_cache()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The model's generation config. As in transformers, it is greedy unless it asks to sample."""
@@ -157,10 +134,10 @@ class LLM:
         if not is_conversation(messages):
             raise RequestError(f"messages must be a list of {{'role', 'content'}} dicts, not {messages!r:.60}")
         conversations = [messages] if len(messages) and not is_conversation(next(iter(messages))) else messages
+        if add_generation_prompt is None:
+            add_generation_prompt = not continue_final_message
         settings = {
-            "add_generation_prompt": not continue_final_message
-            if add_generation_prompt is None
-            else add_generation_prompt,
+            "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "chat_template": chat_template,
             "tools": tools,
@@ -276,11 +253,11 @@ class LLM:
                     yield request
 
         with progress_bar(self._engine, total, use_tqdm and total != 0) as advance:
-            for update in self._engine.run(requests()):
+            for update in run_requests(self._engine, requests()):
                 completion: Completion = update.request.owner
                 finished = completion.add(update, self._engine.model)
                 if finished:
-                    self._engine.cancel(update.request)
+                    self._engine.abort_request(update.request)
                     finished = all(output.finished() for output in completion.result.outputs)
                 advance(finished)
                 if finished:

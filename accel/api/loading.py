@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel.convert import cached_conversion
-from accel.decoder import Model, plan_model
-from accel.decoder.paged import PagedModel
-from accel.engine import Engine, choose_sizes
+from accel.engine import Engine
+from accel.engine.memory import gpu_memory, size_pools
+from accel.engine.sizes import choose_sizes
 from accel.errors import PackageError
+from accel.model import Model, plan_model
 from accel.options import EngineOptions
 from accel.package import Decoder, Package, locate, open_package
 from accel.package.source import locate_tokenizer
@@ -71,12 +72,11 @@ def plan(package: Package, decoder: Decoder, options: EngineOptions, dense: bool
 def slower_products(model: Model) -> list[str]:
     """Each reason why the model's matrix products are slower than its backend could make them."""
     reasons = []
-    is_quantised = isinstance(model, PagedModel) and model.is_quantised
     if model.mesh is not None and model.backend == "native":
         reasons.append("with tensor parallelism the products are XLA's")
-    if model.mesh is not None and is_quantised:
+    if model.mesh is not None and model.is_quantised:
         reasons.append("quantised weights are not sharded: each device holds and multiplies all of them")
-    if model.backend == "triton" and is_quantised and model.dtype == np.float32:
+    if model.backend == "triton" and model.is_quantised and model.dtype == np.float32:
         reasons.append("quantised products in float32 do not use the tensor cores; dtype='bfloat16' or 'float16' does")
     if (device := gpu()) and device.arch < 80 and model.dtype == jnp.bfloat16:
         reasons.append("this GPU has no bfloat16 instructions, so products are widened; dtype='float16' avoids that")
@@ -96,13 +96,5 @@ def builtin_loop(package: Package, decoder: Decoder, model: Model) -> RowProgram
 
 
 def build_engine(model: Model, program: RowProgram, options: EngineOptions) -> Engine:
-    sizes = choose_sizes(
-        model,
-        slots=options.max_num_seqs,
-        max_tokens=options.max_num_batched_tokens,
-        page_size=options.page_size,
-        pages=options.num_pages,
-        memory_share=options.gpu_memory_utilization,
-        deterministic=options.deterministic,
-    )
-    return Engine(model, program, sizes, options.capture_loop)
+    sizes = size_pools(choose_sizes(model, options), model, options, gpu_memory())
+    return Engine(model, program, sizes, options)

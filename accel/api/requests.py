@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,8 @@ import numpy as np
 
 from accel.api.params import SamplingParams
 from accel.engine import Engine, Request
-from accel.engine.settings import MAX_LOGIT_BIAS, MAX_LOGPROBS, check_fit
+from accel.engine.pages import check_fit, find_shortage
+from accel.engine.sizes import MAX_LOGIT_BIAS, MAX_LOGPROBS
 from accel.errors import RequestError, UnsupportedError
 from accel.options import refuse_options
 from accel.text import Tokenizer
@@ -62,7 +63,8 @@ class RequestMaker:
         if isinstance(prompt, str) and not prompt:  # even where the tokenizer would add a BOS
             raise RequestError("the prompt is empty")
         ids = self.need_tokenizer("text").encode(prompt) if isinstance(prompt, str) else prompt
-        array, model = token_array(ids, self.engine.model.vocab_size), self.engine.model
+        model = self.engine.model
+        array = token_array(ids, model.vocab_size)
         if not len(array):
             raise RequestError("the prompt is empty")
         if len(array) >= model.max_len:
@@ -73,21 +75,15 @@ class RequestMaker:
         return array
 
     def max_tokens(self, prompt_len: int, params: SamplingParams) -> int:
-        """Output ends at the context limit and, if no length was asked for, also where the pool would."""
-        room = self.engine.model.max_len - prompt_len
-        tokens = min(room, params.max_tokens or max(self._pool_tokens() + 1 - prompt_len, 1))
-        check_fit(self.engine.sizes, self.engine.pinned, prompt_len, prompt_len + tokens - 1)
+        """The most tokens to generate: within the context limit and, if no length was asked for, within the pool."""
+        engine = self.engine
+        tokens = params.max_tokens
+        if tokens is None:
+            shortage = find_shortage(engine.sizes, engine.pinned, engine.model.max_len)
+            tokens = engine.model.max_len if shortage is None else max(shortage.tokens + 1 - prompt_len, 1)
+        tokens = min(tokens, engine.model.max_len - prompt_len)
+        check_fit(engine.sizes, engine.pinned, prompt_len, prompt_len + tokens - 1)
         return tokens
-
-    def _pool_tokens(self) -> int:
-        sizes = self.engine.sizes
-        free = [
-            (window, n - pinned)
-            for window, n, pinned in zip(sizes.windows, sizes.pages, self.engine.pinned, strict=True)
-        ]
-        return min(
-            [sizes.width, *(n * sizes.page_size for window, n in free if n < sizes.pages_needed(window, sizes.width))]
-        )
 
     def constraint(self, params: SamplingParams) -> Constraint | None:
         if params.structured_outputs is None:
@@ -128,12 +124,10 @@ class RequestMaker:
 
         unmet = [name for name in ("stop_token_ids", "ignore_eos") if getattr(params, name) and eos is None]
         if params.temperature:
-            settings = self._sampling(params).items()
-            unmet += [
-                k
-                for k, v in settings
-                if f"sampling_{k}" not in program.roles and (v != NEUTRAL[k] or k == "temperature")
-            ]
+            for name, value in self._sampling(params).items():
+                is_set = name == "temperature" or value != NEUTRAL[name]
+                if is_set and f"sampling_{name}" not in program.roles:
+                    unmet.append(name)
         if unmet:
             raise UnsupportedError(f"{program.manifest.source}: its workflow has no input for {', '.join(unmet)}")
 
@@ -144,21 +138,22 @@ class RequestMaker:
         return {name: getattr(params, name) for name in NEUTRAL} | {"top_k": top_k}
 
     def requests(self, prompt: np.ndarray, params: SamplingParams, max_tokens: int, seed: int) -> Iterator[Request]:
-        """One for each of the `n` samples. They share the prompt's pages even where prompts at large do not."""
-        program, stop_ids = self.engine.program, self.stop_ids(params)
-        said: dict[str, Any] = {f"sampling_{name}": value for name, value in self._sampling(params).items()}
-        said |= {"prompt_lengths": len(prompt), "max_iterations": max_tokens, "eos_token_lengths": len(stop_ids)}
+        """A request for each of the `n` samples. They share the prompt's pages even where prompts at large do not."""
+        program = self.engine.program
+        stop_ids = self.stop_ids(params)
+        by_role: dict[str, Any] = {f"sampling_{name}": value for name, value in self._sampling(params).items()}
+        by_role |= {"prompt_lengths": len(prompt), "max_iterations": max_tokens, "eos_token_lengths": len(stop_ids)}
         if name := program.roles.get("eos_token_ids"):
-            said["eos_token_ids"] = _padded(stop_ids, program.defaults[name].shape[-1])
+            by_role["eos_token_ids"] = stop_ids + [-1] * (program.defaults[name].shape[-1] - len(stop_ids))
         share_with = b"" if self.shares_prefixes else os.urandom(16) if params.n > 1 else None
         for sample in range(params.n):
             if name := program.roles.get("seed"):
                 like = program.defaults[name]
-                said["seed"] = np.array([(seed + sample) % 2**64], np.uint64).view(like.dtype)[: like.size]
+                by_role["seed"] = np.array([(seed + sample) % 2**64], np.uint64).view(like.dtype)[: like.size]
             yield Request(
                 prompt,
                 len(prompt) + max_tokens - 1,
-                {program.roles[role]: value for role, value in said.items() if role in program.roles},
+                {program.roles[role]: value for role, value in by_role.items() if role in program.roles},
                 share_with,
                 logprobs=params.logprobs,
                 min_tokens=params.min_tokens,
@@ -168,9 +163,5 @@ class RequestMaker:
                 frequency_penalty=params.frequency_penalty,
                 logit_bias=params.logit_bias or {},
                 constraint=self.constraint(params),
-                watched=bool(params.stop),
+                has_stop_strings=bool(params.stop),
             )
-
-
-def _padded(ids: Sequence[int], width: int) -> list[int]:
-    return [*ids, *[-1] * (width - len(ids))]

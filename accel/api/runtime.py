@@ -11,11 +11,11 @@ from functools import cached_property
 
 from accel.api import loading, machine
 from accel.api.requests import RequestMaker
-from accel.decoder import Model
-from accel.decoder.paged import PagedModel
 from accel.engine import Engine
-from accel.engine.sequences import Sequences
+from accel.engine.planned.runner import Runner
+from accel.engine.planned.sequences import Sequences
 from accel.errors import UnsupportedError
+from accel.model import Model
 from accel.options import EngineOptions
 from accel.package import Decoder, Package, find_decoder
 from accel.text import load_tokenizer
@@ -36,11 +36,15 @@ class Runtime:
     sequences: Sequences | None = None  # the store behind the handles, once one is opened
 
     @cached_property
-    def unpacked(self) -> Engine:
-        """The engine, or its twin over plain weights if its own are packed."""
+    def runner(self) -> Runner:
+        return Runner(self.engine)
+
+    @cached_property
+    def plain_engine(self) -> Engine:
+        """The engine, or its twin over plain matrices if its own are laid out in panels."""
         engine = self.engine
-        model = engine.model.unpacked() if isinstance(engine.model, PagedModel) else engine.model
-        return engine if model is engine.model else Engine(model, engine.program, engine.sizes)
+        model = engine.model.without_panels()
+        return engine if model is engine.model else Engine(model, engine.program, engine.sizes, self.options)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -53,7 +57,7 @@ class Runtime:
         """Allocates the pools, and frees the pages of dropped sequences, before requests are checked against them."""
         self.engine.claim_memory()
         if self.sequences is not None:
-            self.sequences.release()
+            self.sequences.pin_pages()
 
 
 def open_for_running(model: str | os.PathLike[str], file: str | None, revision: str | None) -> Package:

@@ -16,10 +16,11 @@ from rich.progress import Progress as Bar
 from accel.api.outputs import warn_of_errors
 from accel.api.requests import token_array
 from accel.api.runtime import Runtime
-from accel.engine.finite import not_finite_message
-from accel.engine.scoring import Progress, compare_spans, score_spans
-from accel.engine.scoring_plan import Span, common_prefix
-from accel.engine.scoring_programs import Compared, Scored
+from accel.engine.pages import find_shortage
+from accel.engine.planned.heads import Compared, Scored
+from accel.engine.planned.scoring import Progress, compare_spans, score_spans
+from accel.engine.planned.tree import Span, common_prefix
+from accel.engine.step import not_finite_message
 from accel.errors import RequestError, naming
 from accel.package.identity import model_fingerprint
 
@@ -46,13 +47,11 @@ class Scorer:
         with self._engine.turn:
             self._engine.claim_memory()
         sizes, model = self._engine.sizes, self._engine.model
-        limits = [(model.max_len, f"max_model_len is {model.max_len}: {model.max_len_reason}")]
-        for window, pages, pinned in zip(sizes.windows, sizes.pages, self._engine.pinned, strict=True):
-            if pages - pinned < sizes.pages_needed(window, model.max_len):
-                held = f", of which open sequences hold {pinned}" if pinned else ""
-                reason = f"the pool has {pages} pages of {sizes.page_size} tokens{held}; num_pages raises that"
-                limits.append(((pages - pinned) * sizes.page_size, reason))
-        return min(limits, key=lambda limit: limit[0])
+        shortage = find_shortage(sizes, self._engine.pinned, model.max_len)
+        if shortage is None:
+            return model.max_len, f"max_model_len is {model.max_len}: {model.max_len_reason}"
+        pool = f"{shortage.pages} pages of {sizes.page_size} tokens{shortage.held}"
+        return shortage.tokens, f"the pool has {pool}; num_pages raises that"
 
     @cached_property
     def start(self) -> np.ndarray:
@@ -68,15 +67,17 @@ class Scorer:
 
     def encoder(self, items: Iterable[Any]) -> Any:
         """A function from text or ids to checked ids, with no special tokens. Encodes `items` once, on all cores."""
-        texts, known = list({item for item in items if isinstance(item, str) and item}), {"": np.empty(0, np.int32)}
+        maker = self._runtime.maker
+        texts = list({item for item in items if isinstance(item, str) and item})
+        encoded = {"": np.empty(0, np.int32)}
         if texts:
-            tokenizer = self._runtime.maker.need_tokenizer("text")
+            tokenizer = maker.need_tokenizer("text")
             with suppress(RequestError):  # raised again below, where its item is known
-                known.update(zip(texts, map(np.array, tokenizer.encode_batch(texts, False)), strict=True))
+                encoded.update(zip(texts, map(np.array, tokenizer.encode_batch(texts, False)), strict=True))
 
         def encode(item: Any, what: str) -> np.ndarray:
             if isinstance(item, str):
-                item = known[item] if item in known else self._runtime.maker.need_tokenizer("text").encode(item, False)
+                item = encoded[item] if item in encoded else maker.need_tokenizer("text").encode(item, False)
             return token_array(item, self.vocab_size, what)
 
         return encode
@@ -88,7 +89,7 @@ class Scorer:
         names: Sequence[str] | None = None,
         limit: tuple[int, str] | None = None,
     ) -> list[Span]:
-        """`names` are what errors call the pairs, and `limit` stands in for `capacity`."""
+        """A span for each pair. `names` are what errors call the pairs, and `limit` stands in for `capacity`."""
         if isinstance(pairs, str | bytes) or not isinstance(pairs, Iterable):
             raise RequestError(f"score takes a list of (context, continuation) pairs, not {pairs!r:.60}")
         pairs = list(pairs)
@@ -97,14 +98,13 @@ class Scorer:
                 raise RequestError(f"pair {index}: expected (context, continuation), not {pair!r:.60}")
         # Two texts are encoded as one, as the model has seen them: alone, the second would count as a text's start.
         sides = [(a, a + b) if isinstance(a, str) and isinstance(b, str) else (a, b) for a, b in pairs]
-        encode, (capacity, reason), spans = (
-            self.encoder(side for pair in sides for side in pair),
-            limit or self.capacity,
-            [],
-        )
+        encode = self.encoder(side for pair in sides for side in pair)
+        capacity, reason = limit or self.capacity
+        spans = []
         for index, (context, continuation) in enumerate(pairs):
             with naming(names[index] if names else f"pair {index}"):
-                before, after = encode(context, "the context"), encode(sides[index][1], "the continuation")
+                before = encode(context, "the context")
+                after = encode(sides[index][1], "the continuation")
                 if isinstance(context, str) and isinstance(continuation, str):
                     cut = common_prefix(before, after)  # a token that straddles the two is scored
                     before, after = after[:cut], after[cut:]
@@ -136,7 +136,7 @@ class Scorer:
 
     def _score(self, spans: Sequence[Span], use_tqdm: bool) -> Scored:
         with _progress(use_tqdm) as progress:
-            return score_spans(self._engine, spans, progress)
+            return score_spans(self._runtime.runner, spans, progress)
 
     def _refuse_nan(self, logprobs: np.ndarray) -> None:
         if (is_nan := np.isnan(logprobs)).any():
@@ -146,10 +146,13 @@ class Scorer:
     def outputs(self, spans: Sequence[Span], use_tqdm: bool) -> list[ScoreOutput]:
         if not spans:
             return []
-        scored, outputs, end = self._score(spans, use_tqdm), [], 0
+        scored = self._score(spans, use_tqdm)
+        outputs = []
+        end = 0
         for tokens, first in spans:
             ids = tokens[first:]
-            own = slice(end, end := end + len(ids))
+            own = slice(end, end + len(ids))
+            end = own.stop
             total = float(scored.logprob[own].sum(dtype=np.float64))
             error = not_finite_message(self._engine.model) if np.isnan(total) else None
             is_greedy = not error and bool((scored.argmax[own] == ids).all())
@@ -172,7 +175,7 @@ class Scorer:
 
     def compare(self, other: Scorer, spans: Sequence[Span], use_tqdm: bool) -> Compared:
         with _progress(use_tqdm) as progress:
-            compared = compare_spans(self._engine, other._engine, spans, progress)
+            compared = compare_spans(self._runtime.runner, other._runtime.runner, spans, progress)
         self._refuse_nan(compared.logprob)
         other._refuse_nan(compared.other_logprob)
         return compared

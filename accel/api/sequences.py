@@ -14,10 +14,10 @@ import numpy as np
 
 from accel.api.requests import token_array
 from accel.api.runtime import Runtime
-from accel.engine import sequences_file
-from accel.engine.sequences import Sequences
-from accel.engine.sequences_device import embedding_size
-from accel.engine.sequences_plan import History
+from accel.engine.planned import saved
+from accel.engine.planned.histories import History
+from accel.engine.planned.sequences import Sequences
+from accel.engine.planned.transfer import Dense
 from accel.errors import RequestError, naming
 from accel.options import check_number
 from accel.package.identity import model_fingerprint
@@ -87,14 +87,11 @@ class Sequence:
     @_in_turn
     def rewrite(self, content: Any) -> np.ndarray:
         """Makes `content` the whole sequence, and returns `logits`. What it already begins with is not run again."""
-        old, new = self._history, self._store.extended(History.empty(self._store.sizes), content)
-        common = min(len(old.tokens), len(new.tokens))
-        same = old.tokens[:common] == new.tokens[:common]
-        for position in np.flatnonzero(same & (old.tokens[:common] < 0)):
-            index = -1 - old.tokens[position]
-            same[position] = np.array_equal(old.embeddings[index], new.embeddings[index])
-        kept = old.cut(common if same.all() else int(same.argmin()), self._store.sizes)
-        rest, skipped = new.tokens[len(kept.tokens) :], len(kept.embeddings)
+        old = self._history
+        new = self._store.extended(History.empty(), content)
+        kept = old.cut(old.shared_length(new), self._store.sizes)
+        rest = new.tokens[len(kept.tokens) :]
+        skipped = len(kept.embeddings)
         history = kept.extended(np.where(rest < 0, rest + skipped, rest), new.embeddings[skipped:])
         return self._store.run({self: history}, [len(rest)], ())[0]
 
@@ -109,20 +106,21 @@ class Sequence:
     def rewind(self, count: int) -> None:
         """Takes back the last `count` tokens."""
         check_number("the count of tokens to rewind", count, 0, len(self), integer=True)
-        self._store[self], self.activations = self._history.cut(len(self) - int(count), self._store.sizes), {}
-        self._store.release()
+        self._store[self] = self._history.cut(len(self) - int(count), self._store.sizes)
+        self.activations = {}
+        self._store.pin_pages()
 
     @_in_turn
     def kv(self) -> dict[str, np.ndarray]:
         """The graph's cache inputs, each (kv_heads, positions, head size). A sliding layer has its last window only."""
-        cells = sequences_file.by_cell(self._store.model, self._dense())
+        cells = saved.by_cell(self._store.model, self._dense())
         return {port.input: cells[port.cell] for port in self._store.runtime.decoder.caches if port.cell in cells}
 
     @_in_turn
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a file that `LLM.sequence(load=path)` opens on the same model."""
         dense = self._dense()
-        sequences_file.save(Path(path), self._store.model, self._store.fingerprint, self._history, dense)
+        saved.save(Path(path), self._store.model, self._store.fingerprint, self._history, dense)
 
     @_in_turn
     def close(self) -> None:
@@ -135,7 +133,7 @@ class Sequence:
             raise RequestError("the sequence is closed")
         return self._store[self]
 
-    def _dense(self) -> sequences_file.Dense:
+    def _dense(self) -> Dense:
         if self.closed:
             raise RequestError("the sequence is closed")
         return self._store.read(self)
@@ -144,11 +142,11 @@ class Sequence:
 def open_sequence(runtime: Runtime, content: Any, load: str | os.PathLike[str] | None) -> Sequence:
     """A new sequence: empty or as saved in the file `load`, then with `content` appended."""
     store = _store(runtime)
-    sequence, empty = Sequence(store), History.empty(store.sizes)
+    sequence = Sequence(store)
     if load is None:
-        store[sequence] = empty
+        store[sequence] = History.empty()
     else:
-        history, dense = sequences_file.load(Path(load), store.model, store.fingerprint, empty)
+        history, dense = saved.load(Path(load), store.model, store.fingerprint)
         store.check_length(len(history.tokens), f"{load} has")
         store.write(sequence, history, dense)
     try:
@@ -162,7 +160,9 @@ def open_sequence(runtime: Runtime, content: Any, load: str | os.PathLike[str] |
 
 def advance_rows(runtime: Runtime, rows: Any, activations: str | Iterable[str]) -> np.ndarray:
     """Checks the rows of `accel.advance`, and runs them."""
-    store, histories, counts = _store(runtime), dict[Sequence, History](), []
+    store = _store(runtime)
+    histories: dict[Sequence, History] = {}
+    counts = []
     if not isinstance(rows, Iterable):
         raise RequestError(f"rows must be (sequence, content) pairs or a dict of them, not {rows!r:.60}")
     for index, row in enumerate(list(rows.items() if isinstance(rows, Mapping) else rows)):
@@ -195,19 +195,15 @@ class _Store(Sequences):
     """Checks what a caller gives. The engine's part trusts it."""
 
     def __init__(self, runtime: Runtime) -> None:
-        super().__init__(runtime.engine, runtime.decoder, runtime.maker.shares_prefixes)
+        super().__init__(runtime.runner, runtime.maker.shares_prefixes)
         self.runtime = runtime
 
     @cached_property
     def fingerprint(self) -> str:
         return model_fingerprint(self.runtime.package)
 
-    @cached_property
-    def hidden(self) -> int:
-        return embedding_size(self.model)
-
     def run(self, rows: dict[Sequence, History], counts: list[int], activations: Any) -> np.ndarray:
-        """`counts` are each row's new tokens. With `activations` None, the handles keep those that they have."""
+        """Returns each row's logits. `counts` are its new tokens; with `activations` None, it keeps those it has."""
         is_list = isinstance(activations, Iterable) and not isinstance(activations, str)
         names = list(activations) if is_list else [] if activations is None else [activations]
         if not all(isinstance(name, str) for name in names):
@@ -245,9 +241,10 @@ class _Store(Sequences):
         return history.extended(np.concatenate(tokens), embeddings)
 
     def _embeddings(self, part: Any, what: str) -> np.ndarray:
+        width = self.model.embedding_size()
         vectors = np.array(part, np.float32, ndmin=2)  # a copy: it may be needed again after the caller has changed it
-        if vectors.shape[1:] != (self.hidden,):
-            raise RequestError(f"{what} has shape {np.shape(part)}, and embeddings are (tokens, {self.hidden}) floats")
+        if vectors.shape[1:] != (width,):
+            raise RequestError(f"{what} has shape {np.shape(part)}, and embeddings are (tokens, {width}) floats")
         if not np.isfinite(vectors).all():
             raise RequestError(f"{what} has an embedding that is not finite")
         return vectors

@@ -14,9 +14,9 @@ import numpy as np
 from accel.api.outputs import warn_of_errors
 from accel.api.requests import token_array
 from accel.api.runtime import open_for_running, workflow_engine
-from accel.engine import Engine, Request
-from accel.engine.finite import not_finite_message
-from accel.engine.settings import check_fit
+from accel.engine import Engine, Request, run_requests
+from accel.engine.pages import check_fit
+from accel.engine.step import not_finite_message
 from accel.engine.turns import refuse_fork
 from accel.errors import AccelError, RequestError
 from accel.options import EngineOptions
@@ -69,8 +69,9 @@ class Workflow:
         bound = bind_inputs(program.manifest, inputs)
         shares = self._options.enable_prefix_caching and engine.model.prefix_reusable
         requests = [_request(engine, bound, row, shares) for row in range(len(bound[program.roles["prompt_tokens"]]))]
-        trips, failed = 0, set()
-        for update in engine.run(requests):
+        trips = 0
+        failed = set()
+        for update in run_requests(engine, requests):
             update.request.owner.extend(update.tokens)
             trips = max(trips, update.trips or 0)
             if update.failed:

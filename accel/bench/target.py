@@ -14,8 +14,8 @@ import jax
 from accel.api.runtime import llm_engine
 from accel.bench import offline
 from accel.engine import Engine
-from accel.engine.memory import WIDER_JAX_SHARES, GpuMemory
-from accel.engine.settings import SMALL_STEP, size_pools
+from accel.engine.memory import WIDER_JAX_SHARES, GpuMemory, size_pools
+from accel.engine.sizes import SMALL_STEP
 from accel.errors import RequestError, UnsupportedError
 from accel.options import EngineOptions
 from accel.package import Package, find_decoder
@@ -40,7 +40,7 @@ def target_report(package: Package, options: EngineOptions, target: str) -> dict
         rows = max(batch, 8)
         decoding = (batch,) if batch > SMALL_STEP else ()
         sizes = replace(engine.sizes, budgets=(rows,), max_chunk=rows, decode_budgets=decoding)
-        engine = Engine(engine.model, engine.program, sizes)
+        engine = Engine(engine.model, engine.program, sizes, engine.options)
         arguments = engine.arguments()
         compiled, listing = offline.compile_for_h100(engine.loop, arguments, 1, engine.compiler_options)
     report = step_report(engine, arguments, compiled, listing)
@@ -57,10 +57,10 @@ def h100_engine(package: Package, options: EngineOptions) -> Engine:
     model, sizes = engine.model, engine.sizes
     card = offline.DEVICE["device_memory_size"]
     try:
-        sizes = size_pools(sizes, model, GpuMemory(card, int(WIDER_JAX_SHARES[0] * card)))
+        sizes = size_pools(sizes, model, options, GpuMemory(card, int(WIDER_JAX_SHARES[0] * card)))
     except RequestError as error:
         log.warning("It does not fit an H100: %s", error)
-    return Engine(model, engine.program, sizes, options.capture_loop)
+    return Engine(model, engine.program, sizes, options)
 
 
 def step_report(engine: Engine, arguments: Any, compiled: Any, listing: str) -> dict[str, Any]:

@@ -1,8 +1,8 @@
-"""Continuous batching inside one jitted loop, and the host that feeds it."""
+"""Runs a model for many requests at once, on shared weights and pools."""
 
+from accel.engine.caller import Stats, Update
 from accel.engine.engine import Engine
 from accel.engine.request import Request
-from accel.engine.run import Stats, Update
-from accel.engine.settings import Sizes, choose_sizes
+from accel.engine.run import run_requests
 
-__all__ = ["Engine", "Request", "Sizes", "Stats", "Update", "choose_sizes"]
+__all__ = ["Engine", "Request", "Stats", "Update", "run_requests"]

@@ -1,15 +1,15 @@
-"""How the engine's programs are compiled. Every program that carries a KV pool goes through `jit`."""
+"""How the engine's programs are compiled. Each of them goes through `jit`."""
 
 from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 
-from accel.decoder import Model
+from accel.model import Model
 
 log = logging.getLogger(__name__)
 
@@ -28,16 +28,16 @@ WHOLE_LOOP = {
 def compiler_options(model: Model, capture_loop: bool = False) -> dict[str, Any]:
     """XLA's options for a program that runs `model`."""
     options: dict[str, Any] = dict(NO_REMATERIALIZATION)
-    if model.backend == "triton" and not getattr(model, "deterministic", False):
+    if model.backend == "triton" and not model.deterministic:
         options |= CUBLAS
     if capture_loop:
         options |= WHOLE_LOOP
     return options
 
 
-def jit(model: Model, function: Callable[..., Any], **settings: Any) -> Any:
-    """`jax.jit` with the options for `model`."""
-    return jax.jit(function, compiler_options=compiler_options(model), **settings)
+def jit(function: Callable[..., Any], options: Mapping[str, Any] = NO_REMATERIALIZATION, **settings: Any) -> Any:
+    """`jax.jit`, with `compiler_options` for a program that runs a model."""
+    return jax.jit(function, compiler_options=dict(options), **settings)
 
 
 def compile_loop(lowered: Any, capture_loop: bool) -> Any:

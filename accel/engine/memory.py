@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import gc
+import logging
 import math
 import os
+from bisect import bisect_right
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from accel.decoder import Model
+from accel.engine.pages import find_shortage
+from accel.engine.sizes import Sizes, ceil_div
 from accel.errors import RequestError
+from accel.model import Model
+from accel.options import EngineOptions
+
+log = logging.getLogger(__name__)
 
 GIB = 1 << 30
 CPU_POOL_BYTES = GIB
@@ -33,12 +41,66 @@ class GpuMemory(NamedTuple):
 class Footprint(NamedTuple):
     """Bytes that a model needs on each GPU beside its pools."""
 
-    weights: int
+    weights: int  # and the slot stores, whose size is as fixed
     tables: int  # each slot's tokens and block table, and the queue
     temporaries: int  # of a step, and of XLA's autotuning
 
 
-def host_pool_bytes() -> int:
+def size_pools(sizes: Sizes, model: Model, options: EngineOptions, gpu: GpuMemory | None) -> Sizes:
+    """`sizes` with the pages that `options` give on this GPU, or on a CPU if there is none."""
+    sizes = replace(sizes, width=model.max_len)
+    devices = model.mesh.size if model.mesh else 1
+    token_bytes = sum(group.token_bytes for group in model.groups) // devices
+    if options.num_pages is not None:
+        pages = (options.num_pages,) * len(model.groups)
+        if gpu is not None:
+            _check_pool_fits(gpu, _footprint(model, sizes), options.num_pages * sizes.page_size * token_bytes)
+    elif gpu is None:
+        pages = _fit_pages(sizes, model, _host_pool_bytes())
+    else:
+        pool_bytes = _gpu_pool_bytes(gpu, _footprint(model, sizes), options.gpu_memory_utilization, token_bytes)
+        pages = _fit_pages(sizes, model, devices * pool_bytes)
+    sizes = replace(sizes, pages=pages)
+    shortage = find_shortage(sizes, [0] * len(pages), model.max_len)
+    return sizes if shortage is None else replace(sizes, width=shortage.tokens)
+
+
+def resize_pools(sizes: Sizes, model: Model, options: EngineOptions, weights_are_loaded: bool) -> Sizes:
+    """Sizes the pools again just before they are allocated: another model may have taken memory meanwhile."""
+    gpu = gpu_memory(own_bytes=weight_bytes(model) if weights_are_loaded else 0)
+    if gpu is None:
+        return sizes
+    sizes = size_pools(sizes, model, options, gpu)
+    alone = size_pools(sizes, model, options, gpu._replace(taken=0))
+    if 2 * sum(sizes.pages) < sum(alone.pages):
+        log.warning(
+            "Other models or arrays hold %s of the GPU, so this one's cache has %s pages and not %s. "
+            "To share more evenly, give each LLM a part of the card with gpu_memory_utilization",
+            _gib(gpu.taken),
+            f"{sum(sizes.pages):,}",
+            f"{sum(alone.pages):,}",
+        )
+    return sizes
+
+
+def _fit_pages(sizes: Sizes, model: Model, pool_bytes: int) -> tuple[int, ...]:
+    """Pools for the longest length that every slot can reach within `pool_bytes`."""
+    size = sizes.page_size
+
+    def group_pages(window: int | None, length: int) -> int:
+        whole = ceil_div(sizes.slots * length, size)
+        if window is None:
+            return whole
+        return min(whole, sizes.slots * (ceil_div(window, size) + 2) + 2 * ceil_div(sizes.max_chunk, size))
+
+    def bytes_at(length: int) -> int:
+        return sum(group_pages(group.window, length) * size * group.token_bytes for group in model.groups)
+
+    longest = bisect_right(range(1, sizes.columns * size + 1), pool_bytes, key=bytes_at)
+    return tuple(group_pages(window, max(longest, 1)) for window in sizes.windows)
+
+
+def _host_pool_bytes() -> int:
     """The pools' size on a CPU: modest, since the memory is not ours alone."""
     if not hasattr(os, "sysconf"):
         return CPU_POOL_BYTES
@@ -73,16 +135,18 @@ def weight_bytes(model: Model) -> int:
     return total
 
 
-def footprint(model: Model, slots: int, rows: int) -> Footprint:
-    """An upper bound for `slots` requests and steps of up to `rows` tokens."""
+def _footprint(model: Model, sizes: Sizes) -> Footprint:
+    """An upper bound."""
+    slots, rows = sizes.slots, sizes.budgets[-1]
     tables = 8 * slots * model.max_len + GIB // 8
     trunk = 16 * rows * model.widest  # four float32 copies of the widest value
     logits = 32 * slots * model.vocab_size  # eight, with penalties and log-probabilities
     temporaries = max(trunk, logits) + GIB  # XLA gives the two the same memory in turn
-    return Footprint(weight_bytes(model), tables, temporaries)
+    slot_stores = slots * sum(store.slot_bytes for store in model.slot_stores)
+    return Footprint(weight_bytes(model) + slot_stores, tables, temporaries)
 
 
-def gpu_pool_bytes(memory: GpuMemory, needs: Footprint, share: float, token_bytes: int) -> int:
+def _gpu_pool_bytes(memory: GpuMemory, needs: Footprint, share: float, token_bytes: int) -> int:
     """The pools' size on each GPU: what is left of the model's share after its weights and temporaries.
 
     `share` is `gpu_memory_utilization`, and `token_bytes` what one token takes on one GPU.
@@ -100,7 +164,7 @@ def gpu_pool_bytes(memory: GpuMemory, needs: Footprint, share: float, token_byte
     return min(pool, within_xla_share) if within_xla_share > max(pool // 2, least) else pool
 
 
-def check_pool_fits(memory: GpuMemory, needs: Footprint, pool: int) -> None:
+def _check_pool_fits(memory: GpuMemory, needs: Footprint, pool: int) -> None:
     """Refuses pools of `pool` bytes on each GPU, set by `num_pages`, that could not even be allocated."""
     free = memory.capacity - memory.taken
     if needs.weights > free:

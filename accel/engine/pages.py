@@ -1,76 +1,127 @@
-"""The page allocator and prefix cache of one cache group, as array operations.
+"""The rules for the pages of a cache group: windows, keys, eviction and fit.
 
-There is no free list to keep right. A page's reference count is the number of block-table entries that name it, and a
-page with none is free. A free page keeps its key, and can be shared again, until it is the least recently used.
+The device loop applies them to JAX arrays, and the host planner to NumPy arrays.
 """
 
 from __future__ import annotations
 
-import jax
-import jax.numpy as jnp
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 from jax import lax
 
-from accel.engine.state import Pages
+from accel.engine.sizes import Sizes, ceil_div
+from accel.errors import RequestError
+from accel.model import Array
 
-_DEPTHS, _AGES = 1 << 13, 1 << 17  # the two parts of an eviction rank, which must fit 31 bits
-
-
-def _columns(pages: Pages) -> jax.Array:
-    return jnp.arange(pages.table.shape[1])
-
-
-def _held(pages: Pages, where: jax.Array | bool = True) -> jax.Array:
-    """The table as scatter indices: entries without a page, or not `where`, are out of range and so dropped."""
-    return jnp.where((pages.table >= 0) & where, pages.table, len(pages.depth))
+KEY_WORDS = 4  # a page of a prompt is known by 128 bits of a hash chained over all pages up to it
+DEPTHS, AGES = 1 << 13, 1 << 17  # the two parts of an eviction rank, which must fit 31 bits
 
 
-def references(pages: Pages) -> jax.Array:
-    return pages.pinned.at[_held(pages)].add(1, mode="drop")
+class Pages(NamedTuple):
+    """The records of one cache group. The tables are the only record of ownership, so no page can leak."""
+
+    table: Array  # (slots, columns); -1 where a slot has no page
+    end: Array  # (slots,) one past the last column that has been given a page
+    key: Array  # (pages, KEY_WORDS) of the prompt whose finished page this is...
+    depth: Array  # (pages,) ...and its column; -1 if it cannot be shared
+    used: Array  # (pages,) the clock when a request last held it
+    pinned: Array  # (pages,) references from outside the loop, such as open sequences
+
+    @classmethod
+    def empty(cls, count: int, slots: int, columns: int) -> Pages:
+        return cls(
+            table=np.full((slots, columns), -1, np.int32),
+            end=np.zeros(slots, np.int32),
+            key=np.zeros((count, KEY_WORDS), np.int32),
+            depth=np.full(count, -1, np.int32),
+            used=np.zeros(count, np.int32),
+            pinned=np.zeros(count, np.int32),
+        )
 
 
-def publish(pages: Pages, keys: jax.Array, finished: jax.Array, clock: jax.Array) -> Pages:
-    """Makes each slot's first `finished` pages findable by their keys, and marks all held pages as just used."""
-    whole = _held(pages, _columns(pages) < finished[:, None])
-    return pages._replace(
-        key=pages.key.at[whole].set(keys, mode="drop"),  # slots that share a page write the same key
-        depth=pages.depth.at[whole].set(_columns(pages), mode="drop"),
-        used=pages.used.at[_held(pages)].set(clock, mode="drop"),
-    )
+def first_visible(window: int | None, position: Any) -> Any:
+    """The first position that the token at `position` attends to."""
+    if window is None:
+        return position * 0
+    start = position + 1 - window
+    return max(start, 0) if isinstance(start, int) else start.clip(0)
 
 
-def release(pages: Pages, leaving: jax.Array, first_needed: jax.Array | int = 0) -> Pages:
-    """Takes all pages from the `leaving` slots, and from the others those before column `first_needed`."""
-    dropped = leaving[:, None] | (_columns(pages) < jnp.reshape(first_needed, (-1, 1)))
-    return pages._replace(table=jnp.where(dropped, -1, pages.table), end=jnp.where(leaving, 0, pages.end))
+def page_keys(tokens: np.ndarray, page_size: int, salt: bytes = b"") -> np.ndarray:
+    """A key for each whole page. Each hash covers the key before it, so equal keys mean equal prefixes."""
+    key = salt.ljust(4 * KEY_WORDS, b"\0")
+    keys = []
+    for page in tokens[: len(tokens) // page_size * page_size].reshape(-1, page_size):
+        key = hashlib.blake2b(key + page.tobytes(), digest_size=4 * KEY_WORDS).digest()
+        keys.append(key)
+    return np.frombuffer(b"".join(keys), np.int32).reshape(-1, KEY_WORDS)
 
 
-def find(pages: Pages, keys: jax.Array, count: jax.Array) -> jax.Array:
-    """For each of a prompt's first `count` columns, a page that holds it, or -1.
+def holds_prefix(pages: Pages, keys: Array, count: Any) -> Array:
+    """(pages,) whether each page holds one of the first `count` columns of the prompt with these `keys`.
 
     A page can only match the key at its own depth, so one pass over the pool is an exact lookup of the whole prompt.
     """
-    matches = (pages.depth >= 0) & (pages.depth < count) & (pages.key == keys[pages.depth]).all(-1)
-    column = jnp.where(matches, pages.depth, len(keys))
-    return jnp.full(len(keys), -1).at[column].max(jnp.arange(len(pages.depth)), mode="drop")
+    expected = keys[pages.depth.clip(0, len(keys) - 1)]
+    return (pages.depth >= 0) & (pages.depth < count) & (pages.key == expected).all(-1)
 
 
-def missing(pages: Pages, columns: jax.Array) -> jax.Array:
-    """How many pages the slots lack to reach `columns` each."""
-    return jnp.maximum(columns - pages.end, 0).sum()
+def longest_prefix(sizes: Sizes, tables: Sequence[Array], column: Array, count: Any) -> Array:
+    """The most columns, up to `count`, after which a request can go on with the pages that `tables` have found.
+
+    `column` numbers the columns. A sliding group needs only the pages that the next token can see.
+    """
+    running_max = np.maximum.accumulate if isinstance(column, np.ndarray) else lax.cummax
+    usable = column < count
+    for table, window in zip(tables, sizes.windows, strict=True):
+        last_missing = running_max((column + 1) * (table < 0)) - 1
+        usable &= last_missing < first_visible(window, (column + 1) * sizes.page_size) // sizes.page_size
+    return ((column + 1) * usable).max()
 
 
-def allocate(pages: Pages, free: jax.Array, columns: jax.Array, clock: jax.Array) -> Pages:
-    """Extends each slot to `columns`. Pages without a key go first, then the oldest, a prompt's last page first."""
-    age = jnp.minimum(clock - pages.used, _AGES - 2)
-    rank = jnp.where(pages.depth < 0, _AGES - 1, age) * _DEPTHS + jnp.clip(pages.depth, 0, _DEPTHS - 1)
-    _, order = lax.sort_key_val(jnp.where(free, -rank, 1), jnp.arange(len(rank)))
+def eviction_rank(pages: Pages, clock: Any) -> Array:
+    """(pages,) the highest is taken first: pages without a key, then the oldest, and of a prompt its last page."""
+    age = (clock - pages.used).clip(max=AGES - 2)
+    age = age.__array_namespace__().where(pages.depth < 0, AGES - 1, age)
+    return age * DEPTHS + pages.depth.clip(0, DEPTHS - 1)
 
-    added = jnp.maximum(columns - pages.end, 0)
-    offset = _columns(pages) - pages.end[:, None]
-    fresh = order[(jnp.cumsum(added) - added)[:, None] + offset]
-    taken = jnp.where(jnp.arange(len(order)) < added.sum(), order, len(order))
-    return pages._replace(
-        table=jnp.where((offset >= 0) & (offset < added[:, None]), fresh, pages.table),
-        end=pages.end + added,
-        depth=pages.depth.at[taken].set(-1, mode="drop"),
-    )
+
+def pages_needed(sizes: Sizes, window: int | None, tokens: int) -> int:
+    """The most pages that a request of `tokens` holds in a group at one time."""
+    whole = ceil_div(tokens, sizes.page_size)
+    return whole if window is None else min(whole, ceil_div(window + sizes.max_chunk, sizes.page_size) + 2)
+
+
+class Shortage(NamedTuple):
+    """A pool that is too small for a request, even if no other request runs."""
+
+    tokens: int  # the longest request that fits
+    needed: int
+    pages: int
+    pinned: int
+
+    @property
+    def held(self) -> str:
+        return f", of which open sequences hold {self.pinned}" if self.pinned else ""
+
+
+def find_shortage(sizes: Sizes, pinned: Sequence[int], tokens: int) -> Shortage | None:
+    """The tightest of the pools that cannot hold a request of `tokens`, if there is one."""
+    shortages = []
+    for window, pages, held in zip(sizes.windows, sizes.pages, pinned, strict=True):
+        needed = pages_needed(sizes, window, tokens)
+        if needed > pages - held:
+            shortages.append(Shortage((pages - held) * sizes.page_size, needed, pages, held))
+    return min(shortages, default=None)
+
+
+def check_fit(sizes: Sizes, pinned: Sequence[int], prompt_len: int, limit: int) -> None:
+    """Refuses a request that would feed the model `limit` tokens, if a pool is too small for that."""
+    if shortage := find_shortage(sizes, pinned, limit):
+        raise RequestError(
+            f"{prompt_len} prompt tokens and the output after them need {shortage.needed} pages of {sizes.page_size} "
+            f"tokens, but the pool has {shortage.pages}{shortage.held}; raise num_pages or lower max_tokens"
+        )

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from accel.api import progress
 from accel.api.llm import LLM
 from accel.api.params import COMMAND_LINE_TOKENS, SamplingParams
-from accel.engine.automata import MAX_AUTOMATA
+from accel.engine.loop.automata import MAX_AUTOMATA
 from accel.errors import AccelError, RequestError
 from accel.jobs import prompts
 from accel.jobs.defaults import Defaults

@@ -45,6 +45,13 @@ class Node:
         captured = (name for graph in self.attributes.values() if isinstance(graph, Graph) for name in graph.captures)
         return tuple(dict.fromkeys([*filter(None, self.inputs), *captured]))
 
+    @property
+    def kind(self) -> tuple[str, str]:
+        return self.domain, self.op
+
+    def with_attributes(self, **changes: Any) -> Node:
+        return replace(self, attributes={**self.attributes, **changes})
+
     def __str__(self) -> str:
         operator = f"{self.domain}::{self.op}" if self.domain else self.op
         return f"node '{self.name or next(filter(None, self.outputs), '')}' ({operator}, opset {self.opset})"

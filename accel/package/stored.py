@@ -27,13 +27,19 @@ _ALIGNMENT = 64  # bytes; on a CPU, JAX adopts a buffer that is so aligned inste
 class DataFile:
     """An open file that gives the bytes it had when it was opened, or raises `FileChangedError`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, expected: FileState | None = None) -> None:
         self.path = path
         self._file = path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
         self._status = os.fstat(self._file.fileno())
         self.state = FileState.of(self._status)
+        if expected not in (None, self.state):
+            raise FileChangedError.of(path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A saved recipe names the file and its state, and holds none of its bytes."""
+        return DataFile, (self.path, self.state)
 
     def read(self, offset: int, size: int) -> np.ndarray:
         """`size` bytes in memory of their own."""

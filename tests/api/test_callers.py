@@ -88,7 +88,7 @@ def test_a_stream_may_wait_for_prompts_that_another_thread_generates(tiny_llm, r
 
 
 def test_one_stream_may_feed_another(tiny_llm, reference, monkeypatch):
-    monkeypatch.setattr("accel.engine.engine.READ_SECONDS", 0)  # so that the two take many turns
+    monkeypatch.setattr("accel.engine.run.READ_SECONDS", 0)  # so that the two take many turns
     first = tiny_llm.stream(random_prompts(7, [3] * 20), greedy(30))
     results = list(tiny_llm.stream((result.outputs[0].token_ids for result in first), greedy(30)))
     assert [len(tokens) for tokens in ids(results)] == [30] * 20

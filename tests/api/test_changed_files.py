@@ -16,8 +16,8 @@ from accel.options import EngineOptions
 from accel.package import find_decoder, onnx_file, stored
 from accel.package.identity import check_same_model, model_fingerprint, model_identity
 from tests.conftest import TINY_OPTIONS
-from tests.decoder import graphs
-from tests.decoder.test_faults import WITH_ALIBI
+from tests.model import graphs
+from tests.model.test_faults import WITH_ALIBI
 from tests.tiny_models import Reference, reference_generate, reference_logits, save
 
 PROMPT = [5, 6, 7, 8]
@@ -148,7 +148,7 @@ def test_a_model_is_checked_against_what_the_job_saw(tiny, data, reads):
 
 
 def test_inspecting_reads_only_the_start_of_a_matrix(tmp_path, reads, monkeypatch):
-    monkeypatch.setattr("accel.decoder.packed.SCANNED", 256)
+    monkeypatch.setattr("accel.model.passes.precision.SCANNED", 256)
     package = loading.open_model(convert("tiny", tmp_path / "tiny", dtype="float32"))
     assert inspect_package(package, EngineOptions())["path"] == "served"
     assert max(reads) <= 4 * 1024

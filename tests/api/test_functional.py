@@ -59,7 +59,9 @@ def test_the_gradient_of_score_under_scan(pure):
 
 
 def test_a_step_with_weight_decay_leaves_the_rotary_tables_alone(tiny_llm, pure):
-    tables = {name: x for name, x in tiny_llm.runtime.unpacked.weights.items() if len(x.shape) == 2 and len(x) == 2048}
+    tables = {
+        name: x for name, x in tiny_llm.runtime.plain_engine.weights.items() if len(x.shape) == 2 and len(x) == 2048
+    }
     assert len(tables) == 2
     assert tables.keys().isdisjoint(pure.weights)
     gradient = jax.grad(lambda tables: pure.score(pure.weights | tables, TOKENS[:2]).sum())(tables)

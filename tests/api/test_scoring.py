@@ -9,8 +9,10 @@ import pytest
 
 from accel import LLM, RequestError, SamplingParams, UnsupportedError
 from accel.convert import convert
-from accel.engine import scoring
-from accel.engine.scoring_programs import run_steps, score_rows
+from accel.engine.planned import scoring
+from accel.engine.planned.heads import score_rows
+from accel.engine.planned.runner import pack
+from accel.engine.step import run_model
 from accel.evaluate import perplexity
 from tests.conftest import TINY_OPTIONS
 from tests.evaluate.reference import logprobs_of, rolling_logprobs, token_logprobs
@@ -57,7 +59,8 @@ def test_new_pairs_compile_nothing_and_neighbours_change_no_bit(tiny_llm):
     pairs = multiple_choice(3)
     alone = tiny_llm.score(pairs[7:8])
     assert tiny_llm.score(pairs)[7:8] == alone
-    assert [program._cache_size() for program in scoring.programs(tiny_llm._engine)] == [1, 1]
+    programs = tiny_llm.runtime.runner.program(()).step, tiny_llm.runtime.runner.head
+    assert [program._cache_size() for program in programs] == [1, 1]
 
 
 def test_text_is_encoded_whole_and_an_empty_context_is_bos(tiny_llm):
@@ -183,7 +186,7 @@ def test_an_interrupted_run_leaves_the_engine_usable(tiny_llm):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        scoring.score_spans(tiny_llm._engine, [scoring.Span(np.array(ids(0, 300), np.int32), 1)], interrupt)
+        scoring.score_spans(tiny_llm.runtime.runner, [scoring.Span(np.array(ids(0, 300), np.int32), 1)], interrupt)
     assert (tiny_llm.score([([1], [4, 5])]), tiny_llm._engine.epoch) == (before, epoch)
 
 
@@ -194,9 +197,9 @@ def test_memory_has_no_term_of_tokens_by_vocabulary(tmp_path, monkeypatch, tiled
     shape |= {"num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 8192}
     (tmp_path / "shape.json").write_text(json.dumps(shape))
     engine = LLM(convert(tmp_path / "shape.json", tmp_path / "model"))._engine
-    model, shapes = engine.model, scoring.choose_shapes([engine])
-    weights, cache, steps = model.weight_shapes(), engine.arguments()[1].cache, scoring.empty_steps(engine, shapes)
-    trunk = jax.jit(partial(run_steps, model), donate_argnums=1).lower(weights, cache, steps)
+    model, batch = engine.model, pack([], scoring.choose_shape([engine]), range(1), engine.sizes.columns)
+    weights, cache = model.weight_shapes(), engine.arguments()[1].cache
+    trunk = jax.jit(partial(run_model, model), donate_argnums=1).lower(weights, cache, batch)
     if tiled:
         used = trunk.compile().memory_analysis()
         pool = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache))
@@ -204,7 +207,8 @@ def test_memory_has_no_term_of_tokens_by_vocabulary(tmp_path, monkeypatch, tiled
     else:
         monkeypatch.setattr(type(model), "head_product", lambda *_: None)
     rows = np.zeros(8192, np.int32)  # more than any one call is given
-    head = jax.jit(partial(score_rows, model)).lower(weights, trunk.out_info[0], rows, rows)
+    hidden = jax.tree.map(lambda x: jax.ShapeDtypeStruct((len(rows), *x.shape[1:]), x.dtype), trunk.out_info.hidden)
+    head = jax.jit(partial(score_rows, model)).lower(weights, hidden, rows)
     assert head.compile().memory_analysis().temp_size_in_bytes < 2**28
 
 

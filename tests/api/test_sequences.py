@@ -12,8 +12,9 @@ import safetensors
 import safetensors.numpy
 
 from accel import LLM, SamplingParams, advance
-from accel.engine import sequences_device
+from accel.engine.planned import runner
 from accel.errors import RequestError, UnsupportedError
+from accel_kernels import make_pool
 from tests.conftest import TINY_OPTIONS
 from tests.tiny_models import VOCAB, Reference, decoder_model, save, tiny_model
 
@@ -56,13 +57,13 @@ def llm(shared_llm):
 @pytest.fixture
 def computed(monkeypatch):
     """The number of tokens in each step that runs."""
-    counts, pack = [], sequences_device._pack
+    counts, pack = [], runner.pack
 
     def counting(*arguments):
         counts.append(int((packed := pack(*arguments)).counts.sum()))
         return packed
 
-    monkeypatch.setattr(sequences_device, "_pack", counting)
+    monkeypatch.setattr(runner, "pack", counting)
     return counts
 
 
@@ -206,7 +207,7 @@ def test_a_refused_call_changes_nothing(llm, folder, reference, computed):
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, MemoryError])
 def test_a_call_that_fails_between_its_steps_changes_nothing(llm, reference, monkeypatch, caplog, failure):
-    first, bystander, pack, calls = llm.sequence(ids(10)), llm.sequence(ids(7, 1)), sequences_device._pack, []
+    first, bystander, pack, calls = llm.sequence(ids(10)), llm.sequence(ids(7, 1)), runner.pack, []
 
     def failing(*arguments):
         calls.append(1)
@@ -214,7 +215,7 @@ def test_a_call_that_fails_between_its_steps_changes_nothing(llm, reference, mon
             raise failure
         return pack(*arguments)
 
-    monkeypatch.setattr(sequences_device, "_pack", failing)
+    monkeypatch.setattr(runner, "pack", failing)
     with pytest.raises(failure):
         first.append(ids(30, 2))
     assert_fresh(first, reference, ids(10))
@@ -360,7 +361,7 @@ def test_bad_files_are_refused(llm, folder, tmp_path):
 
 def test_pages_are_copied_in_place():
     pool, pairs = np.zeros((2, 512, 2, 16, 16), np.float32), np.zeros((4, 2), np.int32)
-    compiled = sequences_device._copy.lower(pool, pairs, np.int32(1)).compile()
+    compiled = runner.copy_pages.lower(make_pool(*pool.shape, pool.dtype), pairs).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < pool.nbytes / 8
 
 

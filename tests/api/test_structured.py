@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from accel import LLM, RequestError, SamplingParams, StructuredOutputsParams, UnsupportedError
-from accel.engine import automata
+from accel.engine.loop import automata
 from accel.text.constraint import Constraint
 from tests.conftest import TINY_OPTIONS
 from tests.tiny_models import Reference

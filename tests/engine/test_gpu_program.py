@@ -12,7 +12,7 @@ from accel.api import loading
 from accel.bench import offline
 from accel.bench.target import h100_engine, step_report, target_report
 from accel.convert import convert
-from accel.decoder.shard import AXIS
+from accel.model.passes.shard import AXIS
 from accel.options import EngineOptions
 from accel_kernels import compile_for
 from accel_kernels.static import launches
@@ -90,7 +90,7 @@ def test_so_it_is_for_one_request_and_for_a_full_batch_with_biases(tmp_path, bat
 
 def test_the_gpus_form_of_the_loop_keeps_prompts_out_of_its_decode_budgets(tmp_path, monkeypatch):
     """Prompts of two and three tokens would fit such a step."""
-    monkeypatch.setattr("accel.engine.settings.SMALL_STEP", 4)
+    monkeypatch.setattr("accel.engine.sizes.SMALL_STEP", 4)
     folder, prompts = tiny_model(tmp_path), random_prompts(0, [2, 1, 3, 30, 2] * 4)
     with compile_for(90):
         llm = LLM(folder, backend="xla", max_num_seqs=8, max_num_batched_tokens=16, num_pages=12)
@@ -132,7 +132,7 @@ def test_a_pool_that_fills_the_card_costs_no_launch_and_no_warning(tmp_path, cap
 @pytest.mark.lowering
 def test_the_program_for_two_gpus_sums_twice_a_layer_and_moves_no_weight(converted, monkeypatch):
     mesh = jax.sharding.Mesh(offline.h100s(2), (AXIS,))
-    monkeypatch.setattr("accel.decoder.plan._mesh", lambda devices: mesh)
+    monkeypatch.setattr("accel.model.plan._mesh", lambda devices: mesh)
     monkeypatch.setattr("accel.engine.Engine._place", lambda self, tree: tree)  # these devices hold no arrays
     with compile_for(90):
         engine = h100_engine(loading.open_model(converted), EngineOptions(**SIZES, tensor_parallel_size=2))

@@ -9,8 +9,9 @@ import pytest
 from accel import RequestError
 from accel.api import loading
 from accel.convert.package import outline
-from accel.engine import choose_sizes, memory
+from accel.engine import memory
 from accel.engine.memory import GIB, GpuMemory
+from accel.engine.sizes import choose_sizes
 from accel.options import EngineOptions
 from accel.package import find_decoder
 from accel_kernels import compile_for
@@ -38,9 +39,9 @@ def llama():
 
 def pool_bytes(model, card, fraction=0.75, share=0.9, taken=0, pages=None):
     gpu = GpuMemory(card, int(fraction * card), taken)
-    unset = {"slots": None, "max_tokens": None, "page_size": None, "deterministic": False}
     with compile_for(90):
-        sizes = choose_sizes(model, pages=pages, memory_share=share, gpu=gpu, **unset)
+        options = EngineOptions(num_pages=pages, gpu_memory_utilization=share)
+        sizes = memory.size_pools(choose_sizes(model, options), model, options, gpu)
     return sizes.pages[0] * sizes.page_size * TOKEN_BYTES
 
 
@@ -96,7 +97,7 @@ def test_more_pages_than_the_card_holds_are_refused(llama):
 
 
 def test_quantised_weights_count_whole_on_each_device(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("accel.decoder.plan._mesh", lambda devices: jax.sharding.AbstractMesh((devices,), ("tensor",)))
+    monkeypatch.setattr("accel.model.plan._mesh", lambda devices: jax.sharding.AbstractMesh((devices,), ("tensor",)))
     model = plan(tiny_model(tmp_path, quantised=True, hidden=256), tensor_parallel_size=2)
     sizes = [(x.dtype, x.size * x.dtype.itemsize) for x in model.weight_shapes().values()]
     codes, others = (sum(size for dtype, size in sizes if (dtype == np.uint8) == packed) for packed in (True, False))

@@ -117,7 +117,7 @@ def test_everything_ends_at_a_stop_string_within_a_device_call(tiny_llm):
     assert output.token_ids == whole.outputs[0].token_ids[:end]
     assert output.logprobs == whole.outputs[0].logprobs[:end]
     assert other.outputs == whole.outputs
-    assert tiny_llm.stats.sampled_rows <= 40 + host.WATCHED_STEPS  # the device was told to drop it
+    assert tiny_llm.stats.sampled_rows <= 40 + host.STOP_STRING_STEPS  # the device was told to drop it
 
 
 def test_deterministic_results_are_bit_identical(tiny):

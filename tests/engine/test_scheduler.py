@@ -52,7 +52,7 @@ def test_a_sliding_group_holds_a_window_and_two_pages(tmp_path):
     held = [
         (state.pages[sliding].table[slot] >= 0).sum()
         for state in states
-        for slot in np.flatnonzero(state.slots.running & (state.slots.known == state.slots.cached + 1))
+        for slot in np.flatnonzero(state.slots.running & (state.slots.num_tokens == state.slots.cached + 1))
     ]
     assert len(held) > 150
     assert max(held) <= window // page_size + 2

@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 
-from accel.engine.scoring_plan import Pool, Span, build_tree, plan_steps
+from accel.engine.pages import Pages
+from accel.engine.planned.planner import plan_steps
+from accel.engine.planned.pool import Pool
+from accel.engine.planned.tree import Span, build_tree
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -18,7 +21,8 @@ def test_random_trees_in_tight_pools(seed):
     spans = [Span(text, int(rng.integers(1, len(text)))) for text in texts]
     least = -(-29 // size), min(-(-29 // size), -(-(windows[1] + chunk) // size) + 2)
     counts = [count + rng.choice([0, 2, 200]) for count in least]
-    pools = [Pool(rng.permutation(count), size, window) for count, window in zip(counts, windows, strict=True)]
+    records = [Pages.empty(n, 0, 0)._replace(depth=np.zeros(n, int), used=rng.permutation(n)) for n in counts]
+    pools = [Pool(pages, 1000, size, window) for pages, window in zip(records, windows, strict=True)]
     stores = [np.full((count, size), None) for count in counts]
 
     tree, fed, prefixes = build_tree(spans, forks), {}, {}
@@ -41,7 +45,7 @@ def test_random_trees_in_tight_pools(seed):
             assert prefixes.keys().isdisjoint(part.new)
             prefixes |= {node: text[: node - part.origin + 1] for node in part.new}
 
-    asked = [(*prefixes[tree.nodes[question]], tree.targets[question]) for question in tree.questions]
+    asked = [(*prefixes[tree.nodes[score]], tree.targets[score]) for score in tree.scores]
     assert asked == [tuple(tokens[: p + 1]) for tokens, first in spans for p in range(first, len(tokens))]
     assert [len(pool.free) for pool in pools] == counts
     assert not forks or len(set(prefixes.values())) == len(prefixes) == tree.size

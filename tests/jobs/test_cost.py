@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from accel.engine import automata
+from accel.engine.loop import automata
 from accel.jobs import parallel, rows, worker
 from accel.text import token_table
 

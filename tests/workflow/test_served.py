@@ -12,8 +12,8 @@ import yaml
 from accel import LLM, RequestError, SamplingParams, Workflow
 from accel.tracer import OperatorFault
 from tests.conftest import SHARED
-from tests.decoder.test_faults import break_operator
 from tests.engine.checks import counting_compiles, ids
+from tests.model.test_faults import break_operator
 from tests.workflow.test_conformance import assert_same, expectations, tensor
 
 SIZES = {"max_num_seqs": 4, "max_num_batched_tokens": 8, "deterministic": True, "num_pages": 8}

@@ -110,7 +110,7 @@ class Attention(Paged, frozen=True, kw_only=True):
 
 
 class Append(Paged, frozen=True, kw_only=True):
-    """Packed QKV, with Q/K norm and a full-width rotation."""
+    """Batch QKV, with Q/K norm and a full-width rotation."""
 
     kernel: ClassVar[str] = "rope_append"
     in_place: ClassVar[bool] = True

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accel.decoder import Model
 from accel.errors import AccelError
+from accel.model import Model
 from accel.package import Decoder
 from accel.package import manifest as m
 from accel.package.files import FileChangedError

@@ -1,0 +1,120 @@
+"""One caller's requests as the host sees them: the queue that it gives the device, and the log that it gets back."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field, fields
+from typing import NamedTuple
+
+import numpy as np
+
+from accel.engine.loop.automata import Automata
+from accel.engine.loop.state import HEADER, NOT_FINITE, Counters, Log, Queue
+from accel.engine.request import Request
+
+
+class Update(NamedTuple):
+    """What one device call did for one request. The arrays have a row for each new token, as in `Log`."""
+
+    request: Request
+    tokens: np.ndarray
+    rank: np.ndarray
+    top_ids: np.ndarray
+    logprobs: np.ndarray
+    trips: int | None  # of its loop, once that has ended
+    failed: bool = False  # it ended because the model's values for it were not finite
+
+
+@dataclass
+class Stats:
+    """Totals of one run. `Counters` explains those that the device keeps."""
+
+    calls: int = 0
+    steps: int = 0
+    computed_rows: int = 0
+    live_rows: int = 0
+    sampled_rows: int = 0
+    busy_slots: int = 0
+    admitted: int = 0
+    prefix_hit_tokens: int = 0
+    preemptions: int = 0
+    peak_pages: int = 0
+
+    def add(self, counters: Counters) -> None:
+        """Counts one device call."""
+        for total in fields(self):
+            old = getattr(self, total.name)
+            new = int(getattr(counters, total.name, 1))
+            setattr(self, total.name, max(old, new) if total.name == "peak_pages" else old + new)
+
+
+@dataclass(eq=False)
+class Caller:
+    """A request is `waiting` until the device takes it, and then `running`, under an id that counts those before it."""
+
+    waiting: deque[tuple[Request, np.ndarray]] = field(default_factory=deque)  # each with its words
+    waiting_words: int = 0
+    running: dict[int, Request] = field(default_factory=dict)
+    next_id: int = 0
+    call: Future[tuple[Counters, Log]] | None = None  # launched and not yet collected
+    updates: list[Update] = field(default_factory=list)  # collected and not yet given to the caller
+    stats: Stats = field(default_factory=Stats)
+    thread: threading.Thread | None = None  # a new call from this thread means that the caller has moved on
+    ended: bool = False
+
+    def drop_aborted(self) -> list[int]:
+        """Forgets the aborted requests, and returns the ids of those that still have a slot."""
+        self.waiting = deque(entry for entry in self.waiting if not entry[0].aborted)
+        self.waiting_words = sum(len(words) for _, words in self.waiting)
+        aborted = [request_id for request_id, request in self.running.items() if request.aborted]
+        for request_id in aborted:
+            del self.running[request_id]
+        return aborted
+
+    def fill_queue(self, queue: Queue, capacity: int, automata: Automata) -> int:
+        """Writes as many waiting requests into `queue` as fit `capacity` words, and returns their number."""
+        in_use = {request.constraint for request in self.running.values()}
+        count = end = 0
+        for request, words in self.waiting:
+            if count == len(queue.starts) or end + len(words) > capacity:
+                break
+            queue.starts[count] = end
+            queue.words[end : end + len(words)] = words
+            if request.constraint is not None:
+                automaton = automata.load(request.constraint, in_use)
+                if automaton is None:
+                    break  # it waits until the requests of some other constraint have finished
+                queue.words[end + HEADER.offset("constraint")] = automaton
+                in_use.add(request.constraint)
+            count += 1
+            end += len(words)
+        return count
+
+    def collect(self) -> None:
+        """Waits for the call in flight, and turns its log into `updates`."""
+        assert self.call is not None
+        counters, log = self.call.result()
+        self.call = None
+        self.stats.add(counters)
+        for _ in range(counters.admitted):
+            self.running[self.next_id], words = self.waiting.popleft()
+            self.waiting_words -= len(words)
+            self.next_id += 1
+        assert counters.steps or not self.running, "the scheduler could run none of its requests"
+
+        ids = log.request_id.reshape(-1)
+        order = np.argsort(ids, kind="stable")[(ids < 0).sum() :]  # by request, then by step
+        log = Log(*(column.reshape(-1, *column.shape[2:])[order] for column in log))
+        found, starts, counts = np.unique(log.request_id, return_index=True, return_counts=True)
+        for request_id, start, count in zip(found.tolist(), starts, counts, strict=True):
+            self._add_update(request_id, Log(*(column[start : start + count] for column in log)))
+
+    def _add_update(self, request_id: int, log: Log) -> None:
+        trips = int(log.trips[-1])
+        request = self.running.pop(request_id) if trips >= 0 else self.running[request_id]
+        emitted = log.token >= 0
+        columns = (column[emitted] for column in (log.token, log.rank, log.top_ids, log.logprobs))
+        failed = bool(log.token[-1] == NOT_FINITE)
+        self.updates.append(Update._make([request, *columns, trips if trips >= 0 else None, failed]))

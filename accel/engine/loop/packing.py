@@ -1,0 +1,58 @@
+"""What goes into a step: how many rows it has, and whose tokens fill them."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+
+from accel.engine.loop.state import Slots, State
+from accel.engine.sizes import Sizes
+from accel.model import Batch
+from accel_kernels.ragged import owner
+
+FULL_ENOUGH = 0.85
+
+
+def _wanted(sizes: Sizes, slots: Slots) -> jax.Array:
+    """(slots,) tokens that each could run now."""
+    ready = jnp.minimum(jnp.minimum(slots.num_tokens, slots.capacity) - slots.cached, sizes.max_chunk)
+    return jnp.where(slots.running & ~slots.done, ready, 0)
+
+
+def choose_budget(sizes: Sizes, slots: Slots, choices: tuple[int, ...]) -> jax.Array:
+    """The smallest budget that holds every pending token, or the one below if that would be mostly empty; 0 if idle."""
+    wanted = _wanted(sizes, slots)
+    total = wanted.sum()
+    decoding = (wanted == 1).sum()
+
+    def among(budgets: jax.Array) -> jax.Array:
+        index = jnp.minimum((budgets < total).sum(), len(budgets) - 1)
+        below = budgets[index - 1]
+        # Stepping down must leave prompts a fair share, and not cut one into many small steps.
+        down = (index > 0) & (total < FULL_ENOUGH * budgets[index]) & (below >= 2 * decoding) & (4 * below >= total)
+        return budgets[index - down]
+
+    rows = among(jnp.array(choices))
+    for_prompts = [size for size in choices if size not in sizes.decode_budgets]
+    if 0 < len(for_prompts) < len(choices):
+        rows = jnp.where(total > decoding, among(jnp.array(for_prompts)), rows)
+    return jnp.where(total > 0, rows, 0)
+
+
+def share_budget(sizes: Sizes, slots: Slots, rows: jax.Array) -> jax.Array:
+    """(slots,) tokens to run: every decode token, then prompt chunks, oldest request first."""
+    wanted = _wanted(sizes, slots)
+    older = jnp.where((slots.request_id < slots.request_id[:, None]) & (wanted > 1), wanted, 0).sum(-1)
+    return jnp.where(wanted == 1, 1, jnp.clip(rows - (wanted == 1).sum() - older, 0, wanted))
+
+
+def pack(state: State, counts: jax.Array, rows: int) -> Batch:
+    """A batch of `rows`, with the next `counts` tokens of each slot."""
+    slots = state.slots
+    ends = jnp.cumsum(counts)
+    row = jnp.arange(rows)
+    slot = owner(ends, row)
+    live = row < ends[-1]
+    positions = jnp.where(live, row + (slots.cached + counts - ends)[slot], 0)
+    tokens = jnp.where(live, slots.tokens[slot, positions], 0)
+    return Batch(tokens, positions, counts, slots.cached, tuple(group.table for group in state.pages))

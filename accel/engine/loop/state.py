@@ -1,0 +1,174 @@
+"""The loop's carry, what the host feeds it, and what it reports."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accel.engine.pages import KEY_WORDS, Pages
+from accel.engine.sizes import MAX_LOGIT_BIAS, MAX_LOGPROBS, Sizes
+from accel.model import Array, Model
+from accel.workflow.served import MAX_STOP_IDS, Layout, RowProgram, RowState
+
+NOT_FINITE = -2  # in place of a token: the request failed
+_INT, _FLOAT = ((), np.dtype(np.int32)), ((), np.dtype(np.float32))
+# What the engine itself knows of a request. The workflow's inputs follow it.
+HEADER = Layout(
+    {
+        "prompt_len": _INT,
+        "limit": _INT,  # the most tokens that the request will ever feed the model
+        "shareable": _INT,  # leading pages of the prompt that have keys
+        "bias_len": _INT,
+        "logprobs": _INT,  # how many alternatives to report; -1 for not even the chosen token's
+        "min_tokens": _INT,
+        "stop_ids": ((MAX_STOP_IDS,), np.dtype(np.int32)),  # held back until `min_tokens`; padded with -1
+        "constraint": _INT,  # its row of `Constraints`; -1 for free text
+        "repetition_penalty": _FLOAT,
+        "presence_penalty": _FLOAT,
+        "frequency_penalty": _FLOAT,
+    }
+)
+
+
+class Slots(NamedTuple):
+    """A slot is empty (no id), waiting (no pages: new or preempted), running, or done (pages not yet freed)."""
+
+    request_id: Array  # requests are numbered as they arrive, so a lower id is older; -1 if empty
+    running: Array
+    done: Array
+    failed: Array  # its prompt gave values that are not finite; it shares no page, and ends at its first logits
+    num_tokens: Array  # of the prompt and the output so far
+    cached: Array  # tokens whose keys and values are in the pools
+    capacity: Array  # tokens that the slot's pages can hold
+    request: Array  # (slots, words): HEADER, then the workflow's inputs
+    tokens: Array  # (slots, width)
+    keys: Array  # (slots, columns, KEY_WORDS)
+    bias: Array  # (slots, MAX_LOGIT_BIAS, 2): a token and the bits of a float
+    constraint_state: Array
+    row: RowState
+
+    @property
+    def header(self) -> dict[str, Array]:
+        return HEADER.unpack(self.request)
+
+    @property
+    def waiting(self) -> Array:
+        return (self.request_id >= 0) & ~self.running & ~self.done
+
+
+class State(NamedTuple):
+    cache: Any  # the arrays of the model's stores
+    pages: tuple[Pages, ...]
+    slots: Slots
+    clock: Array  # counts the times that the scheduler has run
+
+
+class Constraints(NamedTuple):
+    """The automata of the constrained requests. State 0 is the start, and a next state of -1 forbids a token."""
+
+    token_class: Array  # (automata, vocabulary): tokens that an automaton treats alike share a class
+    classes: Array  # (automata,)
+    start: Array  # (automata,) where its (states, classes) table begins in `next_state`
+    next_state: Array
+
+
+class Queue(NamedTuple):
+    """Waiting requests, each as its words: request, prompt, page keys, logit bias."""
+
+    words: Array
+    starts: Array  # (queue_length,)
+    count: Array
+    first_id: Array
+    more: Array  # whether the host has others behind these
+    aborted: Array  # (slots,) ids of requests to drop; padded with -1
+    max_steps: Array
+    constraints: Constraints
+
+
+class Counters(NamedTuple):
+    steps: Array = 0
+    computed_rows: Array = 0
+    live_rows: Array = 0
+    sampled_rows: Array = 0
+    busy_slots: Array = 0  # summed over the steps
+    admitted: Array = 0  # requests taken from the queue
+    prefix_hit_tokens: Array = 0
+    preemptions: Array = 0
+    peak_pages: Array = 0  # of all groups together
+
+
+class Log(NamedTuple):
+    """What each step's sampled rows did: (steps, slots, ...) arrays."""
+
+    # (..., 3): the request id, or -1 where no row was sampled; the token, or -1 if it emitted none, or NOT_FINITE;
+    # and the trips that its loop made if that has ended, else -1
+    events: Array
+    rank: Array  # of the token among the logits, from 1
+    top_ids: Array  # (..., MAX_LOGPROBS)
+    logprobs: Array  # (..., 1 + MAX_LOGPROBS): the token's, then those of `top_ids`
+
+    @property
+    def request_id(self) -> Array:
+        return self.events[..., 0]
+
+    @property
+    def token(self) -> Array:
+        return self.events[..., 1]
+
+    @property
+    def trips(self) -> Array:
+        return self.events[..., 2]
+
+
+def empty_slots(sizes: Sizes, program: RowProgram) -> Slots:
+    def zeros(*shape: int, dtype: Any = np.int32) -> Array:
+        return np.zeros((sizes.slots, *shape), dtype)
+
+    return Slots(
+        request_id=zeros() - 1,
+        running=zeros(dtype=bool),
+        done=zeros(dtype=bool),
+        failed=zeros(dtype=bool),
+        num_tokens=zeros(),
+        cached=zeros(),
+        capacity=zeros(),
+        request=zeros(HEADER.size + program.layout.size),
+        tokens=zeros(sizes.width),
+        keys=zeros(sizes.columns, KEY_WORDS),
+        bias=zeros(MAX_LOGIT_BIAS, 2),
+        constraint_state=zeros(),
+        row=program.empty_state(sizes.slots),
+    )
+
+
+def empty_state(model: Model, program: RowProgram, sizes: Sizes) -> State:
+    cache = model.make_cache(sizes.pages, sizes.page_size, sizes.slots)
+    pages = tuple(Pages.empty(count, sizes.slots, sizes.columns) for count in sizes.pages)
+    return State(cache, pages, empty_slots(sizes, program), np.int32(0))
+
+
+def empty_queue(sizes: Sizes, program: RowProgram, constraints: Constraints) -> Queue:
+    # The device copies each part of a record at its full width, so the last record needs words after it.
+    words = np.zeros(queue_capacity(sizes, program) + longest_record(sizes, program), np.int32)
+    starts = np.zeros(sizes.queue_length, np.int32)
+    aborted = np.full(sizes.slots, -1, np.int32)
+    return Queue(words, starts, np.int32(0), np.int32(0), np.bool_(False), aborted, np.int32(0), constraints)
+
+
+def empty_log(sizes: Sizes) -> Log:
+    def filled(*shape: int, dtype: Any = jnp.int32) -> jax.Array:
+        return jnp.full((sizes.steps, sizes.slots, *shape), -1, dtype)
+
+    return Log(filled(3), filled(), filled(MAX_LOGPROBS), filled(1 + MAX_LOGPROBS, dtype=jnp.float32))
+
+
+def longest_record(sizes: Sizes, program: RowProgram) -> int:
+    return HEADER.size + program.layout.size + sizes.width + KEY_WORDS * sizes.columns + 2 * MAX_LOGIT_BIAS
+
+
+def queue_capacity(sizes: Sizes, program: RowProgram) -> int:
+    """Words of requests that one call can be given: more than it can run, unless most of them hit the prefix cache."""
+    return max(longest_record(sizes, program), 4 * sizes.steps * sizes.budgets[-1], 1 << 18)

@@ -1,0 +1,138 @@
+"""Runs planned steps on an engine's weights and pools, which it borrows from the loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from accel.engine.compile import compiler_options, jit
+from accel.engine.engine import Engine
+from accel.engine.loop.state import State
+from accel.engine.planned.heads import score_rows
+from accel.engine.planned.planner import Chunk, Step
+from accel.engine.planned.pool import Pool
+from accel.engine.step import StepOutput, run_model
+from accel.model import Batch, PagedKV
+
+KEPT_PROGRAMS = 8  # sets of named outputs whose compiled steps are kept
+
+copy_pages = jit(PagedKV.copy, donate_argnums=0)
+
+
+class StepShape(NamedTuple):
+    slots: int
+    budgets: tuple[int, ...]  # a step has the fewest of these rows that hold its tokens
+    max_chunk: int
+
+
+class Program(NamedTuple):
+    """A compiled `run_model`, and its weights."""
+
+    step: Any
+    weights: Any
+
+
+class Runner:
+    """Keeps the programs of the host planner. Each is compiled for a shape at its first use."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.program = lru_cache(KEPT_PROGRAMS)(partial(_build_program, engine))
+        self.head = jit(partial(score_rows, engine.model), compiler_options(engine.model))
+        self.cache: list[Any] = []  # the stores' arrays, while `writing`
+
+    def borrow_pools(self, margin: int = 0) -> list[Pool]:
+        """An allocator for each cache group, which leaves open sequences their pages."""
+        state = self.engine.borrow()
+        sizes = self.engine.sizes
+        pairs = zip(jax.device_get(state.pages), sizes.windows, strict=True)
+        return [Pool(records, int(state.clock) + 1, sizes.page_size, window, margin) for records, window in pairs]
+
+    @contextmanager
+    def writing(self, pools: Sequence[Pool]) -> Iterator[None]:
+        """A context for `run`. However it is left, the engine gets its cache back, with the records of `pools`."""
+        state = self.engine.state
+        self.cache = list(state.cache)
+        try:
+            with jax.enable_x64(False):
+                yield
+        finally:
+            cache, self.cache = tuple(self.cache), []
+            try:
+                jax.block_until_ready(cache)
+            except (RuntimeError, KeyboardInterrupt):  # a call failed, or was left, after the cache had been donated
+                for array in jax.tree.leaves(cache):  # before new pools are made beside them
+                    array.delete()
+                self.engine.give_back(None)
+                raise
+            records = tuple(pool.records for pool in pools)
+            self.engine.give_back(State(cache, records, state.slots, np.int32(int(state.clock) + 1)))
+
+    def run(
+        self, program: Program, step: Step, shape: StepShape, first_pool: int = 0, logits: bool = False
+    ) -> StepOutput:
+        """Launches a step. The engine's groups are the plan's pools from `first_pool` on.
+
+        With `logits`, the output has those of each slot's last token, in the order of the chunks.
+        """
+        pools = range(first_pool, first_pool + len(self.engine.model.groups))
+        for group, pool in enumerate(pools):
+            if step.copies[pool]:
+                pairs = np.full((shape.slots, 2), -1, np.int32)
+                pairs[: len(step.copies[pool])] = step.copies[pool]
+                self.cache[group] = copy_pages(self.cache[group], pairs)
+        if self.engine.model.slot_stores:  # they have a row for each of the engine's slots
+            shape = shape._replace(slots=self.engine.sizes.slots)
+        batch = pack(step.chunks, shape, pools, self.engine.sizes.columns)
+        if logits:
+            last_rows = np.zeros(min(shape.slots, len(batch.tokens)), np.int32)
+            last_rows[: len(step.chunks)] = [rows.stop - 1 for _, rows in step.rows()]
+            batch = batch._replace(logit_rows=last_rows)
+        output = program.step(program.weights, tuple(self.cache), batch)
+        self.cache = list(output.cache)
+        return output._replace(cache=None)
+
+
+def pack(chunks: Sequence[Chunk], shape: StepShape, pools: range, columns: int) -> Batch:
+    """The batch of a step, with the block tables of these `pools`."""
+    total = sum(len(chunk.tokens) for chunk in chunks)
+    rows = next(budget for budget in shape.budgets if budget >= total)
+    tokens, positions = np.zeros((2, rows), np.int32)
+    counts, cached = np.zeros((2, shape.slots), np.int32)
+    tables = np.full((len(pools), shape.slots, columns), -1, np.int32)
+    embeddings = None
+    start = 0
+    for chunk in chunks:
+        count = len(chunk.tokens)
+        tokens[start : start + count] = chunk.tokens
+        positions[start : start + count] = np.arange(chunk.cached, chunk.cached + count)
+        counts[chunk.slot] = count
+        cached[chunk.slot] = chunk.cached
+        for table, pool in zip(tables, pools, strict=True):
+            table[chunk.slot, : len(chunk.tables[pool])] = chunk.tables[pool]
+        for offset in np.flatnonzero(chunk.tokens < 0):
+            vector = chunk.branch.embeddings[-1 - chunk.tokens[offset]]
+            if embeddings is None:
+                embeddings = np.zeros((rows, len(vector)), np.float32)
+            embeddings[start + offset] = vector
+        start += count
+    inputs = None if embeddings is None else {"embeddings": embeddings}
+    return Batch(tokens.clip(-1), positions, counts, cached, tuple(tables), inputs)
+
+
+def _build_program(engine: Engine, names: tuple[str, ...]) -> Program:
+    """The step that gives these values of the graph as named outputs."""
+    model, weights = engine.model, engine.weights
+    if names:
+        with jax.enable_x64(False):
+            model, weights = model.with_outputs(names, weights)
+    shardings = None
+    if model.mesh is not None:
+        shardings = StepOutput(jax.tree.map(lambda x: x.sharding, engine.state.cache), None, None, None, None)
+    step = jit(partial(run_model, model), compiler_options(model), donate_argnums=1, out_shardings=shardings)
+    return Program(step, weights)

@@ -1,0 +1,79 @@
+"""The engine's static sizes. They come from settings and never from data, so new prompts compile nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from accel.errors import RequestError
+from accel.model import Model
+from accel.options import EngineOptions
+from accel_kernels.backend import on_cpu
+
+MAX_LOGPROBS = 20
+MAX_LOGIT_BIAS = 300
+SMALL_STEP = 64  # rows; up to here a GPU treats every token as a decode token anyway
+
+
+@dataclass(frozen=True)
+class Sizes:
+    slots: int
+    budgets: tuple[int, ...]  # token rows of a step, ascending; each is compiled once
+    page_size: int
+    pages: tuple[int, ...]  # for each cache group
+    windows: tuple[int | None, ...]
+    width: int  # the most tokens that one request can ever hold
+    max_chunk: int
+    steps: int = 48  # of one device call, at most; returns keep progress and Ctrl-C live
+    decode_budgets: tuple[int, ...] = ()  # those that take no prompt chunk, and so launch no prefill kernel
+
+    @property
+    def columns(self) -> int:
+        return ceil_div(self.width, self.page_size)
+
+    @property
+    def queue_length(self) -> int:
+        return max(16 * self.slots, 1024)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def choose_sizes(model: Model, options: EngineOptions) -> Sizes:
+    """Fills in the sizes that `options` leave open, except for the pages, which `memory.size_pools` counts."""
+    default_slots, default_rows, default_page = (32, 256, 64) if on_cpu() else (256, 4096, 16)
+    if model.max_chunk:
+        default_slots = 8
+    rows = options.max_num_batched_tokens
+    slots = options.max_num_seqs or min(default_slots, rows or default_slots)
+    if rows is not None and rows < slots:
+        raise RequestError(f"max_num_batched_tokens ({rows}) must be at least max_num_seqs ({slots})")
+    rows = rows or max(default_rows, slots)
+    rows = min(rows, slots * (model.max_chunk or model.max_len))
+    page_size = options.page_size or default_page
+    if page_size & (page_size - 1):
+        raise RequestError(f"page_size must be a power of two, not {page_size}")
+
+    budgets = _budgets(model, slots, rows, options.deterministic)
+    chunk = min(budgets[-1], model.max_chunk or budgets[-1])
+    windows = tuple(group.window for group in model.groups)
+    decoding = () if on_cpu() else tuple(size for size in budgets[:-1] if SMALL_STEP < size <= slots)
+    return Sizes(slots, budgets, page_size, (), windows, model.max_len, chunk, decode_budgets=decoding)
+
+
+def _budgets(model: Model, slots: int, most: int, deterministic: bool) -> tuple[int, ...]:
+    """The sizes of a step: small ones for the tail, a full batch of decode tokens, twice that, and `most` rows."""
+    if deterministic or model.max_chunk:  # one shape for every product
+        return (min(most, 2 * slots) if on_cpu() else most,)
+    if model.backend == "native" and model.mesh is None:
+        # Its products and attention skip the padding, so a few sizes do, and the program loads sooner.
+        sizes = {8, slots, 2 * slots} if slots > 8 else {slots}
+    else:
+        # Up to eight rows cost about the same, except that XLA:CPU has a faster product for a single float32 row.
+        sizes = {size for size in (slots // 4, slots // 2, slots, 2 * slots) if size >= 8}
+        single_row = on_cpu() and model.dtype.itemsize == 4 and most > 8
+        if single_row:
+            sizes.add(1)
+        if not on_cpu() or 1 < slots < 8 or (slots == 1 and not single_row):
+            sizes.add(8)
+    return *sorted(size for size in sizes if size < most), most

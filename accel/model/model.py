@@ -1,0 +1,113 @@
+"""What the engine gives a model in a step, and what it may ask of one."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import numpy as np
+
+from accel.errors import UnsupportedError
+from accel.model.stores import PagedKV, SlotStore, Store
+from accel.package import Decoder
+from accel_kernels import Backend
+
+Array = Any  # NumPy while the host builds it, JAX on the device
+Weights = Mapping[str, jax.Array]
+
+
+class Batch(NamedTuple):
+    """The tokens of one step, a row for each, slot after slot. Rows past the sum of `counts` are padding.
+
+    A request keeps its slot from step to step, so a `SlotStore` needs no table: a slot's index is its row there.
+    """
+
+    tokens: Array  # (rows,)
+    positions: Array  # (rows,)
+    counts: Array  # (slots,) tokens in this step
+    cached: Array  # (slots,) tokens before them
+    tables: tuple[Array, ...]  # for each `PagedKV`, the (slots, columns) block table
+    inputs: dict[str, Array] | None = None  # further (rows, ...) inputs; "embeddings" stand in for negative token ids
+    logit_rows: Array | None = None  # the rows that need logits, any number of them for a slot
+    num_logits: Array | None = None  # how many of those are not padding; None for all
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Model(ABC):
+    """A forward pass as pure functions of its weights and its cache, which holds the arrays of each store."""
+
+    path: ClassVar[str]  # "served" or "dense"
+    max_chunk: ClassVar[int | None] = None  # the most tokens of one request in one step
+
+    decoder: Decoder
+    reason: str  # why it takes its path
+    groups: tuple[PagedKV, ...] = ()
+    slot_stores: tuple[SlotStore, ...] = ()
+    backend: Backend
+    dtype: np.dtype
+    mesh: jax.sharding.Mesh | None = None
+    deterministic: bool = False
+    vocab_size: int
+    max_len: int
+    max_len_reason: str
+    widest: int = 0  # elements in the largest value that the trunk computes for a token
+    is_quantised: bool = False
+
+    @property
+    def stores(self) -> tuple[Store, ...]:
+        return *self.groups, *self.slot_stores
+
+    @property
+    def can_share(self) -> bool:
+        """Whether a request can continue from the state that another has computed."""
+        return all(store.can_share for store in self.stores)
+
+    @property
+    def prefix_reusable(self) -> bool:
+        """Whether the package also allows that between unrelated prompts."""
+        return self.can_share and all(port.prefix_reusable for port in self.decoder.caches)
+
+    def make_cache(self, pages: Sequence[int], page_size: int, slots: int) -> tuple[Any, ...]:
+        units = [*pages, *[slots] * len(self.slot_stores)]
+        pairs = zip(self.stores, units, strict=True)
+        return tuple(store.allocate(count, page_size, self.backend, self.mesh) for store, count in pairs)
+
+    @abstractmethod
+    def weight_shapes(self) -> dict[str, jax.ShapeDtypeStruct]: ...
+
+    @abstractmethod
+    def load_weights(self) -> dict[str, jax.Array]: ...
+
+    @abstractmethod
+    def trunk(self, weights: Weights, cache: Any, batch: Batch, decoding: bool = False) -> tuple[Any, Any]:
+        """Runs the graph up to its last stateful node. Returns a pytree of (rows, ...) arrays, and the new cache.
+
+        `decoding` promises that no slot has more than one token.
+        """
+
+    @abstractmethod
+    def head(self, weights: Weights, hidden: Any, live_rows: jax.Array | None = None) -> jax.Array:
+        """(rows, vocabulary) float32 logits for any selection of the trunk's rows. Past `live_rows`, any numbers."""
+
+    def head_product(self, weights: Weights, hidden: Any) -> tuple[jax.Array, jax.Array, jax.Array | None] | None:
+        """(x, matrix, bias) if the logits are just `x @ matrix + bias`, so that a caller can take them in tiles."""
+        return None
+
+    def named_outputs(self, weights: Weights, hidden: Any) -> dict[str, jax.Array]:
+        """The graph's other values that the model was built to give, each row in the shape that one token has."""
+        return {}
+
+    def with_outputs(self, names: tuple[str, ...], weights: Weights) -> tuple[Model, Weights]:
+        """The model built to give these values of its graph as `named_outputs`, and its weights, which reuse ours."""
+        raise UnsupportedError(f"a model on the {self.path} path gives no value but its logits")
+
+    def embedding_size(self) -> int:
+        """The width of the embeddings that may stand in for token ids. Raises if none may."""
+        raise UnsupportedError(f"a model on the {self.path} path takes no embeddings")
+
+    def without_panels(self) -> Model:
+        """The same model over plain matrices, which have gradients, and types that do not follow their values."""
+        return self

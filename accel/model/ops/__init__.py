@@ -1,0 +1,30 @@
+"""The operators that take all the rows of a step at once. Any other is mapped over the rows, one token at a time."""
+
+from accel.model import nodes
+from accel.model.ops import attention, pointwise, products
+from accel.model.ops.base import BatchedOp
+from accel.package.graph import Node
+
+OPS = {
+    nodes.ATTENTION: BatchedOp(attention.attend, partition=attention.by_heads, stores=attention.assign_pools),
+    nodes.LINEAR: BatchedOp(
+        products.multiply, matrices=(1, 2), to_panels=products.matrix_to_panels, partition=products.by_rows_or_columns
+    ),
+    nodes.QUANTISED_LINEAR: BatchedOp(
+        products.multiply_quantised, accepts=products.is_plain_quantised, to_panels=products.quantised_to_panels
+    ),
+    nodes.EMBED: BatchedOp(products.embed, matrices=(1,), to_panels=products.matrix_to_panels),
+    nodes.POSITION: BatchedOp(pointwise.position),
+    nodes.ADD_NORM: BatchedOp(pointwise.add_norm),
+    nodes.GATE: BatchedOp(pointwise.gate),
+}
+_MAPPED = BatchedOp(pointwise.for_each_row)
+
+
+def batched_op(node: Node) -> BatchedOp:
+    return OPS.get(node.kind, _MAPPED)
+
+
+def is_stateful(node: Node) -> bool:
+    """Whether the node writes to a store, as a rolled run of layers does too."""
+    return batched_op(node).stores is not None or nodes.is_repeat(node)

@@ -1,0 +1,206 @@
+"""The model of a pageable decoder: from its tape to a program, its stores and its weights on the device."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import accel_kernels as kernels
+from accel.errors import UnsupportedError
+from accel.model.forward import run_nodes
+from accel.model.model import Batch, Model, Weights
+from accel.model.nodes import EMBED, POSITION, QUANTISED_LINEAR, is_attention, is_linear
+from accel.model.ops import OPS
+from accel.model.ops.base import ForwardPass
+from accel.model.passes import fuse, pointwise, precision, shard
+from accel.model.passes.layers import roll_layers
+from accel.model.probe.tape import Tape, read_tape
+from accel.model.program import Program, from_tape
+from accel.model.stores import PagedKV, SlotStore
+from accel.model.weights import FLOAT, HALVES
+from accel.package import Decoder
+from accel_kernels.backend import TRITON, Backend, on_cpu
+
+KEEP_IDS = frozenset({"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Cast"})
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PagedModel(Model):
+    path = "served"
+
+    program: Program
+    source: Program  # before it was laid out for a CPU
+    partition: dict[str, PartitionSpec]
+
+    def without_panels(self) -> PagedModel:
+        return replace(self, program=roll_layers(self.source)) if uses_panels(self.backend, self.mesh) else self
+
+    def with_outputs(self, names: tuple[str, ...], weights: Weights) -> tuple[PagedModel, Weights]:
+        tape = read_tape(self.decoder, self.max_len, self.max_len_reason, names)
+        model = build_paged(self.decoder, tape, self.backend, self.dtype, self.mesh, self.deterministic)
+        assert model.stores == self.stores, "keeping a value must not change the pools"
+        return model, model.load_weights(weights)
+
+    def weight_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return {
+            name: jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=self._sharding(name))
+            for name, weight in self.program.weights.items()
+        }
+
+    def load_weights(self, loaded: Weights | None = None) -> dict[str, jax.Array]:
+        """Loads the weights one at a time, so that the host never holds more than one converted matrix.
+
+        `loaded` are those of another program of the same decoder and type, in which equal names mean equal arrays.
+        """
+        arrays = dict(loaded or {})
+        for name, weight in self.program.weights.items():
+            if name not in arrays:
+                arrays[name] = jax.device_put(weight.load(), self._sharding(name)).block_until_ready()
+        return {name: arrays[name] for name in self.program.weights}
+
+    def _sharding(self, weight: str) -> NamedSharding | None:
+        return None if self.mesh is None else NamedSharding(self.mesh, self.partition.get(weight, PartitionSpec()))
+
+    def _start(self, weights: Weights, rows: dict[str, Any], positions: jax.Array, **settings: Any) -> ForwardPass:
+        values = {**self.program.constants, **weights, **rows}
+        return ForwardPass(self, values, set(rows), positions, self.program.logits, self.partition, **settings)
+
+    def trunk(self, weights: Weights, cache: Any, batch: Batch, decoding: bool = False) -> tuple[Any, Any]:
+        program = self.program
+        sizes: dict[str, Any] = {"num_tokens": len(batch.tokens), "max_query_len": 1 if decoding else None}
+        ragged = [
+            kernels.ragged_batch(table, batch.counts, batch.cached, page_size=pool.page_size, **sizes)
+            for table, pool in zip(batch.tables, cache, strict=False)
+        ]
+        tokens = {program.tokens: batch.tokens.reshape(-1, 1, 1)}
+        state = self._start(weights, tokens, batch.positions, cache=list(cache), ragged=ragged)
+        state.inputs = batch.inputs or {}
+        state.live_rows = batch.counts.sum()
+        run_nodes(state, program.trunk)
+        needed = {*program.outputs, *(name for node in program.head for name in node.reads)}
+        hidden = {name: state.values[name] for name in sorted(needed & state.per_token)}
+        return (hidden, batch.positions), tuple(state.cache)
+
+    def _finish(self, weights: Weights, hidden: Any, live_rows: jax.Array | None = None) -> dict[str, Any]:
+        """The values of the nodes after the trunk."""
+        state = self._start(weights, *hidden, live_rows=live_rows)
+        shared = {*self.program.constants, *weights}
+        for node in self.program.trunk:  # values that are the same for every token, such as a dequantised table
+            if node.kind != POSITION and shared.issuperset(node.reads):
+                run_nodes(state, [node])
+                shared.update(node.outputs)
+        run_nodes(state, self.program.head)
+        return state.values
+
+    def head(self, weights: Weights, hidden: Any, live_rows: jax.Array | None = None) -> jax.Array:
+        logits = self._finish(weights, hidden, live_rows)[self.program.logits]
+        return logits.reshape(len(logits), -1)[:, : self.vocab_size].astype(jnp.float32)
+
+    def head_product(self, weights: Weights, hidden: Any) -> tuple[jax.Array, jax.Array, jax.Array | None] | None:
+        node = self.program.producers()[self.program.logits]
+        if not is_linear(node) or "panels" in node.attributes or node.attributes["widths"] != (self.vocab_size,):
+            return None
+        values = self._finish(weights, hidden)
+        x, matrix, bias = node.inputs
+        return values[x].reshape(len(values[x]), -1), values[matrix], values[bias] if bias else None
+
+    def named_outputs(self, weights: Weights, hidden: Any) -> dict[str, jax.Array]:
+        names = self.program.activations
+        values = self._finish(weights, hidden) if names else {}
+        return {name: values[name] for name in names}
+
+    def embedding_size(self) -> int:
+        readers, ids = self.program.readers(), self.program.tokens
+        while len(readers[ids]) == 1:
+            (node,) = readers[ids]
+            if node.kind == EMBED and node.attributes["of_tokens"]:
+                return self.program.shapes[node.outputs[0]].shape[-1]
+            if node.op not in KEEP_IDS or self.program.shapes[node.outputs[0]].dtype.kind != "i":
+                break
+            ids = node.outputs[0]
+        raise UnsupportedError(
+            "embeddings can stand in only for one lookup in a table of floats, and this model's token ids are read by "
+            + " and ".join(map(str, readers[ids]))
+        )
+
+
+def build_paged(
+    decoder: Decoder, tape: Tape, backend: Backend, dtype: np.dtype | None, mesh: Mesh | None, deterministic: bool
+) -> PagedModel:
+    """Runs the passes over a tape. With no `dtype`, `precision.default_type` chooses one."""
+    program = fuse.find_matrices(from_tape(tape))
+    calls = list(filter(is_attention, program.nodes))
+    graph_type = program.shapes[calls[0].outputs[0]].dtype
+    dtype = precision.default_type(program, graph_type) if dtype is None else dtype
+    if dtype != graph_type:
+        program = precision.widened(program)
+    if uses_panels(backend, mesh) and dtype == FLOAT:
+        program = precision.with_exact_types(program)
+    program = _fused(program, backend, mesh)
+    if dtype in HALVES:
+        program = precision.narrowed(program, dtype)
+        program = pointwise.match_products(program, dtype) if backend in TRITON else program
+    source, stores = _with_stores(program, decoder, dtype)
+    program = fuse.in_panels(source) if uses_panels(backend, mesh) else source
+    if on_cpu() and mesh is None:
+        program = roll_layers(program)
+    computed = jax.tree.leaves([program.shapes.get(name) for node in program.trunk for name in node.outputs])
+    return PagedModel(
+        decoder=decoder,
+        reason=f"all {len(calls)} attention calls are causal or windowed, and tokens meet nowhere else",
+        groups=tuple(store for store in stores if isinstance(store, PagedKV)),
+        slot_stores=tuple(store for store in stores if isinstance(store, SlotStore)),
+        backend=backend,
+        dtype=dtype,
+        mesh=mesh,
+        deterministic=deterministic,
+        vocab_size=_vocab_size(source),
+        max_len=tape.limit,
+        max_len_reason=tape.limit_reason,
+        widest=max(math.prod(value.shape) for value in computed if value.from_tokens),
+        is_quantised=any(node.kind == QUANTISED_LINEAR for node in source.nodes),
+        program=program,
+        source=source,
+        partition={} if mesh is None else shard.partition(source, mesh.size),
+    )
+
+
+def uses_panels(backend: Backend, mesh: Mesh | None) -> bool:
+    """Whether the native kernels do the products. Over several devices those are left to XLA, which partitions them."""
+    return backend == "native" and mesh is None
+
+
+def _fused(program: Program, backend: Backend, mesh: Mesh | None) -> Program:
+    program = fuse.fuse_attention_inputs(program)
+    if mesh is not None:
+        return shard.separate_linears(program)
+    program = fuse.fuse_qkv(fuse.merge_linears(program))
+    if backend in ("native", *TRITON):  # on a GPU, XLA makes two launches of a norm
+        program = pointwise.fuse_norms(program)
+    return pointwise.fuse_gates(program) if backend == "native" else program
+
+
+def _with_stores(program: Program, decoder: Decoder, dtype: np.dtype) -> tuple[Program, list[Any]]:
+    """Asks each stateful operator for the stores that its nodes need."""
+    stores: list[Any] = []
+    for kind, op in OPS.items():
+        if op.stores is not None:
+            own, rewrites = op.stores([node for node in program.nodes if node.kind == kind], decoder, dtype)
+            program = program.with_rewrites(rewrites)
+            stores += own
+    return program, stores
+
+
+def _vocab_size(program: Program) -> int:
+    """The number of ids that have both a logit and an embedding."""
+    sizes = [program.shapes[program.logits].shape[-1]]
+    for node in program.nodes:
+        if node.kind == EMBED and node.attributes["of_tokens"]:
+            sizes.append(program.weights[node.inputs[1]].shape[node.attributes["axis"]])
+    return min(sizes)

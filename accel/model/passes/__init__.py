@@ -1,0 +1,1 @@
+"""Rewrites of a program that change its speed and not its meaning."""

@@ -1,0 +1,137 @@
+"""The one attention call that every form in a graph is reduced to, and the checks that make the reduction sound."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from accel.model.nodes import ATTENTION, make_node
+from accel.model.probe.record import Probe
+from accel.model.probe.values import Cache, NotPageable, Traced, position_labels
+from accel.package.graph import Node
+
+MASKED = -1e4  # an additive mask at or below this hides a key: exp() of it is zero in every float type
+
+
+class Operands(NamedTuple):
+    """The inputs of an attention call in order, as names or as values."""
+
+    query: Any  # holds keys and values too if the call has `fused_qkv`
+    key: Any = ""  # absent if the call reads what another has appended
+    value: Any = ""
+    cos: Any = ""
+    sin: Any = ""
+    positions: Any = ""
+    sinks: Any = ""
+    query_norm: Any = ""
+    key_norm: Any = ""
+    layer: Any = ""
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    v_head_dim: int
+    scale: float
+    softcap: float | None = None
+    window: int | None = None
+    fused_qkv: bool = False
+    interleaved: bool = False
+    norm_eps: float = 1e-6
+    smooth: bool = False  # a sink of zero for every head
+
+
+def append(probe: Probe, node: Node, cache: Any, new: str, stride: int) -> Cache:
+    """`cache` after the chunk's positions, held by the value `new`, have been written behind its past."""
+    if not isinstance(cache, Cache) or cache.written or cache.axis is None or cache.scale != 1:
+        raise NotPageable(f"{node} appends to something other than a cache input")
+    axis, labels = cache.axis, cache.labels
+    extent = max(cache.shape[axis], probe.past + probe.chunk)
+    shape = (*cache.shape[:axis], extent, *cache.shape[axis + 1 :])
+    if labels is not None and shape != cache.shape:
+        labels = position_labels(shape, axis)
+    return replace(cache, shape=shape, labels=labels, written=True, new=new, new_stride=stride)
+
+
+def visible_keys(node: Node, mask: np.ndarray) -> np.ndarray:
+    """A boolean or additive mask as booleans."""
+    if mask.dtype == np.bool_:
+        return mask
+    mask = mask.astype(np.float32)
+    if not ((mask == 0) | (mask <= MASKED)).all():
+        raise NotPageable(f"{node} adds a bias to the scores (ALiBi or the like), not only a mask")
+    return mask == 0
+
+
+def causal(probe: Probe, keys: int, offset: int | None = None) -> np.ndarray:
+    """(chunk, keys): query i sees the keys up to i + offset."""
+    return np.arange(keys) <= np.arange(probe.chunk)[:, None] + (probe.past if offset is None else offset)
+
+
+def check_layout(node: Node, cache: Cache, labels: np.ndarray | None, dim: int) -> int:
+    """Checks that `labels`, (heads, positions, dim), show the cache in order, heads repeated in place. -> KV heads."""
+    if not cache.written:
+        raise NotPageable(f"{node} reads cache '{cache.cell}' without the new tokens")
+    if cache.width % dim:
+        raise NotPageable(f"{node} reads cache '{cache.cell}' of {cache.width} channels as heads of {dim}")
+    kv_heads = cache.width // dim
+    if labels is not None:
+        heads, extent, _ = labels.shape
+        expected = position_labels((kv_heads, extent, dim), 1)
+        if heads % kv_heads or not (labels.reshape(kv_heads, -1, extent, dim) == expected[:, None]).all():
+            raise NotPageable(f"{node} reads cache '{cache.cell}' in an order that is not grouped-query attention's")
+    return kv_heads
+
+
+def record(
+    probe: Probe,
+    node: Node,
+    spec: AttentionSpec,
+    operands: Operands,
+    keys: Cache,
+    values: Cache,
+    visible: np.ndarray,
+    shape: tuple[int, ...],
+    heads_first: bool,
+) -> Traced:
+    """Adds an attention call whose result, of `shape`, is the node's first output.
+
+    `visible` is (..., chunk, keys). Queries and result are (heads, chunk, dim) if `heads_first`, else (chunk, ...).
+    """
+    query = probe.values[operands.query]
+    if not isinstance(query, Traced):
+        raise NotPageable(f"{node}: the queries '{operands.query}' are not computed from the tokens")
+    if values.scale != 1 or keys.cell == values.cell or spec.heads % spec.kv_heads:
+        raise NotPageable(f"{node}: caches '{keys.cell}' and '{values.cell}' are not plain keys and values")
+    if (keys.cell in probe.appended) != (values.cell in probe.appended):
+        raise NotPageable(f"{node} pairs caches '{keys.cell}' and '{values.cell}' of different layers")
+    if keys.cell not in probe.appended and not spec.fused_qkv:
+        operands = operands._replace(key=keys.new, value=values.new)
+    for cache in (keys, values):
+        if probe.appended.setdefault(cache.cell, cache.new) != cache.new:
+            raise NotPageable(f"{node} appends '{cache.new}' to cache '{cache.cell}', which another call has written")
+
+    output = node.outputs[0]
+    probe.key_counts[output] = _count_keys(probe, node, visible)
+    query_stride = spec.head_dim if heads_first else math.prod(query.shape) // probe.chunk
+    strides = query_stride, keys.new_stride, values.new_stride, spec.v_head_dim * (1 if heads_first else spec.heads)
+    attributes = {"spec": spec, "cells": (keys.cell, values.cell), "strides": strides, "shape": shape}
+    probe.steps.append(make_node(ATTENTION, node.name or output, tuple(operands), (output,), **attributes))
+    return Traced(shape, query.dtype)
+
+
+def _count_keys(probe: Probe, node: Node, visible: np.ndarray) -> np.ndarray:
+    """How many keys each query sees. They must be a run that ends at the query's own, the same for every head."""
+    visible = np.broadcast_to(visible, (*visible.shape[:-2], probe.chunk, visible.shape[-1]))
+    visible = visible.reshape(-1, *visible.shape[-2:])
+    counts, own, key = visible[0].sum(-1), probe.positions[:, None], np.arange(visible.shape[-1])
+    if not counts.all() or not (visible == ((key <= own) & (key > own - counts[:, None]))).all():
+        raise NotPageable(
+            f"{node}: the mask for {probe.chunk} new token(s) after {probe.past} is neither causal nor a window"
+        )
+    return counts

@@ -1,0 +1,110 @@
+"""The kinds of state that a request keeps on the device between two steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from accel_kernels import Backend, KVPool, make_pool
+from accel_kernels.backend import on_cpu
+
+AXIS = "tensor"  # of the mesh, under tensor parallelism
+POOL_BY_HEADS = PartitionSpec(None, None, AXIS)
+
+
+class Store(Protocol):
+    """One kind of state, for all requests. It is divided into units: pages, or a row for each slot."""
+
+    can_share: ClassVar[bool]  # whether requests can hold a prefix in common, and one can go back to a prefix
+
+    @property
+    def token_bytes(self) -> int:
+        """What one more token of a request takes."""
+
+    def allocate(self, units: int, page_size: int, backend: Backend, mesh: Mesh | None) -> Any:
+        """Its arrays, as zeros."""
+
+
+@dataclass(frozen=True)
+class PagedKV:
+    """The keys and values of a cache group: layers of one geometry, which share a pool and a block table."""
+
+    cells: tuple[tuple[str, str], ...]  # the key and value cell of each layer
+    kv_heads: int
+    head_dim: int
+    v_head_dim: int
+    dtype: np.dtype
+    window: int | None  # positions further back than this may be dropped
+    can_share: ClassVar[bool] = True
+
+    @property
+    def token_bytes(self) -> int:
+        return len(self.cells) * self.kv_heads * (self.head_dim + self.v_head_dim) * self.dtype.itemsize
+
+    def allocate(self, units: int, page_size: int, backend: Backend, mesh: Mesh | None) -> KVPool:
+        shape = len(self.cells), units, self.kv_heads, page_size, self.head_dim
+        make = partial(make_pool, *shape, self.dtype, v_head_dim=self.v_head_dim, backend=backend)
+        if mesh is None:
+            return make()
+        return jax.jit(make, out_shardings=NamedSharding(mesh, POOL_BY_HEADS))()
+
+    @staticmethod
+    def copy(pool: KVPool, pairs: jax.Array) -> KVPool:
+        """Copies pages in place. `pairs` is (n, 2): a source and a destination, padded with -1.
+
+        Each turn writes a few pages and reads those of the next, since to do both in one operation would copy the pool.
+        """
+        per_turn = 1 if on_cpu() else 32
+        layers, num_pages = pool.k.shape[:2]
+        sources, destinations = jnp.pad(pairs, ((0, 2 * per_turn), (0, 0)), constant_values=-1).T
+
+        def places(pages: jax.Array, turn: Any) -> tuple[jax.Array, jax.Array]:
+            pages = lax.dynamic_slice_in_dim(pages, turn * per_turn, per_turn)
+            return jnp.arange(layers)[:, None], jnp.where(pages < 0, num_pages, pages)
+
+        def read(turn: Any, halves: Sequence[jax.Array]) -> list[jax.Array]:
+            return [half.at[places(sources, turn)].get(mode="clip") for half in halves]
+
+        def write(turn: jax.Array, carry: Any) -> Any:
+            target = places(destinations, turn)
+            halves = [half.at[target].set(pages, mode="drop") for half, pages in zip(*carry, strict=True)]
+            return halves, read(turn + 1, halves)
+
+        turns = ((sources >= 0).sum() + per_turn - 1) // per_turn
+        (k, v), _ = lax.fori_loop(0, turns, write, ([pool.k, pool.v], read(0, [pool.k, pool.v])))
+        return replace(pool, k=k, v=v)
+
+
+@dataclass(frozen=True)
+class SlotStore:
+    """State of a fixed size, in a row for each slot. Every token overwrites it, so it cannot be shared or rewound."""
+
+    cells: dict[str, jax.ShapeDtypeStruct]  # of one slot
+    token_bytes: int = 0  # of the part that is reserved for each position
+    can_share: ClassVar[bool] = False
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(math.prod(cell.shape) * cell.dtype.itemsize for cell in self.cells.values())
+
+    def allocate(self, units: int, page_size: int, backend: Backend, mesh: Mesh | None) -> dict[str, jax.Array]:
+        return {name: jnp.zeros((units, *cell.shape), cell.dtype) for name, cell in self.cells.items()}
+
+    @staticmethod
+    def read(rows: Any, cached: jax.Array) -> Any:
+        """Each slot's state, or zeros for a new request: what the last one left may be NaN, which no mask hides."""
+        return jax.tree.map(lambda row: jax.vmap(jnp.where)(cached > 0, row, jnp.zeros_like(row)), rows)
+
+    @staticmethod
+    def write(rows: Any, updated: Any, counts: jax.Array) -> Any:
+        """Keeps the new state of the slots that had a token in the step."""
+        return jax.tree.map(lambda new, old: jax.vmap(jnp.where)(counts > 0, new, old), updated, rows)

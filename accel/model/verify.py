@@ -1,0 +1,111 @@
+"""Compares a model's cached forward pass with one uncached pass of the graph as written."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from accel.model.dense import DenseModel
+from accel.model.model import Batch, Model
+from accel.model.probe.run import length_inputs
+from accel.package import Decoder
+from accel.tracer import evaluate, load_weights, split_weights
+
+PAGE_SIZE, CHUNK, DECODED = 16, 16, 4
+# Largest error allowed, as a share of the logits' range, by the narrowest type on either side.
+TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+
+
+@dataclass(frozen=True)
+class Verification:
+    tokens: int
+    max_logit_error: float
+    allowed_error: float
+    same_argmax: int
+
+    @property
+    def passed(self) -> bool:
+        return self.max_logit_error <= self.allowed_error
+
+
+def verify(decoder: Decoder, model: Model, length: int) -> Verification:
+    """Runs `length` seeded tokens as prompt chunks and then as decode steps."""
+    tokens = np.random.default_rng(0).integers(model.vocab_size, size=min(length, model.max_len), dtype=np.int32)
+    with jax.enable_x64(False):
+        expected = _uncached(decoder, tokens)
+        found = _cached(model, tokens)[-len(expected) :]  # a graph may give the last position alone
+    return _compare(decoder, model, found, expected[:, : model.vocab_size])
+
+
+def verify_padding(model: DenseModel) -> Verification:
+    """One step deep into the context, over a made-up cache, against the graph given that cache with no padding.
+
+    A short run cannot show a mask that counts from the cache's first index, as one in chunks of many tokens does.
+    """
+    decoder, random = model.decoder, np.random.default_rng(0)
+    past = min(model.max_len * 5 // 8 | 1, model.max_len - 1)
+    exact, padded = {}, {}
+    for port in decoder.caches:
+        axis, capacity = port.sequence_axis, port.shape[port.sequence_axis]
+        shape = [size or past for size in port.shape]
+        # Noise alone averages out over many keys. A drift along the sequence makes it matter which are seen.
+        first, last = random.standard_normal((2, *shape[:axis], *shape[axis + 1 :]), np.float32)
+        cache = np.linspace(first, last, shape[axis], axis=axis) + random.standard_normal(shape, np.float32) / 2
+        exact[port.input] = cache = cache.astype(port.dtype)
+        padding = [(0, 0)] * cache.ndim
+        if capacity is None:
+            padding[axis] = (model.max_len - 1 - past, 0) if model.left_padded else (0, model.max_len - past)
+        padded[port.cell] = np.pad(cache, padding)[None]
+
+    @jax.jit
+    def both(weights: dict[str, jax.Array], exact: Any, padded: Any, batch: Batch) -> tuple[jax.Array, Any]:
+        inputs = weights | exact | length_inputs(decoder, past, 1) | {decoder.tokens: batch.tokens[None]}
+        return model.trunk(weights, (padded,), batch)[0], evaluate(decoder.graph, inputs)[decoder.logits]
+
+    one, position = jnp.ones(1, jnp.int32), jnp.full(1, past, jnp.int32)
+    with jax.enable_x64(False):
+        logits = both(model.load_weights(), exact, padded, Batch(one, position, one, position, ()))
+    return _compare(decoder, model, *(np.asarray(x, np.float32).reshape(1, -1) for x in logits))
+
+
+def _compare(decoder: Decoder, model: Model, found: np.ndarray, expected: np.ndarray) -> Verification:
+    types = [model.dtype, *(port.dtype for port in decoder.caches)]
+    tolerance = max(TOLERANCES.get(dtype.name, 0.0) for dtype in types)
+    error, same = np.abs(found - expected).max(), (found.argmax(-1) == expected.argmax(-1)).sum()
+    return Verification(len(expected), float(error), tolerance * float(np.ptp(expected)), int(same))
+
+
+def _uncached(decoder: Decoder, tokens: np.ndarray) -> np.ndarray:
+    fixed = length_inputs(decoder, 0, len(tokens))
+    fixed |= {port.input: np.zeros([size or 0 for size in port.shape], port.dtype) for port in decoder.caches}
+    graph = decoder.graph.pruned([decoder.logits])
+    run = jax.jit(lambda weights, ids: evaluate(graph, weights | fixed | {decoder.tokens: ids})[decoder.logits])
+    logits = np.asarray(run(load_weights(split_weights(graph)), tokens[None]), np.float32)
+    return logits.reshape(-1, logits.shape[-1])
+
+
+def _cached(model: Model, tokens: np.ndarray) -> np.ndarray:
+    pages = math.ceil(len(tokens) / PAGE_SIZE)
+    rows = min(CHUNK, model.max_chunk or CHUNK)
+    tables = tuple(jnp.arange(pages, dtype=jnp.int32)[None, ::-1] for _ in model.groups)
+    weights, cache = model.load_weights(), model.make_cache([pages] * len(model.groups), PAGE_SIZE, 1)
+
+    @jax.jit
+    def step(weights: dict[str, jax.Array], cache: object, batch: Batch) -> tuple[jax.Array, object]:
+        hidden, cache = model.trunk(weights, cache, batch)
+        return model.head(weights, hidden), cache
+
+    logits, start = [], 0
+    while start < len(tokens):
+        count = int(np.clip(len(tokens) - DECODED - start, 1, rows))
+        positions = np.minimum(start + np.arange(rows, dtype=np.int32), start + count - 1)
+        counts, cached = np.array([[count], [start]], np.int32)
+        found, cache = step(weights, cache, Batch(tokens[positions], positions, counts, cached, tables))
+        logits.append(np.asarray(found)[:count])
+        start += count
+    return np.concatenate(logits)
