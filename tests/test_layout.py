@@ -68,6 +68,23 @@ def test_no_module_reaches_for_the_private_names_of_another():
         assert private <= {"_replace", "_asdict", "_fields", "_make", "_exit"} or module in others_private, path
 
 
+def files_that_use(name, *layers):
+    paths = (path for layer in layers for path in (ROOT / "accel" / layer).rglob("*.py"))
+    attributes = ((path, node) for path in paths for node in ast.walk(ast.parse(path.read_text())))
+    return {path.name for path, node in attributes if isinstance(node, ast.Attribute) and node.attr == name}
+
+
+def test_one_function_calls_the_model_and_one_compiles():
+    above_the_model = LAYERS[: LAYERS.index("model")]
+    assert files_that_use("trunk", *above_the_model) == {"step.py"}
+    assert files_that_use("jit", "api", "engine", "evaluate", "jobs") == {"compile.py"}
+
+
+def test_llm_takes_the_earlier_options_by_position(tiny):
+    options = accel.LLM(tiny, None, None, None, "xla", "float32", 64, 2).runtime.options
+    assert options == EngineOptions(backend="xla", dtype="float32", max_model_len=64, max_num_seqs=2)
+
+
 def test_the_signature_of_llm_agrees_with_the_engines_options():
     parameters = inspect.signature(accel.LLM).parameters
     spelled = [option for option in fields(EngineOptions) if option.name in parameters]

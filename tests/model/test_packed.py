@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
-from accel.model.passes.layers import is_repeat
+from accel.model.nodes import is_repeat
 from tests.model.graphs import HIDDEN, POSITIONS, assert_matches, decoder, grouped, plan
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the native backend is a CPU's")
