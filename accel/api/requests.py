@@ -145,7 +145,9 @@ class RequestMaker:
         by_role |= {"prompt_lengths": len(prompt), "max_iterations": max_tokens, "eos_token_lengths": len(stop_ids)}
         if name := program.roles.get("eos_token_ids"):
             by_role["eos_token_ids"] = stop_ids + [-1] * (program.defaults[name].shape[-1] - len(stop_ids))
-        share_with = b"" if self.shares_prefixes else os.urandom(16) if params.n > 1 else None
+        share_with = b"" if self.shares_prefixes else None
+        if share_with is None and params.n > 1 and self.engine.model.can_share:
+            share_with = os.urandom(16)
         for sample in range(params.n):
             if name := program.roles.get("seed"):
                 like = program.defaults[name]

@@ -40,6 +40,10 @@ def jit(function: Callable[..., Any], options: Mapping[str, Any] = NO_REMATERIAL
     return jax.jit(function, compiler_options=dict(options), **settings)
 
 
+def is_donated(arrays: Any) -> bool:
+    return any(array.is_deleted() for array in jax.tree.leaves(arrays))
+
+
 def compile_loop(lowered: Any, capture_loop: bool) -> Any:
     """Compiles the loop. JAX 0.10 loads a captured loop from its cache as a plain one, so there it is not stored."""
     if not capture_loop or jax.__version_info__ >= (0, 11):

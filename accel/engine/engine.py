@@ -13,7 +13,7 @@ import numpy as np
 
 from accel.engine import memory
 from accel.engine.caller import Caller, Stats, Update
-from accel.engine.compile import compile_loop, compiler_options, jit
+from accel.engine.compile import compile_loop, compiler_options, is_donated, jit
 from accel.engine.loop.automata import Automata
 from accel.engine.loop.loop import Loop
 from accel.engine.loop.state import Counters, Log, Queue, State, empty_queue, empty_slots, empty_state, queue_capacity
@@ -111,7 +111,7 @@ class Engine:
             first_id=np.int32(caller.next_id),
             more=np.bool_(admit and (more or count < len(caller.waiting))),
             max_steps=np.int32(min(steps, self.sizes.steps)),
-            constraints=self._automata.tables(self._place),
+            constraints=self._automata.tables(self._place),  # with the automata that `fill_queue` has loaded
         )
         self._call = caller.call = self._worker.submit(self._execute, queue)
 
@@ -145,7 +145,9 @@ class Engine:
                 previous.ended = False
             empty = Pages.empty(0, self.sizes.slots, self.sizes.columns)
             pages = tuple(group._replace(table=empty.table, end=empty.end) for group in self.state.pages)
-            self._state = self._place(self.state._replace(pages=pages, slots=empty_slots(self.sizes, self.program)))
+            self._state = self.state._replace(pages=pages, slots=empty_slots(self.sizes, self.program))
+        if caller is not None:
+            self._state = self._place(self.state)
         self._caller = caller
 
     def borrow(self) -> State:
@@ -157,10 +159,10 @@ class Engine:
         self._switch_to(None)
         return self.state
 
-    def give_back(self, state: State | None) -> None:
-        """Ends a `borrow`. None means that a failed call took the arrays; `epoch` then tells holders of pages so."""
-        self._state = None if state is None else self._place(state)
-        self.pinned = tuple(int(np.count_nonzero(group.pinned)) for group in self.state.pages)
+    def give_back(self, state: State) -> None:
+        """Ends a `borrow`. What is on the host stays there until the loop runs again."""
+        self._state = state
+        self.pinned = tuple(int(np.count_nonzero(group.pinned)) for group in state.pages)
 
     def reset_prefix_cache(self) -> None:
         state = self.borrow()
@@ -175,10 +177,11 @@ class Engine:
 
     @property
     def state(self) -> State:
-        """The loop's carry between device calls."""
+        """The loop's carry between device calls. If a failed call took the arrays, it is made afresh in a new epoch."""
         if self._call is not None:
             wait([self._call])
-        if self._state is None:  # at first, or after a call that failed and took the donated arrays with it
+        if self._state is None or is_donated(self._state.cache):
+            self._state = None
             if not self.epoch:
                 self.sizes = memory.resize_pools(self.sizes, self.model, self.options, self._weights is not None)
             with jax.enable_x64(False):
@@ -222,8 +225,8 @@ class Engine:
             return
         overlaps = on_cpu() and self.model.mesh is None
         with jax.enable_x64(False):
-            arguments = self.arguments() if overlaps else (self.weights, self.state, self._empty_queue())
-            shardings = self.model.mesh and (jax.tree.map(lambda x: x.sharding, self.state), None, None)
+            arguments = self.arguments() if overlaps else (self.weights, self._place(self.state), self._empty_queue())
+            shardings = self.model.mesh and (jax.tree.map(lambda x: x.sharding, arguments[1]), None, None)
             jitted = jit(self.loop, self.compiler_options, donate_argnums=1, out_shardings=shardings)
             began = time.perf_counter()
             captures = self.options.capture_loop and not on_cpu()

@@ -38,8 +38,8 @@ class Request:
 
 def encode(request: Request, sizes: Sizes, program: RowProgram) -> np.ndarray:
     """The request as a record of the queue: header, the workflow's inputs, prompt, page keys and logit bias."""
-    shares = request.share_with is not None and bool(sizes.pages)
-    keys = page_keys(request.prompt if shares else request.prompt[:0], sizes.page_size, request.share_with or b"")
+    shared = request.prompt[:0] if request.share_with is None else request.prompt
+    keys = page_keys(shared, sizes.page_size, request.share_with or b"")
     bias = np.array(list(request.logit_bias.items()), [("id", np.int32), ("bias", np.float32)])
     header = vars(request) | {
         "prompt_len": len(request.prompt),

@@ -1,4 +1,8 @@
-"""An ONNX file, binary or protobuf text, as a `Graph`."""
+"""An ONNX file, binary or protobuf text, as a `Graph`.
+
+onnx-ir could do the inlining and sorting. But its import, with SymPy's, adds 0.3 s to every start, and it takes ten
+times as long over a graph of 400 nodes (version 1.2).
+"""
 
 from __future__ import annotations
 

@@ -56,6 +56,7 @@ def test_only_the_likeliest_tokens_are_greedy(tiny, tiny_llm):
 
 
 def test_new_pairs_compile_nothing_and_neighbours_change_no_bit(tiny_llm):
+    tiny_llm.runtime.runner.program.cache_clear()  # sequences may have compiled it for their own shapes
     pairs = multiple_choice(3)
     alone = tiny_llm.score(pairs[7:8])
     assert tiny_llm.score(pairs)[7:8] == alone

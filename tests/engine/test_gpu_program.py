@@ -12,7 +12,7 @@ from accel.api import loading
 from accel.bench import offline
 from accel.bench.target import h100_engine, step_report, target_report
 from accel.convert import convert
-from accel.model.passes.shard import AXIS
+from accel.model.stores import AXIS
 from accel.options import EngineOptions
 from accel_kernels import compile_for
 from accel_kernels.static import launches

@@ -2,7 +2,7 @@
 
 import pytest
 
-from accel.model.passes.layers import is_repeat
+from accel.model.nodes import is_repeat
 from tests.model.graphs import HIDDEN, assert_matches, decoder, grouped, plan
 
 LAYERS = 6

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from accel.engine.compile import compiler_options, jit
+from accel.engine.compile import compiler_options, is_donated, jit
 from accel.engine.engine import Engine
 from accel.engine.loop.state import State
 from accel.engine.planned.heads import score_rows
@@ -63,15 +63,16 @@ class Runner:
                 yield
         finally:
             cache, self.cache = tuple(self.cache), []
+            lost = jax.tree.leaves(cache)
             try:
-                jax.block_until_ready(cache)
-            except (RuntimeError, KeyboardInterrupt):  # a call failed, or was left, after the cache had been donated
-                for array in jax.tree.leaves(cache):  # before new pools are made beside them
+                if not is_donated(cache):  # as it is if a call was left half-way
+                    records = tuple(pool.records for pool in pools)
+                    clock = np.int32(int(state.clock) + 1)
+                    self.engine.give_back(State(jax.block_until_ready(cache), records, state.slots, clock))
+                    lost = []
+            finally:
+                for array in lost:  # before new pools are made beside them
                     array.delete()
-                self.engine.give_back(None)
-                raise
-            records = tuple(pool.records for pool in pools)
-            self.engine.give_back(State(cache, records, state.slots, np.int32(int(state.clock) + 1)))
 
     def run(
         self, program: Program, step: Step, shape: StepShape, first_pool: int = 0, logits: bool = False

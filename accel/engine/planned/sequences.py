@@ -78,7 +78,8 @@ class Sequences:
         pools = self._borrow_pools()
         histories = [history if epoch == self._epoch else history.uncached() for history in rows.values()]
         histories = [self._resumed(pools, history, start) for history, start in zip(histories, starts, strict=True)]
-        self._hold(pools, [*histories, *(history for handle, history in self._histories.items() if handle not in rows)])
+        others = [history for handle, history in self._histories.items() if handle not in rows]
+        self._hold(pools, [*histories, *others])
         branches = _as_branches(pools, histories, starts)
         shape = StepShape(self.sizes.slots, self.sizes.budgets, self.sizes.max_chunk)
         steps = list(plan_steps(branches, pools, shape.slots, shape.budgets[-1], shape.max_chunk))
@@ -90,12 +91,12 @@ class Sequences:
                 logits, activations = self._run(program, steps, shape, names)
                 pairs = zip(histories, branches, strict=True)
                 histories = [self._finished(pools, history, branch, logits[branch]) for history, branch in pairs]
+                self._pin(pools, [*histories, *others])
             self._histories.update(zip(rows, histories, strict=True))
         except BaseException:
             log.warning("A call failed or was interrupted, so its sequences will compute their pages again")
-            raise
-        finally:
             self.pin_pages()
+            raise
         return [{name: np.concatenate(parts) for name, parts in activations[branch].items()} for branch in branches]
 
     def _run(
@@ -148,6 +149,7 @@ class Sequences:
 
     def read(self, handle: Any) -> Dense:
         """A sequence's keys and values, at the positions that its last token sees."""
+        self.engine.borrow()  # which finds out whether the pools are lost
         length = len(self[handle].tokens)
         if self[handle].cached < length:
             self.advance({handle: self[handle]}, [length - 1], ())
@@ -190,6 +192,11 @@ class Sequences:
         histories = list(histories)
         for group, pool in enumerate(pools):
             pool.references = count_references(histories, group, len(pool.references))
+
+    def _pin(self, pools: Sequence[Pool], histories: Sequence[History]) -> None:
+        """As `pin_pages`, in the records that the engine is about to get back."""
+        for group, pool in enumerate(pools):
+            pool.records.pinned[:] = count_references(histories, group, len(pool.references))
 
     def _forget_lost_pages(self) -> None:
         """Uncaches every history if the engine has made its pools afresh."""
