@@ -86,9 +86,10 @@ class EngineOptions:
 
 def with_engine_options(cls: Class) -> Class:
     """Gives a class a signature in which the options stand for its `*positional` and among its keywords."""
-    own = [x for x in inspect.signature(cls).parameters.values() if x.kind != x.VAR_POSITIONAL]
+    init = vars(cls)["__init__"]
+    own = [x for x in inspect.signature(init).parameters.values() if x.kind != x.VAR_POSITIONAL]
     parameters = sorted([*own, *inspect.signature(EngineOptions).parameters.values()], key=lambda x: x.kind)
-    cls.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    init.__signature__ = inspect.Signature(parameters)
     return cls
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cached_property
 from numbers import Integral
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,8 +47,6 @@ class LLM:
     The options are those of `EngineOptions`; see docs/generation.md. Calls from several threads take turns.
     """
 
-    __signature__: ClassVar[inspect.Signature]
-
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -60,7 +58,7 @@ class LLM:
         trust_remote_code: bool = False,  # either way: no code that comes with a model is ever run
         **options: Any,
     ) -> None:
-        LLM.__signature__.bind(model, tokenizer, revision, file, *positional, **options)  # as Python would check them
+        inspect.signature(LLM).bind(model, tokenizer, revision, file, *positional, **options)  # as Python would
         options.update(zip((option.name for option in fields(EngineOptions)), positional, strict=False))
         refuse_fork()  # before the options, whose check asks JAX for its devices
         checked = EngineOptions.of("LLM", options)

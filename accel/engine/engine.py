@@ -180,6 +180,7 @@ class Engine:
         """The loop's carry between device calls. If a failed call took the arrays, it is made afresh in a new epoch."""
         if self._call is not None:
             wait([self._call])
+            self._call = None  # a failed one holds its callers' frames
         if self._state is None or is_donated(self._state.cache):
             self._state = None
             if not self.epoch:

@@ -21,7 +21,7 @@ DEPTHS, AGES = 1 << 13, 1 << 17  # the two parts of an eviction rank, which must
 
 
 class Pages(NamedTuple):
-    """The records of one cache group. The tables are the only record of ownership, so no page can leak."""
+    """The records of one cache group. Only `table` and `pinned` say who holds a page, so none can leak."""
 
     table: Array  # (slots, columns); -1 where a slot has no page
     end: Array  # (slots,) one past the last column that has been given a page

@@ -12,8 +12,9 @@ from tests.engine.checks import greedy, ids
 
 FOLDERS = sorted(path.parent.name for path in SHARED.glob("exports/*/expected.json")) or ["missing"]
 # The builder's three, then each other form: Attention with a past, after Concat, after TensorScatter; primitives.
-INTERPRETED = ["llama-builder-fp32", "llama-builder-cuda-fp16", "qwen2-builder-fp32"]
-INTERPRETED += ["llama-mobius", "llama-dynamo-opset23", "llama-mobius-static", "llama-optimum"]
+OTHERS = ["llama-builder-cuda-fp16", "qwen2-builder-fp32"]
+OTHERS += ["llama-mobius", "llama-dynamo-opset23", "llama-mobius-static", "llama-optimum"]
+INTERPRETED = ["llama-builder-fp32", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
 SIZES = {"max_num_seqs": 4, "max_num_batched_tokens": 4, "page_size": 8, "num_pages": 32}
 
 

@@ -225,6 +225,36 @@ def test_a_call_that_fails_between_its_steps_changes_nothing(llm, reference, mon
     assert "compute their pages again" in caplog.text
 
 
+def after_the_call(function, failure):
+    """`function`, which raises once it has taken the donated arrays."""
+
+    def failing(*arguments):
+        function(*arguments)
+        raise failure
+
+    return failing
+
+
+def test_ctrl_c_after_the_pools_were_donated_is_raised_as_it_is(llm, reference, monkeypatch):
+    sequence, program = llm.sequence(ids(10)), llm.runtime.runner.program(())
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupted = program._replace(step=after_the_call(program.step, KeyboardInterrupt))
+        patch.setattr(llm.runtime.runner, "program", lambda names: interrupted)
+        sequence.append(3)
+    sequence.append(4)
+    assert_fresh(sequence, reference, [*ids(10), 4])
+
+
+def test_a_sequence_saved_after_a_failed_generation_has_its_keys(llm, reference, monkeypatch, tmp_path):
+    sequence, engine = llm.sequence(ids(10)), llm._engine
+    engine.compile()
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="device error"):
+        patch.setattr(engine, "_compiled", after_the_call(engine._compiled, RuntimeError("device error")))
+        llm.generate([[1, 2]], SamplingParams(max_tokens=2))
+    sequence.save(tmp_path / "state")
+    assert_fresh(llm.sequence([5], load=tmp_path / "state"), reference, [*ids(10), 5])
+
+
 def test_a_closed_handle_is_refused(llm, tmp_path):
     with llm.sequence([1, 2]) as sequence:
         pass

@@ -154,6 +154,7 @@ def test_a_bad_constraint_is_its_own_rows_error(tiny_llm):
         outputs(tiny_llm, "a", good)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_200_sampled_outputs_of_a_real_model_validate(smol):
     prompt = [{"role": "user", "content": "Invent a person. Give the name and age as JSON."}]

@@ -25,6 +25,7 @@ def llm(folder):
     return llm
 
 
+@pytest.mark.slow
 def test_two_thousand_requests_equal_their_solo_runs(llm, folder):
     rng = np.random.default_rng(0)
     prompts = random_prompts(0, rng.integers(1, 90, 2000))

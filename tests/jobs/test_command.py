@@ -20,6 +20,7 @@ from tests.jobs.helpers import TINY_FLAGS, read_results, run_command
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
 
+@pytest.mark.slow
 def test_sigkill_at_twenty_seeded_moments_changes_no_result(sampled_job, tmp_path):
     arguments, expected = sampled_job(400)
     arguments += [*TINY_FLAGS, "-o", output := tmp_path / "out.jsonl"]
@@ -52,6 +53,7 @@ def test_signals_and_a_full_disk_stop_it_cleanly(sampled_job, tmp_path):
     assert run_command(arguments, tmp_path)[0] == 1 and read_results(output) == expected
 
 
+@pytest.mark.slow
 def test_data_parallel_outlives_a_worker(sampled_job, tmp_path):
     arguments, expected = sampled_job(2000)  # more results than a worker's pipe holds, so it cannot finish early
     arguments += [*TINY_FLAGS, "--data-parallel=2", "-o", output := tmp_path / "out.jsonl"]

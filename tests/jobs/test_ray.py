@@ -15,6 +15,7 @@ from tests.jobs.helpers import read_results
 RECORDS = [{"text": "one", "error": 1}, {"text": "", "error": 2}, {"text": "three", "error": 3}]
 
 
+@pytest.mark.slow
 def test_every_row_comes_out_once_though_a_worker_is_killed(sampled_job, tiny_llm, tmp_path):
     from accel import SamplingParams
 

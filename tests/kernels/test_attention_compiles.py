@@ -71,7 +71,9 @@ def compiled_pairs():
 def each(name, arch):
     """Other versions of Triton and ptxas get the kinds of tile that could race, and the tightest fit in memory."""
     could_race = arch == 90 and name in ("llama", "qwen", "deterministic")
-    return pytest.param(name, arch, marks=[pytest.mark.lowering] * (could_race or (name, arch) == ("llama", 120)))
+    lowering = [pytest.mark.lowering] * (could_race or (name, arch) == ("llama", 120))
+    slow = [pytest.mark.slow] * (not lowering and (arch != 90 or name == "every-option"))
+    return pytest.param(name, arch, marks=lowering + slow)
 
 
 @pytest.mark.parametrize(("name", "arch"), [each(name, arch) for name, arch in compiled_pairs()])

@@ -28,6 +28,7 @@ def assert_pass(tmp_path, files, chosen, **environment):
     assert result.returncode == 0, result.stdout[-3000:]
 
 
+@pytest.mark.slow
 def test_several_threads_pass_the_same_tests(tmp_path):
     chosen = f"{SAMPLED} or copied_files and (llama-builder-int4 or gemma2)"
     assert_pass(tmp_path, [*KERNEL_TESTS, "api/test_exports"], chosen, ACCEL_NUM_THREADS="3")
@@ -35,6 +36,7 @@ def test_several_threads_pass_the_same_tests(tmp_path):
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="builds for x86 on Linux")
 @pytest.mark.parametrize(("processor", "needs"), [("haswell", "avx2"), ("x86-64", "sse2")])
+@pytest.mark.slow
 def test_so_do_narrower_vectors(tmp_path, processor, needs):
     """Eight lanes, and the four of the portable code, which has no fused multiply-add and no float16 instruction."""
     if needs not in Path("/proc/cpuinfo").read_text():
