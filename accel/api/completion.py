@@ -10,6 +10,7 @@ from accel.engine import Update
 from accel.engine.step import not_finite_message
 from accel.model import Model
 from accel.text import Detokenizer, Tokenizer
+from accel_kernels import TopLogprobs
 
 
 class Completion:
@@ -41,9 +42,9 @@ class Completion:
         shown = tokens[:-1] if stopped and not params.include_stop_str_in_output else tokens
         kept = None if self._text is None else self._text.extend(shown)
         output.token_ids += tokens[:kept]
-        if output.logprobs is not None:
-            output.logprobs += (self._logprobs(update, row) for row in range(len(tokens[:kept])))
-            output.cumulative_logprob = sum(update.logprobs[:kept, 0].tolist(), output.cumulative_logprob or 0.0)
+        if output.logprobs is not None and (scores := update.scores) is not None:
+            output.logprobs += (self._logprobs(token, scores, row) for row, token in enumerate(tokens[:kept]))
+            output.cumulative_logprob = sum(scores.logprobs[:kept, 0].tolist(), output.cumulative_logprob or 0.0)
 
         # A NaN among the logits of tokens that were not drawn shows only in the log-probabilities.
         failed = (update.failed and kept is None) or math.isnan(output.cumulative_logprob or 0.0)
@@ -60,13 +61,13 @@ class Completion:
             output.text = self._text.text
         return output.finished()
 
-    def _logprobs(self, update: Update, row: int) -> dict[int, Logprob]:
+    def _logprobs(self, chosen: int, scores: TopLogprobs, row: int) -> dict[int, Logprob]:
         count = self._params.logprobs or 0
-        ids = [int(update.tokens[row]), *update.top_ids[row, :count].tolist()]
-        ranks = [int(update.rank[row]), *range(1, count + 1)]
+        ids = [chosen, *scores.ids[row, :count].tolist()]
+        ranks = [int(scores.rank[row]), *range(1, count + 1)]
         return {
             token: Logprob(value, rank, self._token_text(token))
-            for token, value, rank in zip(ids, update.logprobs[row, : count + 1].tolist(), ranks, strict=True)
+            for token, value, rank in zip(ids, scores.logprobs[row, : count + 1].tolist(), ranks, strict=True)
         }
 
     def _token_text(self, token: int) -> str | None:

@@ -17,7 +17,7 @@ from accel.api.params import SamplingParams
 from accel.api.requests import RequestMaker
 from accel.engine import Engine
 from accel.engine.loop.automata import Automata
-from accel.engine.loop.state import HEADER, Log, Queue, empty_state, longest_record
+from accel.engine.loop.state import HEADER, Counters, Log, Queue, empty_state
 from accel.engine.planned.heads import score_rows
 from accel.engine.request import encode
 from accel.engine.sizes import Sizes, ceil_div
@@ -173,8 +173,9 @@ def _generate(maker: RequestMaker, params: SamplingParams, weights: Weights, *ro
     def call(carry: Any) -> Any:
         _, admitted, state, output = carry
         rest = queue._replace(starts=jnp.roll(queue.starts, -admitted), count=batch - admitted, first_id=admitted)
-        state, counters, log = engine.loop(weights, state, rest)
-        goes_on = (counters.steps > 0) & ((counters.admitted < rest.count) | jnp.any(state.slots.request_id >= 0))
+        state, totals, log = engine.loop(weights, state, rest)
+        counters = Counters(*totals)
+        goes_on = (counters.steps > 0) & ((counters.admitted < rest.count) | (counters.unfinished > 0))
         return goes_on, admitted + counters.admitted, state, lax.scan(record, output, log)[0]
 
     output = jnp.full((batch, max_tokens), -1, jnp.int32), jnp.zeros(batch, jnp.int32)
@@ -215,7 +216,7 @@ def _queue(maker: RequestMaker, params: SamplingParams, prompts: jax.Array, leng
         return lax.dynamic_update_slice(words, bias, (len(front) + length,))
 
     records = jax.vmap(record)(prompts, lengths, seeds)
-    words = jnp.pad(records.reshape(-1), (0, longest_record(sizes, program)))
+    words = records.reshape(-1)
     starts = jnp.arange(len(records)) * records.shape[1]
     no_one = jnp.full(sizes.slots, -1)
     constraints = jax.tree.map(jnp.zeros_like, Automata(maker.engine.model.vocab_size).tables(lambda tables: tables))

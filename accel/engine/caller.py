@@ -11,18 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 from accel.engine.loop.automata import Automata
-from accel.engine.loop.state import HEADER, NOT_FINITE, Counters, Log, Queue
+from accel.engine.loop.state import HEADER, NOT_FINITE, SCORES, Counters, Log, Queue
 from accel.engine.request import Request
+from accel_kernels import TopLogprobs
 
 
 class Update(NamedTuple):
-    """What one device call did for one request. The arrays have a row for each new token, as in `Log`."""
+    """What one device call did for one request."""
 
     request: Request
     tokens: np.ndarray
-    rank: np.ndarray
-    top_ids: np.ndarray
-    logprobs: np.ndarray
+    scores: TopLogprobs | None  # with a row for each of those, if the request asked
     trips: int | None  # of its loop, once that has ended
     failed: bool = False  # it ended because the model's values for it were not finite
 
@@ -41,6 +40,7 @@ class Stats:
     prefix_hit_tokens: int = 0
     preemptions: int = 0
     peak_pages: int = 0
+    rounds: int = 0
 
     def add(self, counters: Counters) -> None:
         """Counts one device call."""
@@ -58,8 +58,10 @@ class Caller:
     waiting_words: int = 0
     running: dict[int, Request] = field(default_factory=dict)
     next_id: int = 0
-    call: Future[tuple[Counters, Log]] | None = None  # launched and not yet collected
-    updates: list[Update] = field(default_factory=list)  # collected and not yet given to the caller
+    call: Future[tuple[Counters, Log]] | None = None  # launched and not yet waited for
+    unfinished: int = 0  # requests that the last call left in the slots
+    logs: deque[Log] = field(default_factory=deque)  # still on the device
+    updates: list[Update] = field(default_factory=list)  # read, and not yet given to the caller
     stats: Stats = field(default_factory=Stats)
     thread: threading.Thread | None = None  # a new call from this thread means that the caller has moved on
     ended: bool = False
@@ -73,12 +75,12 @@ class Caller:
             del self.running[request_id]
         return aborted
 
-    def fill_queue(self, queue: Queue, capacity: int, automata: Automata) -> int:
-        """Writes as many waiting requests into `queue` as fit `capacity` words, and returns their number."""
+    def fill_queue(self, queue: Queue, automata: Automata) -> int:
+        """Writes as many waiting requests into `queue` as fit, and returns their number."""
         in_use = {request.constraint for request in self.running.values()}
         count = end = 0
         for request, words in self.waiting:
-            if count == len(queue.starts) or end + len(words) > capacity:
+            if count == len(queue.starts) or end + len(words) > len(queue.words):
                 break
             queue.starts[count] = end
             queue.words[end : end + len(words)] = words
@@ -92,29 +94,37 @@ class Caller:
             end += len(words)
         return count
 
-    def collect(self) -> None:
-        """Waits for the call in flight, and turns its log into `updates`."""
-        assert self.call is not None
+    def wait(self) -> None:
+        """Waits for the call in flight, if any, and takes its counters: all that the next call depends on."""
+        if self.call is None:
+            return
         counters, log = self.call.result()
-        self.call = None
+        self.call, self.unfinished = None, counters.unfinished
+        self.logs.append(log)
         self.stats.add(counters)
         for _ in range(counters.admitted):
             self.running[self.next_id], words = self.waiting.popleft()
             self.waiting_words -= len(words)
             self.next_id += 1
-        assert counters.steps or not self.running, "the scheduler could run none of its requests"
+        assert counters.steps or not counters.unfinished, "the scheduler could run none of its requests"
 
-        ids = log.request_id.reshape(-1)
-        order = np.argsort(ids, kind="stable")[(ids < 0).sum() :]  # by request, then by step
-        log = Log(*(column.reshape(-1, *column.shape[2:])[order] for column in log))
-        found, starts, counts = np.unique(log.request_id, return_index=True, return_counts=True)
-        for request_id, start, count in zip(found.tolist(), starts, counts, strict=True):
-            self._add_update(request_id, Log(*(column[start : start + count] for column in log)))
+    def read_logs(self) -> None:
+        """Turns the logs of the finished calls into `updates`."""
+        while self.logs:
+            log = self.logs.popleft()
+            events = np.asarray(log.events).reshape(-1, 3)
+            order = np.argsort(events[:, 0], kind="stable")[(events[:, 0] < 0).sum() :]  # by request, then by step
+            is_scored = any(request.logprobs is not None for request in self.running.values())
+            scores = np.asarray(log.scores).reshape(-1, SCORES.size)[order] if is_scored else events[order, :0]
+            log = Log(events[order], scores)
+            found, starts, counts = np.unique(log.request_id, return_index=True, return_counts=True)
+            for request_id, start, count in zip(found.tolist(), starts, counts, strict=True):
+                self._add_update(request_id, Log(*(column[start : start + count] for column in log)))
 
     def _add_update(self, request_id: int, log: Log) -> None:
         trips = int(log.trips[-1])
         request = self.running.pop(request_id) if trips >= 0 else self.running[request_id]
         emitted = log.token >= 0
-        columns = (column[emitted] for column in (log.token, log.rank, log.top_ids, log.logprobs))
+        scores = None if request.logprobs is None else TopLogprobs(**SCORES.view(log.scores[emitted]))
         failed = bool(log.token[-1] == NOT_FINITE)
-        self.updates.append(Update._make([request, *columns, trips if trips >= 0 else None, failed]))
+        self.updates.append(Update(request, log.token[emitted], scores, trips if trips >= 0 else None, failed))

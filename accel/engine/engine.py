@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import islice
 from typing import Any
@@ -16,7 +17,7 @@ from accel.engine.caller import Caller, Stats, Update
 from accel.engine.compile import compile_loop, compiler_options, is_donated, jit
 from accel.engine.loop.automata import Automata
 from accel.engine.loop.loop import Loop
-from accel.engine.loop.state import Counters, Log, Queue, State, empty_queue, empty_slots, empty_state, queue_capacity
+from accel.engine.loop.state import Counters, Log, Queue, State, empty_queue, empty_state
 from accel.engine.pages import Pages, check_fit
 from accel.engine.request import Request, encode
 from accel.engine.sizes import Sizes
@@ -43,6 +44,7 @@ class Engine:
         self._automata = Automata(model.vocab_size)
         self._weights: Any = None
         self._compiled: Any = None
+        self._no_words: jax.Array | None = None  # an empty queue's, which stay on the device
         self._state: State | None = None
         self._caller: Caller | None = None  # whose requests the slots hold; None if they are empty
         # A GPU's loop is driven by the thread that launched it. On a thread of its own it leaves the caller free to
@@ -71,21 +73,27 @@ class Engine:
     def has_unfinished_requests(self, caller: Caller) -> bool:
         return bool(caller.call or caller.updates or caller.waiting or caller.running)
 
-    def step(self, caller: Caller) -> list[Update]:
-        """Returns the results of one device call, which makes up to `sizes.steps` forward passes."""
+    def step(self, caller: Caller, run_ahead: bool = False, more: bool = False) -> list[Update]:
+        """Returns the results of one device call, which makes up to `sizes.steps` forward passes.
+
+        With `run_ahead`, the next call starts before this one's log is read, unless a token in it may end a request.
+        `more` is as for `launch`.
+        """
         if not caller.updates:
-            self.launch(caller)
-        if caller.call is not None:
-            caller.collect()
+            self.launch(caller, more)
+        caller.wait()
+        if run_ahead and not any(request.has_stop_strings or request.aborted for request in caller.running.values()):
+            self.launch(caller, more)
+        caller.read_logs()
         updates, caller.updates = caller.updates, []
         return [update for update in updates if not update.request.aborted]
 
     def launch(self, caller: Caller, more: bool = False) -> None:
         """Starts the call that `step` will wait for, so that the host can work meanwhile.
 
-        With `more`, the device returns as soon as a slot finds the queue empty, for requests that are still to come.
+        With `more`, the device returns once slots find the queue empty, for requests that are still to come.
         """
-        if caller.call is not None or not (caller.waiting or caller.running):
+        if caller.call is not None or not (caller.waiting or caller.unfinished):
             return
         if self._caller is not caller:
             self.compile()
@@ -103,10 +111,13 @@ class Engine:
         queue = self._empty_queue()
         aborted = caller.drop_aborted()
         queue.aborted[: len(aborted)] = aborted
-        count = caller.fill_queue(queue, queue_capacity(self.sizes, self.program), self._automata) if admit else 0
+        count = caller.fill_queue(queue, self._automata) if admit else 0
         soon = [*caller.running.values(), *(request for request, _ in islice(caller.waiting, self.sizes.slots))]
         steps = STOP_STRING_STEPS if any(request.has_stop_strings for request in soon) else self.sizes.steps
+        if self._no_words is None:
+            self._no_words = self._place(np.zeros_like(queue.words))
         queue = queue._replace(
+            words=queue.words if count else self._no_words,
             count=np.int32(count),
             first_id=np.int32(caller.next_id),
             more=np.bool_(admit and (more or count < len(caller.waiting))),
@@ -118,8 +129,8 @@ class Engine:
     def _execute(self, queue: Queue) -> tuple[Counters, Log]:
         state, self._state = self._state, None
         with jax.enable_x64(False):
-            state, *results = self._compiled(self._weights, state, queue)
-        counters, log = jax.device_get(results)
+            state, counters, log = self._compiled(self._weights, state, queue)
+        counters = Counters(*np.asarray(counters).tolist())
         self._state = state
         return counters, log
 
@@ -138,14 +149,13 @@ class Engine:
         if previous is not None:
             if not previous.ended:
                 previous.ended = True  # until it is safely paused
-                while previous.call is not None or previous.running:
+                while previous.call is not None or previous.unfinished:
                     if previous.call is None:
                         self._submit(previous, admit=False)
-                    previous.collect()
+                    previous.wait()
+                    previous.read_logs()
                 previous.ended = False
-            empty = Pages.empty(0, self.sizes.slots, self.sizes.columns)
-            pages = tuple(group._replace(table=empty.table, end=empty.end) for group in self.state.pages)
-            self._state = self.state._replace(pages=pages, slots=empty_slots(self.sizes, self.program))
+            self._state = self.state._replace(slots=self.state.slots.cleared())
         if caller is not None:
             self._state = self._place(self.state)
         self._caller = caller
@@ -159,15 +169,18 @@ class Engine:
         self._switch_to(None)
         return self.state
 
-    def give_back(self, state: State) -> None:
+    def give_back(self, cache: Any, pages: Sequence[Pages]) -> None:
         """Ends a `borrow`. What is on the host stays there until the loop runs again."""
-        self._state = state
-        self.pinned = tuple(int(np.count_nonzero(group.pinned)) for group in state.pages)
+        state = self._state
+        assert state is not None
+        groups = tuple(group.with_records(records) for group, records in zip(state.groups, pages, strict=True))
+        self._state = State(cache, groups, state.slots, np.int32(int(state.clock) + 1))
+        self.pinned = tuple(int(np.count_nonzero(records.pinned)) for records in pages)
 
     def reset_prefix_cache(self) -> None:
         state = self.borrow()
-        pages = tuple(group._replace(depth=np.full(len(group.depth), -1, np.int32)) for group in state.pages)
-        self.give_back(state._replace(pages=pages))
+        pages = [records._replace(depth=np.full(len(records.depth), -1, np.int32)) for records in state.pages]
+        self.give_back(state.cache, pages)
 
     @property
     def weights(self) -> Any:

@@ -21,20 +21,16 @@ DEPTHS, AGES = 1 << 13, 1 << 17  # the two parts of an eviction rank, which must
 
 
 class Pages(NamedTuple):
-    """The records of one cache group. Only `table` and `pinned` say who holds a page, so none can leak."""
+    """The records of a cache group's pages, which both drivers keep."""
 
-    table: Array  # (slots, columns); -1 where a slot has no page
-    end: Array  # (slots,) one past the last column that has been given a page
     key: Array  # (pages, KEY_WORDS) of the prompt whose finished page this is...
     depth: Array  # (pages,) ...and its column; -1 if it cannot be shared
-    used: Array  # (pages,) the clock when a request last held it
+    used: Array  # (pages,) the clock when a request was last seen to hold it
     pinned: Array  # (pages,) references from outside the loop, such as open sequences
 
     @classmethod
-    def empty(cls, count: int, slots: int, columns: int) -> Pages:
+    def empty(cls, count: int) -> Pages:
         return cls(
-            table=np.full((slots, columns), -1, np.int32),
-            end=np.zeros(slots, np.int32),
             key=np.zeros((count, KEY_WORDS), np.int32),
             depth=np.full(count, -1, np.int32),
             used=np.zeros(count, np.int32),
@@ -60,26 +56,19 @@ def page_keys(tokens: np.ndarray, page_size: int, salt: bytes = b"") -> np.ndarr
     return np.frombuffer(b"".join(keys), np.int32).reshape(-1, KEY_WORDS)
 
 
-def holds_prefix(pages: Pages, keys: Array, count: Any) -> Array:
-    """(pages,) whether each page holds one of the first `count` columns of the prompt with these `keys`.
+def resumable_columns(sizes: Sizes, found: Sequence[Array], column: Array) -> Array:
+    """Whether a request can go on after each `column`, with the pages (or -1) that each group has `found` up to it.
 
-    A page can only match the key at its own depth, so one pass over the pool is an exact lookup of the whole prompt.
-    """
-    expected = keys[pages.depth.clip(0, len(keys) - 1)]
-    return (pages.depth >= 0) & (pages.depth < count) & (pages.key == expected).all(-1)
-
-
-def longest_prefix(sizes: Sizes, tables: Sequence[Array], column: Array, count: Any) -> Array:
-    """The most columns, up to `count`, after which a request can go on with the pages that `tables` have found.
-
-    `column` numbers the columns. A sliding group needs only the pages that the next token can see.
+    The columns are those of one request after another, each from 0. A sliding group needs only the pages that the next
+    token can see.
     """
     running_max = np.maximum.accumulate if isinstance(column, np.ndarray) else lax.cummax
-    usable = column < count
-    for table, window in zip(tables, sizes.windows, strict=True):
-        last_missing = running_max((column + 1) * (table < 0)) - 1
-        usable &= last_missing < first_visible(window, (column + 1) * sizes.page_size) // sizes.page_size
-    return ((column + 1) * usable).max()
+    entry = column.__array_namespace__().arange(len(column))
+    usable = column >= 0
+    for pages, window in zip(found, sizes.windows, strict=True):
+        since_missing = entry + 1 - running_max((entry + 1) * (pages < 0))
+        usable &= since_missing > column - first_visible(window, (column + 1) * sizes.page_size) // sizes.page_size
+    return usable
 
 
 def eviction_rank(pages: Pages, clock: Any) -> Array:

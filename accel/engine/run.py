@@ -34,10 +34,7 @@ def run_requests(engine: Engine, requests: Iterable[Request]) -> Iterator[Update
         launch()
         while engine.has_unfinished_requests(caller):
             more = more and _read_ahead(engine, caller, source, queues=2)
-            updates = engine.step(caller)
-            if not any(request.has_stop_strings for request in caller.running.values()):
-                launch()  # no update can end a request, so the device need not wait for them to be read
-            for update in updates:
+            for update in engine.step(caller, run_ahead=True, more=more):
                 if not update.request.aborted:
                     caller.thread = threading.current_thread()
                     yield update

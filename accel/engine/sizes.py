@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from accel.errors import RequestError
 from accel.model import Model
@@ -11,6 +12,7 @@ from accel_kernels.backend import on_cpu
 
 MAX_LOGPROBS = 20
 MAX_LOGIT_BIAS = 300
+ROUND_STEPS = 16  # a round of the scheduler admits prompts for this many of the largest step
 SMALL_STEP = 64  # rows; up to here a GPU treats every token as a decode token anyway
 
 
@@ -23,7 +25,7 @@ class Sizes:
     windows: tuple[int | None, ...]
     width: int  # the most tokens that one request can ever hold
     max_chunk: int
-    steps: int = 48  # of one device call, at most; returns keep progress and Ctrl-C live
+    steps: int  # of one device call, at most; returns keep progress and Ctrl-C live
     decode_budgets: tuple[int, ...] = ()  # those that take no prompt chunk, and so launch no prefill kernel
 
     @property
@@ -31,17 +33,27 @@ class Sizes:
         return ceil_div(self.width, self.page_size)
 
     @property
+    def round_pages(self) -> int:
+        """The most pages of prompts that a round of the scheduler handles. The longest request always fits."""
+        return max(ceil_div(ROUND_STEPS * self.budgets[-1], self.page_size), 2 * self.slots, self.columns)
+
+    @property
+    def refill(self) -> int:
+        """How many slots must be vacant before the loop stops stepping to fill them."""
+        return max(self.slots // 32, 1)
+
+    @property
     def queue_length(self) -> int:
         return max(16 * self.slots, 1024)
 
 
-def ceil_div(a: int, b: int) -> int:
+def ceil_div(a: Any, b: int) -> Any:
     return -(-a // b)
 
 
 def choose_sizes(model: Model, options: EngineOptions) -> Sizes:
     """Fills in the sizes that `options` leave open, except for the pages, which `memory.size_pools` counts."""
-    default_slots, default_rows, default_page = (32, 256, 64) if on_cpu() else (256, 4096, 16)
+    default_slots, default_rows, default_page, steps = (32, 256, 64, 48) if on_cpu() else (256, 4096, 16, 64)
     if model.max_chunk:
         default_slots = 8
     rows = options.max_num_batched_tokens
@@ -58,7 +70,7 @@ def choose_sizes(model: Model, options: EngineOptions) -> Sizes:
     chunk = min(budgets[-1], model.max_chunk or budgets[-1])
     windows = tuple(group.window for group in model.groups)
     decoding = () if on_cpu() else tuple(size for size in budgets[:-1] if SMALL_STEP < size <= slots)
-    return Sizes(slots, budgets, page_size, (), windows, model.max_len, chunk, decode_budgets=decoding)
+    return Sizes(slots, budgets, page_size, (), windows, model.max_len, chunk, steps, decoding)
 
 
 def _budgets(model: Model, slots: int, most: int, deterministic: bool) -> tuple[int, ...]:

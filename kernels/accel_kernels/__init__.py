@@ -6,23 +6,29 @@ from accel_kernels.backend import Backend, compile_for
 from accel_kernels.logprobs import TokenLogprobs, token_logprobs
 from accel_kernels.pointwise import add_rms_norm, gated_activation
 from accel_kernels.pool import KVPool, make_pool
+from accel_kernels.processors import Constraints, Processors, TopLogprobs, process_logits, top_logprobs
 from accel_kernels.quantized import matmul_nbits
 from accel_kernels.ragged import RaggedBatch, ragged_batch
 from accel_kernels.sampling import sample
 
 __all__ = [
     "Backend",
+    "Constraints",
     "KVPool",
+    "Processors",
     "RaggedBatch",
     "TokenLogprobs",
+    "TopLogprobs",
     "add_rms_norm",
     "compile_for",
     "gated_activation",
     "make_pool",
     "matmul_nbits",
     "paged_attention",
+    "process_logits",
     "ragged_batch",
     "rope_append",
     "sample",
     "token_logprobs",
+    "top_logprobs",
 ]

@@ -87,6 +87,7 @@ class _Buffer:
     def __init__(self, name: str, array: np.ndarray, writable: bool) -> None:
         self.name, self.start, self.data = name, array.ctypes.data, array.reshape(-1).view(np.uint8)
         self.itemsize, self.writable, self.writers, self.readers = array.itemsize, writable, _Marks(), _Marks()
+        self.unsettled = _Marks()  # what the running program has written since its last barrier
 
 
 class _Memory:
@@ -94,6 +95,11 @@ class _Memory:
 
     def __init__(self, buffers: Sequence[_Buffer]) -> None:
         self.buffers, self.program = buffers, 0
+
+    def barrier(self, *_: Any) -> None:
+        """From here on a program may read what it has written."""
+        for buffer in self.buffers:
+            buffer.unsettled.chunks.clear()
 
     def locate(self, addresses: np.ndarray, action: str) -> tuple[_Buffer, np.ndarray]:
         low, high = int(addresses.min()), int(addresses.max())
@@ -115,7 +121,7 @@ class _Memory:
             values[live] = buffer.data.view(dtype)[offsets // dtype.itemsize]
             if buffer.writable:
                 index = offsets // buffer.itemsize
-                if buffer.writers.mark(index).any():
+                if self._is_anothers(buffer.writers.mark(index)) or buffer.unsettled.mark(index).any():
                     raise RuntimeError(f"race: {buffer.name} is read where the same launch wrote it")
                 buffer.readers.mark(index, self.program)
         return TensorHandle(values, element)
@@ -124,15 +130,35 @@ class _Memory:
         live = _live(pointers, mask)
         if not live.any():
             return
-        buffer, offsets = self.locate(pointers.data[live], "store")
+        buffer, offsets = self._locate_write(pointers.data[live])
+        data = np.broadcast_to(value.data, live.shape)[live]
+        buffer.data.view(data.dtype)[offsets // data.itemsize] = data
+
+    def atomic(self, operation: Any, pointers: Any, value: Any, mask: Any, *_: Any) -> Any:
+        """An addition or an exchange, one lane after another. Programs may not meet at an address."""
+        live, old = _live(pointers, mask), np.zeros(pointers.data.shape, value.data.dtype)
+        if live.any():
+            buffer, offsets = self._locate_write(pointers.data[live])
+            data = buffer.data.view(old.dtype)
+            keeps = {"ADD": True, "FADD": True, "XCHG": False}[operation.name]
+            operands = np.broadcast_to(value.data, live.shape)[live]
+            for lane, index, operand in zip(np.flatnonzero(live), offsets // old.itemsize, operands, strict=True):
+                old.flat[lane] = data[index]
+                data[index] = data[index] + operand if keeps else operand
+        return TensorHandle(old, value.dtype.scalar)
+
+    def _locate_write(self, addresses: np.ndarray) -> tuple[_Buffer, np.ndarray]:
+        buffer, offsets = self.locate(addresses, "store")
         if not buffer.writable:
             raise RuntimeError(f"{buffer.name} is written but is an input; name it in `in_place`")
         index = offsets // buffer.itemsize
-        for programs in (buffer.writers.mark(index, self.program), buffer.readers.mark(index)):
-            if ((programs != 0) & (programs != self.program)).any():
-                raise RuntimeError(f"race: {buffer.name} is written where another program reads or writes it")
-        data = np.broadcast_to(value.data, live.shape)[live]
-        buffer.data.view(data.dtype)[offsets // data.itemsize] = data
+        if self._is_anothers(buffer.writers.mark(index, self.program)) or self._is_anothers(buffer.readers.mark(index)):
+            raise RuntimeError(f"race: {buffer.name} is written where another program reads or writes it")
+        buffer.unsettled.mark(index, self.program)
+        return buffer, offsets
+
+    def _is_anothers(self, marks: np.ndarray) -> bool:
+        return bool(((marks != 0) & (marks != self.program)).any())
 
 
 def _live(pointers: Any, mask: Any) -> np.ndarray:
@@ -190,6 +216,8 @@ def _patched(kernel: Any, memory: _Memory) -> Iterator[None]:
     builder: dict[str, Any] = {
         "create_masked_load": staticmethod(memory.load),
         "create_masked_store": staticmethod(memory.store),
+        "create_atomic_rmw": staticmethod(memory.atomic),
+        "create_barrier": staticmethod(memory.barrier),
         "cast_impl": _convert,
         "create_fp_to_fp": _convert,
         "create_dot": _dot,

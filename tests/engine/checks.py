@@ -34,20 +34,25 @@ def assert_greedy(reference, results):
         assert (logits.max(-1) - logits[np.arange(len(tokens)), tokens]).max() < 1e-4, result
 
 
+def held_columns(sizes, state, group, slot):
+    window = sizes.windows[group]
+    first = 0 if window is None else max(state.slots.cached[slot] + 1 - window, 0) // sizes.page_size
+    return range(first, state.groups[group].end[slot])
+
+
 def assert_pages_sound(sizes, state):
-    """No page is leaked, missing, or written by two slots."""
+    """No page is missing, written by two slots, or on the free list while a slot or the prefix cache has it."""
     slots, size = state.slots, sizes.page_size
-    for window, pages in zip(sizes.windows, state.pages, strict=True):
-        assert (pages.table < len(pages.depth)).all()
-        assert (pages.table[~slots.running] == -1).all()
+    for index, group in enumerate(state.groups):
         owners = {}
         for slot in np.flatnonzero(slots.running):
-            cached, held = slots.cached[slot], np.flatnonzero(pages.table[slot] >= 0)
-            first = 0 if window is None else max(cached + 1 - window, 0) // size
-            assert held.tolist() == list(range(first, pages.end[slot]))
-            assert pages.end[slot] * size > cached
-            for column in held:
-                owners.setdefault(pages.table[slot, column], []).append((slot, column))
+            assert group.end[slot] * size >= slots.cached[slot]
+            for column in held_columns(sizes, state, index, slot):
+                owners.setdefault(group.table[slot, column], []).append((slot, column))
+        free = group.free[group.taken : group.listed]
+        assert 0 <= group.taken <= group.listed and len(set(free)) == len(free)
+        assert owners.keys() <= set(range(len(group.free))) - set(free)
+        assert (group.records.depth[free] < 0).all() and not group.records.pinned[free].any()
         for places in (places for places in owners.values() if len(places) > 1):
             ends = {(column + 1) * size for _, column in places}
             assert len(ends) == 1

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from accel import LLM, RequestError, SamplingParams
-from tests.engine.checks import assert_greedy, greedy, ids, random_prompts, watching
+from tests.engine.checks import assert_greedy, greedy, held_columns, ids, random_prompts, watching
 from tests.tiny_models import Reference, tiny_model
 
 LONGEST = 64  # prompt and output together
@@ -35,7 +35,7 @@ def test_any_sizes_give_the_reference_tokens(tmp_path, window, slots, budget, pa
             results = llm.generate(prompts, [greedy(length) for length in lengths])
         assert [len(tokens) for tokens in ids(results)] == lengths
         assert_greedy(reference, results)
-        assert all((group.table == -1).all() for group in states[-1].pages)
+        assert not states[-1].slots.running.any()
         hits, preemptions = hits + llm.stats.prefix_hit_tokens, preemptions + llm.stats.preemptions
     assert hits > 0
     assert preemptions > 0 or slots == 1 or window == 5
@@ -50,7 +50,7 @@ def test_a_sliding_group_holds_a_window_and_two_pages(tmp_path):
     assert_greedy(Reference(folder), results)
     sliding = llm._engine.sizes.windows.index(window)
     held = [
-        (state.pages[sliding].table[slot] >= 0).sum()
+        len(held_columns(llm._engine.sizes, state, sliding, slot))
         for state in states
         for slot in np.flatnonzero(state.slots.running & (state.slots.num_tokens == state.slots.cached + 1))
     ]

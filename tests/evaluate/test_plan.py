@@ -21,7 +21,7 @@ def test_random_trees_in_tight_pools(seed):
     spans = [Span(text, int(rng.integers(1, len(text)))) for text in texts]
     least = -(-29 // size), min(-(-29 // size), -(-(windows[1] + chunk) // size) + 2)
     counts = [count + rng.choice([0, 2, 200]) for count in least]
-    records = [Pages.empty(n, 0, 0)._replace(depth=np.zeros(n, int), used=rng.permutation(n)) for n in counts]
+    records = [Pages.empty(n)._replace(depth=np.zeros(n, int), used=rng.permutation(n)) for n in counts]
     pools = [Pool(pages, 1000, size, window) for pages, window in zip(records, windows, strict=True)]
     stores = [np.full((count, size), None) for count in counts]
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import reduce
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from accel.errors import RequestError
+from accel.package.source import locate_tokenizer
 from accel.text import chat, load_tokenizer
 from tests.conftest import SMOL
 from tests.peers import require
@@ -267,7 +267,7 @@ def test_rendering_matches_transformers(piece_folder, render, template, messages
 
 @pytest.mark.hub
 def test_a_real_template_matches_transformers():
-    folder = snapshot_download(SMOL, allow_patterns=["tokenizer*.json", "special_tokens_map.json"])
+    folder = locate_tokenizer(SMOL)
     ours, theirs = load_tokenizer(folder), require("transformers").AutoTokenizer.from_pretrained(folder)
     for messages in ([ASK], TURNS, [ASK, SAY, RESULT]):
         expected = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]

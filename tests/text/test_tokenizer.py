@@ -3,9 +3,9 @@ from datetime import datetime
 
 import numpy as np
 import pytest
-from huggingface_hub import snapshot_download
 
 from accel.errors import PackageError, RequestError, UnsupportedError
+from accel.package.source import locate_tokenizer
 from accel.text import Detokenizer, load_tokenizer
 
 CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b "}]
@@ -131,7 +131,7 @@ def test_a_bad_chat_is_refused(pieces, messages, template, options, error, messa
 @pytest.mark.hub
 def test_a_real_tokenizer_matches_transformers(shared):
     golden = json.loads((shared / "exports/smollm2-135m-instruct.json").read_text())
-    tokenizer = load_tokenizer(snapshot_download(golden["model"], allow_patterns=["tokenizer*.json"]))
+    tokenizer = load_tokenizer(locate_tokenizer(golden["model"]))
     assert tokenizer.eos_token_id == golden["eos_token_id"]
     for case in golden["generations"]:
         if "messages" in case:

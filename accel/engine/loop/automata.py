@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel.engine.compile import jit
-from accel.engine.loop.state import Constraints
 from accel.text.constraint import MAX_TABLE_ENTRIES, Constraint
+from accel_kernels import Constraints
 
 MAX_AUTOMATA = 64
 UPLOAD_ENTRIES = 1 << 15  # `next_state` is written in pieces of this one size, so one program writes them all

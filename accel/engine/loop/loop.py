@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 
 import accel_kernels as kernels
-from accel.engine.loop.logits import adjust, log_probabilities, needs_processors, next_state
+from accel.engine.loop.logits import as_of_now, processors_of
 from accel.engine.loop.packing import choose_budget, pack, share_budget
-from accel.engine.loop.scheduler import schedule, wants_admission
-from accel.engine.loop.state import HEADER, NOT_FINITE, Constraints, Counters, Log, Queue, Slots, State, empty_log
-from accel.engine.sizes import Sizes
+from accel.engine.loop.scheduler import is_due, schedule
+from accel.engine.loop.state import HEADER, NOT_FINITE, Counters, Log, Queue, Slots, State, empty_log
+from accel.engine.sizes import MAX_LOGPROBS, Sizes
 from accel.engine.step import run_model
 from accel.model import Model
 from accel.model.ops.base import on_every_device
@@ -37,71 +37,61 @@ class _Carry(NamedTuple):
     logits: jax.Array | None  # scratch space, where budgets share a loop
 
 
-class _Variant(NamedTuple):
-    """One compiled form of the step."""
-
-    choices: tuple[int, ...]  # the budgets to choose among
-    budgets: tuple[int, ...]  # those that this form runs
-    processors: bool | None  # whether it serves batches that need logit processors; None for all batches
-
-
 @dataclass(frozen=True, eq=False)
 class Loop:
     """The program of one device call: rounds of the scheduler, each followed by steps.
 
-    On a GPU every turn of every loop waits for the host, so each budget has a loop with no other inside it. Only
-    batches with logit processors take a step that has inner loops. On a CPU turns are free and compiling is dear, so
-    there is one step: only its forward pass is compiled for each budget, and one copy of the sampler takes a few rows
-    at a time. Neither uses a switch over the budgets, which would copy the pools.
+    On a GPU every turn of every loop waits for the host, so each budget has a loop with no other inside it. The largest
+    comes first, since steps shrink after an admission. On a CPU turns are free and compiling is dear, so there is one
+    step: only its forward pass is compiled for each budget, and one copy of the sampler takes a few rows at a time.
+    Neither uses a switch over the budgets, which would copy the pools.
     """
 
     model: Model
     program: RowProgram
     sizes: Sizes
 
-    def _variants(self) -> list[_Variant]:
-        budgets = self.sizes.budgets
-        if on_cpu():
-            return [_Variant(budgets, budgets, None)]
-        few = tuple(rows for rows in budgets if rows in (self.sizes.slots, budgets[-1]))
-        plain = [_Variant(budgets, (rows,), False) for rows in budgets]
-        return plain + [_Variant(few, (rows,), True) for rows in few]
+    def __call__(self, weights: Any, state: State, queue: Queue) -> tuple[State, jax.Array, Log]:
+        """Runs until all is done, the queue needs refilling, or `queue.max_steps` steps have been made.
 
-    def __call__(self, weights: Any, state: State, queue: Queue) -> tuple[State, Counters, Log]:
-        """Runs until all is done, the queue needs refilling, or `queue.max_steps` steps have been made."""
+        Returns `Counters` as one array, which the host reads with one copy.
+        """
         sizes, slots = self.sizes, state.slots
-        variants = self._variants()
         dropped = (slots.request_id[:, None] == queue.aborted).any(-1) & (slots.request_id >= 0)
         state = state._replace(slots=slots._replace(done=slots.done | dropped))
-
-        def round_(pair: tuple[jax.Array, _Carry]) -> tuple[jax.Array, _Carry]:
-            with jax.named_scope("schedule"):
-                state, counters, blocked = schedule(sizes, pair[1].state, queue, Counters(*pair[1].counters))
-                processors = needs_processors(state.slots)
-                plain, few = (choose_budget(sizes, state.slots, variants[index].choices) for index in (0, -1))
-            carry = pair[1]._replace(
-                state=state, counters=jnp.stack(counters), blocked=blocked, budget=jnp.where(processors, few, plain)
-            )
-            starved = queue.more & (counters.admitted == queue.count) & jnp.any(state.slots.request_id < 0)
-            last_step = jnp.where(starved & (counters.steps > 0), 0, queue.max_steps)
-
-            def goes_on(variant: _Variant, carry: _Carry) -> jax.Array:
-                fits = jnp.any(carry.budget == jnp.array(variant.budgets)) & (_steps(carry) < last_step)
-                return fits if variant.processors is None else fits & (processors == variant.processors)
-
-            for variant in variants:
-                carry = lax.while_loop(partial(goes_on, variant), partial(self._step, variant, weights, queue), carry)
-            return _steps(carry) > counters.steps, carry  # a round with no step ends the call, so it cannot spin
-
         scratch = jnp.zeros((sizes.slots, self.model.vocab_size)) if on_cpu() else None
-        counters = jnp.zeros(len(Counters._fields), jnp.int32)
-        start = _Carry(state, counters, empty_log(sizes), jnp.bool_(False), jnp.int32(0), scratch)
-        _, end = lax.while_loop(lambda pair: pair[0], round_, (jnp.bool_(True), start))
-        return end.state, Counters(*end.counters), end.log
+        totals = jnp.zeros(len(Counters._fields), jnp.int32)
+        start = jnp.bool_(True), _Carry(state, totals, empty_log(sizes), jnp.bool_(False), jnp.int32(0), scratch)
+        _, end = lax.while_loop(lambda pair: pair[0], lambda pair: self._round(weights, queue, pair[1]), start)
+        slots = end.state.slots
+        counters = Counters(*end.counters)._replace(unfinished=(slots.active | slots.waiting).sum())
+        return end.state, jnp.stack(counters), end.log
 
-    def _step(self, variant: _Variant, weights: Any, queue: Queue, carry: _Carry) -> _Carry:
-        sizes, state, budgets = self.sizes, carry.state, variant.budgets
-        constraints = None if variant.processors is False else queue.constraints
+    def _round(self, weights: Any, queue: Queue, carry: _Carry) -> tuple[jax.Array, _Carry]:
+        """Schedules, and then steps until the scheduler is due. Also returns whether the call goes on."""
+        sizes = self.sizes
+        with jax.named_scope("schedule"):
+            state, counters, blocked, again = schedule(sizes, carry.state, queue, Counters(*carry.counters))
+            budget = jnp.where(again, 0, choose_budget(sizes, state.slots))
+            processors = processors_of(state.slots)
+        carry = carry._replace(state=state, counters=jnp.stack(counters), blocked=blocked, budget=budget)
+        starved = queue.more & (counters.admitted == queue.count) & jnp.any(state.slots.request_id < 0)
+        last_step = jnp.where(starved & (counters.steps > 0), 0, queue.max_steps)
+
+        def goes_on(budgets: tuple[int, ...], carry: _Carry) -> jax.Array:
+            return jnp.any(carry.budget == jnp.array(budgets)) & (_steps(carry) < last_step)
+
+        for budgets in [sizes.budgets] if on_cpu() else [(rows,) for rows in reversed(sizes.budgets)]:
+            step = partial(self._step, budgets, weights, queue, processors)
+            carry = lax.while_loop(partial(goes_on, budgets), step, carry)
+        # The next call begins with a round. Where none may follow, one more here publishes the last requests' pages.
+        is_over = (_steps(carry) >= queue.max_steps) & jnp.any(carry.state.slots.active)
+        return again | ((_steps(carry) > counters.steps) & ~is_over), carry
+
+    def _step(
+        self, budgets: tuple[int, ...], weights: Any, queue: Queue, processors: kernels.Processors, carry: _Carry
+    ) -> _Carry:
+        sizes, state = self.sizes, carry.state
         with jax.named_scope("pack"):
             counts = share_budget(sizes, state.slots, carry.budget)
             slots = state.slots._replace(cached=state.slots.cached + counts)
@@ -124,7 +114,8 @@ class Loop:
                 rows = start + jnp.arange(len(logits))
                 row = place - 1 - start
                 row = jnp.where(sampled & (row >= 0) & (row < len(logits)), row, -1)
-                slots, entry = self._advance(constraints, slots, logits, picked[rows], rows < place[-1], row)
+                requests = jnp.where(rows < place[-1], picked[rows], -1)
+                slots, entry = self._advance(processors, queue.constraints, slots, logits, requests, row)
                 return slots, Log(*map(partial(_record, _steps(carry), start), log, entry))
 
         if carry.logits is None:
@@ -149,36 +140,34 @@ class Loop:
                 (slots._replace(failed=failed), carry.log),
             )
 
-        added = Counters(1, carry.budget, counts.sum(), place[-1], slots.running.sum())
+        added = Counters(1, carry.budget, counts.sum(), place[-1], state.slots.active.sum())
         counters = carry.counters + jnp.stack(added)
-        due = jnp.any(slots.done | (slots.running & (slots.cached >= slots.capacity)))
-        due |= ~carry.blocked & wants_admission(sizes, slots, queue, Counters(*counters))
-        if any(sizes.windows):  # give back the pages of a prompt that the window has passed
-            due |= jnp.any(counts > 1)
-        budget = jnp.where(due, 0, choose_budget(sizes, slots, variant.choices))
+        due = is_due(sizes, slots, queue, Counters(*counters), carry.blocked)
+        budget = jnp.where(due, 0, choose_budget(sizes, slots))
         return _Carry(state._replace(cache=cache, slots=slots), counters, log, carry.blocked, budget, scratch)
 
     def _advance(
         self,
-        constraints: Constraints | None,
+        processors: kernels.Processors,
+        constraints: kernels.Constraints,
         slots: Slots,
         logits: jax.Array,
         picked: jax.Array,
-        live: jax.Array,
         row_of: jax.Array,
     ) -> tuple[Slots, Log]:
-        """Hands row r's logits to slot `picked[r]`, if `live[r]`. `row_of` is the inverse, with -1 for other slots.
-
-        With no `constraints`, no logit processor is compiled in.
-        """
+        """Hands row r's logits to slot `picked[r]`, unless that is -1. `row_of` is the inverse, with -1 likewise."""
+        live = picked >= 0
         request = slots.request[picked]
         num_tokens = slots.num_tokens[picked]
         header = HEADER.unpack(request)
         prompts = jnp.where(jnp.arange(self.sizes.width) < header["prompt_len"][:, None], slots.tokens[picked], 0)
-        sampler = on_every_device(self._sample, self.model.mesh)
         row = jax.tree.map(lambda x: x[picked], slots.row)
-        adjusted = logits if constraints is None else adjust(logits, slots, picked, live, constraints)
-        row, outcome = self.program.advance(sampler, live, request[:, HEADER.size :], prompts, row, adjusted)
+
+        process = self._kernel(kernels.process_logits)
+        logits, raw = process(logits, picked, as_of_now(processors, slots), constraints)
+        sampler = self._kernel(_sample)
+        row, outcome = self.program.advance(sampler, live, request[:, HEADER.size :], prompts, row, logits)
+        scores = self._kernel(partial(kernels.top_logprobs, most=MAX_LOGPROBS))(raw, outcome.token)
         failed = slots.failed[picked] | _failed_draws(logits, outcome)
         goes_on = outcome.goes_on & (num_tokens < header["limit"]) & ~failed
 
@@ -188,25 +177,26 @@ class Loop:
         token = jnp.where(outcome.emits, outcome.token, -1)
         trips = jnp.where(goes_on, -1, row.trips)
         events = [jnp.where(live, slots.request_id[picked], -1), jnp.where(failed, NOT_FINITE, token), trips]
-        entry = Log(jnp.stack(events, -1), None, None, None)
-        if constraints is not None:
-            scores = log_probabilities(logits, outcome.token, jnp.where(live, header["logprobs"], -1).max())
-            entry = Log(entry.events, *scores)
-            before = slots.constraint_state[picked]
-            after = jnp.where(outcome.emits, next_state(constraints, header["constraint"], before, token), before)
-            slots = slots._replace(constraint_state=update(after, slots.constraint_state))
+        words = scores.rank[:, None], scores.ids, lax.bitcast_convert_type(scores.logprobs, jnp.int32)
+        before = slots.constraint_state[picked]
+        after = jnp.where(outcome.emits, constraints.after(header["constraint"], before, token), before)
         fed_slot = jnp.where(live & goes_on, picked, self.sizes.slots)
         return slots._replace(
             tokens=slots.tokens.at[fed_slot, num_tokens].set(outcome.fed, mode="drop"),
             num_tokens=update(num_tokens + goes_on, slots.num_tokens),
             done=update(~goes_on, slots.done),
             failed=update(failed, slots.failed),
+            constraint_state=update(after, slots.constraint_state),
             row=jax.tree.map(update, row, slots.row),
-        ), entry
+        ), Log(jnp.stack(events, -1), jnp.concatenate(words, -1))
 
-    def _sample(self, logits: jax.Array, *settings: jax.Array) -> jax.Array:
-        names = "temperature", "top_k", "top_p", "min_p", "seed", "counter"
-        return kernels.sample(logits, **dict(zip(names, settings, strict=True)), backend=self.model.backend)
+    def _kernel(self, function: Any) -> Any:
+        return on_every_device(partial(function, backend=self.model.backend), self.model.mesh)
+
+
+def _sample(logits: jax.Array, *settings: jax.Array, backend: kernels.Backend) -> jax.Array:
+    names = "temperature", "top_k", "top_p", "min_p", "seed", "counter"
+    return kernels.sample(logits, **dict(zip(names, settings, strict=True)), backend=backend)
 
 
 def _failed_draws(logits: jax.Array, outcome: Outcome) -> jax.Array:
@@ -223,7 +213,5 @@ def _steps(carry: _Carry) -> jax.Array:
     return carry.counters[Counters._fields.index("steps")]
 
 
-def _record(step: jax.Array, start: Any, column: jax.Array, rows: jax.Array | None) -> jax.Array:
-    if rows is None:
-        return column
-    return lax.dynamic_update_slice(column, rows[None], (step, start, *[0] * (rows.ndim - 1)))
+def _record(step: jax.Array, start: Any, column: jax.Array, rows: jax.Array) -> jax.Array:
+    return lax.dynamic_update_slice(column, rows[None], (step, start, 0))

@@ -16,10 +16,10 @@ FULL_ENOUGH = 0.85
 def _wanted(sizes: Sizes, slots: Slots) -> jax.Array:
     """(slots,) tokens that each could run now."""
     ready = jnp.minimum(jnp.minimum(slots.num_tokens, slots.capacity) - slots.cached, sizes.max_chunk)
-    return jnp.where(slots.running & ~slots.done, ready, 0)
+    return jnp.where(slots.active, ready, 0)
 
 
-def choose_budget(sizes: Sizes, slots: Slots, choices: tuple[int, ...]) -> jax.Array:
+def choose_budget(sizes: Sizes, slots: Slots) -> jax.Array:
     """The smallest budget that holds every pending token, or the one below if that would be mostly empty; 0 if idle."""
     wanted = _wanted(sizes, slots)
     total = wanted.sum()
@@ -32,9 +32,9 @@ def choose_budget(sizes: Sizes, slots: Slots, choices: tuple[int, ...]) -> jax.A
         down = (index > 0) & (total < FULL_ENOUGH * budgets[index]) & (below >= 2 * decoding) & (4 * below >= total)
         return budgets[index - down]
 
-    rows = among(jnp.array(choices))
-    for_prompts = [size for size in choices if size not in sizes.decode_budgets]
-    if 0 < len(for_prompts) < len(choices):
+    rows = among(jnp.array(sizes.budgets))
+    for_prompts = [size for size in sizes.budgets if size not in sizes.decode_budgets]
+    if 0 < len(for_prompts) < len(sizes.budgets):
         rows = jnp.where(total > decoding, among(jnp.array(for_prompts)), rows)
     return jnp.where(total > 0, rows, 0)
 
@@ -42,7 +42,7 @@ def choose_budget(sizes: Sizes, slots: Slots, choices: tuple[int, ...]) -> jax.A
 def share_budget(sizes: Sizes, slots: Slots, rows: jax.Array) -> jax.Array:
     """(slots,) tokens to run: every decode token, then prompt chunks, oldest request first."""
     wanted = _wanted(sizes, slots)
-    older = jnp.where((slots.request_id < slots.request_id[:, None]) & (wanted > 1), wanted, 0).sum(-1)
+    older = jnp.where(slots.older & (wanted > 1), wanted, 0).sum(-1)
     return jnp.where(wanted == 1, 1, jnp.clip(rows - (wanted == 1).sum() - older, 0, wanted))
 
 
@@ -55,4 +55,4 @@ def pack(state: State, counts: jax.Array, rows: int) -> Batch:
     live = row < ends[-1]
     positions = jnp.where(live, row + (slots.cached + counts - ends)[slot], 0)
     tokens = jnp.where(live, slots.tokens[slot, positions], 0)
-    return Batch(tokens, positions, counts, slots.cached, tuple(group.table for group in state.pages))
+    return Batch(tokens, positions, counts, slots.cached, tuple(group.table for group in state.groups))

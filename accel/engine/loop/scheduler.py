@@ -1,7 +1,7 @@
-"""Everything that changes who holds what: retire, preempt, admit, allocate.
+"""A round of the scheduler: everything that changes who holds what.
 
-It runs inside the loop, but only when a step asks for it. Slots are given a page of headroom, so that a step itself
-allocates nothing.
+It runs inside the loop, but only when a step asks for it, since on a GPU a round costs several waits for the host.
+So a slot gets the pages for a whole device call at once, and one that is done stays until its place is wanted.
 """
 
 from __future__ import annotations
@@ -13,169 +13,170 @@ import jax.numpy as jnp
 from jax import lax
 
 from accel.engine.loop import allocator
+from accel.engine.loop.admission import start_waiting, take_from_queue
+from accel.engine.loop.allocator import Group
+from accel.engine.loop.columns import list_columns
 from accel.engine.loop.state import Counters, Queue, Slots, State
-from accel.engine.pages import KEY_WORDS, Pages, first_visible, longest_prefix
-from accel.engine.sizes import Sizes
+from accel.engine.pages import first_visible
+from accel.engine.sizes import Sizes, ceil_div
 
-NO_ID = 2**31 - 1
+
+class Round(NamedTuple):
+    state: State
+    counters: Counters
+    blocked: jax.Array  # a request waits for pages
+    again: jax.Array  # another round should come before any step
 
 
 class _Plan(NamedTuple):
-    slots: Slots
-    pages: tuple[Pages, ...]
-    references: tuple[jax.Array, ...]
-    counters: Counters
-    stopped: jax.Array  # admission has met a request that must wait...
-    blocked: jax.Array  # ...and it waits for pages
+    running: jax.Array
+    groups: tuple[Group, ...]
+    headroom: jax.Array  # tokens beyond its last for which a slot gets pages
 
 
-def schedule(sizes: Sizes, state: State, queue: Queue, counters: Counters) -> tuple[State, Counters, jax.Array]:
-    """Runs one round. The third result is whether the next request must wait until a page is freed."""
-    slots = state.slots
+def schedule(sizes: Sizes, state: State, queue: Queue, counters: Counters) -> Round:
+    """Publishes finished prompt pages, retires, admits, collects and preempts if pages are short, and allocates."""
     clock = state.clock + 1
-    finished = jnp.minimum(slots.cached // sizes.page_size, slots.header["shareable"])
-    finished = jnp.where(slots.failed, 0, finished)
-    pages = tuple(
-        allocator.release(
-            allocator.publish(group, slots.keys, finished, clock),
-            slots.done,
-            _first_column(sizes, window, slots.cached),
+    was_stale = jnp.any(jnp.array([group.available < 0 for group in state.groups]))
+    slots, groups = _publish(sizes, state.slots, state.groups, clock)
+    slots = _retire(slots)
+    slots, arrivals = take_from_queue(sizes, slots, queue, counters.admitted)
+    incumbent = slots.running
+    slots, groups, follows = start_waiting(sizes, slots, groups, clock)
+
+    plan = _Plan(slots.running, groups, jnp.int32(sizes.steps))
+    if groups:  # a loop of one turn at most, since a `cond` would copy the tables
+        plan = lax.while_loop(
+            lambda plan: _is_short(sizes, slots._replace(running=plan.running), plan),
+            lambda plan: _collect(sizes, slots._replace(running=plan.running), plan.groups, incumbent, clock),
+            plan,
         )
-        for group, window in zip(state.pages, sizes.windows, strict=True)
+    blocked = jnp.any(slots.running & ~plan.running)
+    slots = slots._replace(running=plan.running, cached=jnp.where(plan.running, slots.cached, 0))
+    slots, groups = _allocate(sizes, slots, plan)
+
+    started = slots.running & ~incumbent
+    counters = counters._replace(
+        rounds=counters.rounds + 1,
+        admitted=counters.admitted + arrivals,
+        prefix_hit_tokens=counters.prefix_hit_tokens + jnp.where(started, slots.cached, 0).sum(),
+        preemptions=counters.preemptions + (incumbent & ~slots.running).sum(),
+        peak_pages=jnp.maximum(counters.peak_pages, _pages_in_use(sizes, slots, groups)),
     )
-    slots = _evict(slots, slots.done)
-    slots = slots._replace(request_id=jnp.where(slots.done, -1, slots.request_id), done=jnp.zeros_like(slots.done))
-    plan = _Plan(slots, pages, tuple(map(allocator.references, pages)), counters, jnp.bool_(False), jnp.bool_(False))
-
-    plan = lax.while_loop(lambda plan: jnp.any(_spare(sizes, plan) < 0), _preempt_youngest, plan)
-    plan = lax.while_loop(
-        lambda plan: ~plan.stopped & wants_admission(sizes, plan.slots, queue, plan.counters),
-        lambda plan: _admit_oldest(sizes, queue, plan),
-        plan,
-    )
-
-    slots = plan.slots
-    ample = jnp.all(_spare(sizes, plan, headroom=sizes.page_size) >= 0)
-    targets = _targets(sizes, slots, jnp.where(ample, sizes.page_size, 0))
-    pages = tuple(
-        allocator.allocate(group, counts == 0, columns, clock)
-        for group, counts, columns in zip(plan.pages, plan.references, targets, strict=True)
-    )
-    capacity = jnp.full_like(slots.capacity, sizes.width)
-    in_use = 0
-    for before, after, counts in zip(plan.pages, pages, plan.references, strict=True):
-        capacity = jnp.minimum(capacity, after.end * sizes.page_size)
-        in_use += (counts > 0).sum() + (after.end - before.end).sum()
-    counters = plan.counters._replace(peak_pages=jnp.maximum(plan.counters.peak_pages, in_use))
-    return State(state.cache, pages, slots._replace(capacity=capacity), clock), counters, plan.blocked
+    has_moved = was_stale | (arrivals > 0) | jnp.any(started)
+    again = has_moved & ~blocked & _wants_admission(sizes, slots, queue, counters, slots.waiting & ~follows)
+    return Round(State(state.cache, groups, slots, clock), counters, blocked, again)
 
 
-def wants_admission(sizes: Sizes, slots: Slots, queue: Queue, counters: Counters) -> jax.Array:
-    """Whether a request is there to start, and the running ones cannot fill the largest step by themselves."""
-    pending = jnp.where(slots.running, jnp.minimum(slots.num_tokens - slots.cached, sizes.max_chunk), 0).sum()
-    arrives = (counters.admitted < queue.count) & jnp.any(slots.request_id < 0)
-    return (arrives | jnp.any(slots.waiting)) & (pending < sizes.budgets[-1])
+def is_due(sizes: Sizes, slots: Slots, queue: Queue, counters: Counters, blocked: jax.Array) -> jax.Array:
+    """Whether a round must come before the next step."""
+    next_chunk_end = jnp.minimum(slots.num_tokens, slots.cached + sizes.max_chunk)
+    lacks_pages = jnp.any(slots.active & (next_chunk_end > slots.capacity))
+    may_admit = (~blocked | jnp.any(slots.done)) & _wants_admission(sizes, slots, queue, counters, slots.waiting)
+    host_could_refill = queue.more & (counters.admitted == queue.count) & (slots.done.sum() >= sizes.refill)
+    return lacks_pages | may_admit | host_could_refill
 
 
-def _evict(slots: Slots, leaving: jax.Array) -> Slots:
-    return slots._replace(running=slots.running & ~leaving, cached=jnp.where(leaving, 0, slots.cached))
+def _wants_admission(sizes: Sizes, slots: Slots, queue: Queue, counters: Counters, waiting: jax.Array) -> jax.Array:
+    """Whether requests are there to start, and the running ones cannot fill the largest step by themselves."""
+    pending = jnp.where(slots.active, jnp.minimum(slots.num_tokens - slots.cached, sizes.max_chunk), 0).sum()
+    queued = queue.count - counters.admitted
+    vacant = ((slots.request_id < 0) | slots.done).sum()
+    arrives = (queued > 0) & (vacant >= jnp.minimum(queued, sizes.refill))
+    return (arrives | jnp.any(waiting)) & (pending < sizes.budgets[-1])
 
 
-def _first_column(sizes: Sizes, window: int | None, cached: jax.Array) -> jax.Array:
-    return first_visible(window, cached) // sizes.page_size
+def _publish(
+    sizes: Sizes, slots: Slots, groups: tuple[Group, ...], clock: jax.Array
+) -> tuple[Slots, tuple[Group, ...]]:
+    """Enters the prompt pages that have been finished since the last round in the prefix cache."""
+    finished = jnp.minimum(slots.cached // sizes.page_size, slots.header["shareable"])
+    counts = jnp.where(slots.running & ~slots.failed, finished - slots.published, 0)
+    columns = list_columns(slots.published, counts, sizes.round_pages)
+    keys = slots.keys[columns.slot, columns.column]
+    groups = tuple(allocator.publish(group, columns, keys, clock) for group in groups)
+    return slots._replace(published=slots.published + counts), groups
 
 
-def _targets(sizes: Sizes, slots: Slots, headroom: jax.Array | int) -> list[jax.Array]:
-    """For each group, the columns that each slot needs: for all its tokens, or under a window for its next chunk."""
-    targets = []
-    for window in sizes.windows:
-        tokens = slots.num_tokens if window is None else jnp.minimum(slots.num_tokens, slots.cached + sizes.max_chunk)
-        tokens = jnp.minimum(tokens + headroom, slots.header["limit"])
-        targets.append(jnp.where(slots.running, (tokens + sizes.page_size - 1) // sizes.page_size, 0))
-    return targets
-
-
-def _spare(sizes: Sizes, plan: _Plan, headroom: int = 0) -> jax.Array:
-    """(groups,) pages that would be left if every running slot got what it needs."""
-    groups = zip(plan.pages, plan.references, _targets(sizes, plan.slots, headroom), strict=True)
-    return jnp.array([(counts == 0).sum() - allocator.missing(group, columns) for group, counts, columns in groups])
-
-
-def _preempt_youngest(plan: _Plan) -> _Plan:
-    """Takes the pages of the youngest running request, which keeps its slot, tokens and cells."""
-    ids = jnp.where(plan.slots.running, plan.slots.request_id, -1)
-    victim = ids == ids.max()
-    pages = tuple(allocator.release(group, victim) for group in plan.pages)
-    return plan._replace(
-        slots=_evict(plan.slots, victim),
-        pages=pages,
-        references=tuple(map(allocator.references, pages)),
-        counters=plan.counters._replace(preemptions=plan.counters.preemptions + 1),
-    )
-
-
-def _admit_oldest(sizes: Sizes, queue: Queue, plan: _Plan) -> _Plan:
-    """Starts the oldest waiting slot on its cached prefix, first filling one from the queue if none waits."""
-    arrives = ~jnp.any(plan.slots.waiting)
-    slots = _take_from_queue(sizes, plan.slots, queue, plan.counters.admitted, arrives)
-    slot = jnp.argmin(jnp.where(slots.waiting, slots.request_id, NO_ID))
-    keys = slots.keys[slot]
-    column = jnp.arange(sizes.columns)
-    # The last token is always computed: its logits are what the request is waiting for.
-    wanted = jnp.minimum(slots.header["shareable"][slot], (slots.num_tokens[slot] - 1) // sizes.page_size)
-    found = [allocator.find(group, keys, wanted) for group in plan.pages]
-    shared = longest_prefix(sizes, found, column, wanted)
-    cached = shared * sizes.page_size
-
-    # If a running request is about to compute the next page, wait for it rather than compute it twice.
-    ahead = slots.running & (slots.header["shareable"] > shared) & (slots.cached < cached + sizes.page_size)
-    follows = (shared < wanted) & jnp.any(ahead & (slots.keys[:, shared] == keys[shared]).all(-1))
-
-    pages, references = [], []
-    for group, counts, hits, window in zip(plan.pages, plan.references, found, sizes.windows, strict=True):
-        row = jnp.where((column >= _first_column(sizes, window, cached)) & (column < shared), hits, -1)
-        pages.append(group._replace(table=group.table.at[slot].set(row), end=group.end.at[slot].set(shared)))
-        references.append(counts.at[jnp.where(row < 0, len(counts), row)].add(1, mode="drop"))
-    started = slots._replace(running=slots.running.at[slot].set(True), cached=slots.cached.at[slot].set(cached))
-    trial = plan._replace(slots=started, pages=tuple(pages), references=tuple(references))
-    # One page stays free for each request that already runs, or the newcomer would be preempted at once.
-    fits = jnp.all(_spare(sizes, trial) >= slots.running.sum())
-    starts = fits & ~follows
-
-    refused = (jnp.arange(sizes.slots) == slot) & ~starts
-    return _Plan(
-        slots=_evict(started, refused),
-        pages=tuple(allocator.release(group, refused) for group in pages),
-        references=tuple(jnp.where(starts, new, old) for new, old in zip(references, plan.references, strict=True)),
-        counters=plan.counters._replace(
-            admitted=plan.counters.admitted + arrives,
-            prefix_hit_tokens=plan.counters.prefix_hit_tokens + jnp.where(starts, cached, 0),
-        ),
-        stopped=~starts,
-        blocked=~fits & ~follows,
-    )
-
-
-def _take_from_queue(sizes: Sizes, slots: Slots, queue: Queue, index: jax.Array, arrives: jax.Array) -> Slots:
-    """Copies a request into an empty slot, if it `arrives`. Each part is copied at full width, with what follows it."""
-    slot = jnp.where(arrives, jnp.argmax(slots.request_id < 0), sizes.slots)
-
-    def put(target: jax.Array, value: jax.Array | int) -> jax.Array:
-        return target.at[slot].set(value, mode="drop")
-
-    def copy(target: jax.Array, start: jax.Array) -> jax.Array:
-        return put(target, lax.dynamic_slice_in_dim(queue.words, start, target[0].size).reshape(target.shape[1:]))
-
-    slots = slots._replace(request=copy(slots.request, queue.starts[index]))
-    prompt_len, shareable = (slots.header[name][slot] for name in ("prompt_len", "shareable"))
-    prompt_start = queue.starts[index] + slots.request.shape[1]
+def _retire(slots: Slots) -> Slots:
     return slots._replace(
-        request_id=put(slots.request_id, queue.first_id + index),
-        failed=put(slots.failed, False),
-        num_tokens=put(slots.num_tokens, prompt_len),
-        tokens=copy(slots.tokens, prompt_start),
-        keys=copy(slots.keys, prompt_start + prompt_len),
-        bias=copy(slots.bias, prompt_start + prompt_len + KEY_WORDS * shareable),
-        constraint_state=put(slots.constraint_state, 0),
-        row=slots.row._replace(trips=put(slots.row.trips, 0)),
+        request_id=jnp.where(slots.done, -1, slots.request_id),
+        running=slots.active,
+        done=jnp.zeros_like(slots.done),
+        cached=jnp.where(slots.active, slots.cached, 0),
     )
+
+
+def _first_column(sizes: Sizes, window: int | None, slots: Slots) -> jax.Array:
+    return first_visible(window, slots.cached) // sizes.page_size
+
+
+def _missing(sizes: Sizes, slots: Slots, groups: tuple[Group, ...], headroom: jax.Array | int) -> list[jax.Array]:
+    """For each group, the pages that each slot lacks: for all its tokens, or under a window for its next chunk."""
+    missing = []
+    for group, window in zip(groups, sizes.windows, strict=True):
+        tokens = slots.num_tokens + headroom
+        if window is not None:  # its pool is sized for a page of headroom
+            tokens = jnp.minimum(slots.num_tokens, slots.cached + sizes.max_chunk)
+            tokens += jnp.minimum(headroom, sizes.page_size)
+        columns = ceil_div(jnp.minimum(tokens, slots.header["limit"]), sizes.page_size)
+        missing.append(jnp.where(slots.running, jnp.maximum(columns - group.end, 0), 0))
+    return missing
+
+
+def _is_short(sizes: Sizes, slots: Slots, plan: _Plan) -> jax.Array:
+    pairs = zip(plan.groups, _missing(sizes, slots, plan.groups, plan.headroom), strict=True)
+    return jnp.any(jnp.array([missing.sum() > group.available for group, missing in pairs]))
+
+
+def _collect(sizes: Sizes, slots: Slots, groups: tuple[Group, ...], incumbent: jax.Array, clock: jax.Array) -> _Plan:
+    """Keeps as many slots running as the pools can hold, and lists the pages that they need.
+
+    Incumbents come before newcomers, and older before younger. A slot that loses its pages keeps its tokens and cells.
+    """
+    is_ahead = slots.running & jnp.where(incumbent == incumbent[:, None], slots.older, incumbent)
+    place = jnp.where(slots.running, 1 + is_ahead.sum(1), sizes.slots + 1)
+    # A newcomer leaves a page for each slot ahead of it, or it would be preempted at once.
+    reserve = jnp.where(incumbent, 0, place - 1)
+    fits = slots.running
+    holders = []
+    for group, window, missing in zip(groups, sizes.windows, _missing(sizes, slots, groups, 0), strict=True):
+        holder = allocator.first_holders(group, _first_column(sizes, window, slots), place)
+        held = jnp.cumsum(jnp.zeros(sizes.slots + 1, jnp.int32).at[holder].add(1, mode="drop"))[place]
+        fits &= held + missing + jnp.where(is_ahead, missing, 0).sum(1) + reserve <= len(holder)
+        holders.append(holder)
+
+    slots = slots._replace(running=fits)
+    free = [holder > fits.sum() for holder in holders]
+    headroom = jnp.int32(0)
+    for more in sorted({min(sizes.page_size, sizes.steps), sizes.steps}):
+        pairs = zip(free, _missing(sizes, slots, groups, more), strict=True)
+        is_ample = jnp.all(jnp.array([missing.sum() <= is_free.sum() for is_free, missing in pairs]))
+        headroom = jnp.where(is_ample, more, headroom)
+    triples = zip(groups, free, _missing(sizes, slots, groups, headroom), strict=True)
+    groups = tuple(allocator.collect(group, is_free, missing.sum(), clock) for group, is_free, missing in triples)
+    return _Plan(fits, groups, headroom)
+
+
+def _allocate(sizes: Sizes, slots: Slots, plan: _Plan) -> tuple[Slots, tuple[Group, ...]]:
+    most = sizes.round_pages + sizes.slots * (1 + ceil_div(sizes.steps, sizes.page_size))
+    pairs = zip(plan.groups, _missing(sizes, slots, plan.groups, plan.headroom), strict=True)
+    groups = tuple(allocator.extend(group, missing, most) for group, missing in pairs)
+    capacity = jnp.full_like(slots.capacity, sizes.width)
+    for group in groups:
+        capacity = jnp.minimum(capacity, group.end * sizes.page_size)
+    return slots._replace(capacity=capacity), groups
+
+
+def _pages_in_use(sizes: Sizes, slots: Slots, groups: tuple[Group, ...]) -> jax.Array:
+    """An upper bound. A slot's shared prefix is left out only if an older slot holds all of it."""
+    others = jnp.arange(sizes.slots)
+    last_shared = slots.shared[:, None] - 1
+    total = jnp.int32(0)
+    for group, window in zip(groups, sizes.windows, strict=True):
+        first = _first_column(sizes, window, slots)
+        covers = slots.running & slots.older & (first <= first[:, None]) & (last_shared < group.end)
+        covers &= group.table[others, last_shared] == group.table[others[:, None], last_shared]
+        first = jnp.where(jnp.any(covers, 1), jnp.maximum(first, slots.shared), first)
+        total += jnp.minimum(jnp.where(slots.running, group.end - first, 0).sum(), len(group.free))
+    return total

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from accel.engine.loop.allocator import Group
 from accel.engine.pages import KEY_WORDS, Pages
 from accel.engine.sizes import MAX_LOGIT_BIAS, MAX_LOGPROBS, Sizes
 from accel.model import Array, Model
 from accel.workflow.served import MAX_STOP_IDS, Layout, RowProgram, RowState
+from accel_kernels import Constraints
 
 NOT_FINITE = -2  # in place of a token: the request failed
 _INT, _FLOAT = ((), np.dtype(np.int32)), ((), np.dtype(np.float32))
@@ -31,10 +32,18 @@ HEADER = Layout(
         "frequency_penalty": _FLOAT,
     }
 )
+# The fields of `TopLogprobs`, as the log holds them.
+SCORES = Layout(
+    {
+        "rank": _INT,
+        "ids": ((MAX_LOGPROBS,), np.dtype(np.int32)),
+        "logprobs": ((1 + MAX_LOGPROBS,), np.dtype(np.float32)),
+    }
+)
 
 
 class Slots(NamedTuple):
-    """A slot is empty (no id), waiting (no pages: new or preempted), running, or done (pages not yet freed)."""
+    """A slot is empty (no id), waiting (no pages: new or preempted), running, or done (not yet retired)."""
 
     request_id: Array  # requests are numbered as they arrive, so a lower id is older; -1 if empty
     running: Array
@@ -43,6 +52,8 @@ class Slots(NamedTuple):
     num_tokens: Array  # of the prompt and the output so far
     cached: Array  # tokens whose keys and values are in the pools
     capacity: Array  # tokens that the slot's pages can hold
+    shared: Array  # leading pages that it found in the prefix cache...
+    published: Array  # ...and that are there now
     request: Array  # (slots, words): HEADER, then the workflow's inputs
     tokens: Array  # (slots, width)
     keys: Array  # (slots, columns, KEY_WORDS)
@@ -58,21 +69,30 @@ class Slots(NamedTuple):
     def waiting(self) -> Array:
         return (self.request_id >= 0) & ~self.running & ~self.done
 
+    @property
+    def active(self) -> Array:
+        return self.running & ~self.done
+
+    @property
+    def older(self) -> Array:
+        """(slots, slots) whether the column's request came before the row's."""
+        return self.request_id < self.request_id[:, None]
+
+    def cleared(self) -> Slots:
+        """With every slot empty. What a slot held is overwritten when the next request comes."""
+        no = np.zeros(len(self.running), bool)
+        return self._replace(request_id=np.full(len(no), -1, np.int32), running=no, done=no)
+
 
 class State(NamedTuple):
     cache: Any  # the arrays of the model's stores
-    pages: tuple[Pages, ...]
+    groups: tuple[Group, ...]
     slots: Slots
-    clock: Array  # counts the times that the scheduler has run
+    clock: Array  # counts the times that a scheduler has run
 
-
-class Constraints(NamedTuple):
-    """The automata of the constrained requests. State 0 is the start, and a next state of -1 forbids a token."""
-
-    token_class: Array  # (automata, vocabulary): tokens that an automaton treats alike share a class
-    classes: Array  # (automata,)
-    start: Array  # (automata,) where its (states, classes) table begins in `next_state`
-    next_state: Array
+    @property
+    def pages(self) -> tuple[Pages, ...]:
+        return tuple(group.records for group in self.groups)
 
 
 class Queue(NamedTuple):
@@ -98,6 +118,8 @@ class Counters(NamedTuple):
     prefix_hit_tokens: Array = 0
     preemptions: Array = 0
     peak_pages: Array = 0  # of all groups together
+    rounds: Array = 0  # of the scheduler
+    unfinished: Array = 0  # requests that are left in the slots
 
 
 class Log(NamedTuple):
@@ -106,9 +128,7 @@ class Log(NamedTuple):
     # (..., 3): the request id, or -1 where no row was sampled; the token, or -1 if it emitted none, or NOT_FINITE;
     # and the trips that its loop made if that has ended, else -1
     events: Array
-    rank: Array  # of the token among the logits, from 1
-    top_ids: Array  # (..., MAX_LOGPROBS)
-    logprobs: Array  # (..., 1 + MAX_LOGPROBS): the token's, then those of `top_ids`
+    scores: Array  # (..., SCORES.size), for the rows that asked for log-probabilities
 
     @property
     def request_id(self) -> Array:
@@ -135,6 +155,8 @@ def empty_slots(sizes: Sizes, program: RowProgram) -> Slots:
         num_tokens=zeros(),
         cached=zeros(),
         capacity=zeros(),
+        shared=zeros(),
+        published=zeros(),
         request=zeros(HEADER.size + program.layout.size),
         tokens=zeros(sizes.width),
         keys=zeros(sizes.columns, KEY_WORDS),
@@ -146,29 +168,22 @@ def empty_slots(sizes: Sizes, program: RowProgram) -> Slots:
 
 def empty_state(model: Model, program: RowProgram, sizes: Sizes) -> State:
     cache = model.make_cache(sizes.pages, sizes.page_size, sizes.slots)
-    pages = tuple(Pages.empty(count, sizes.slots, sizes.columns) for count in sizes.pages)
-    return State(cache, pages, empty_slots(sizes, program), np.int32(0))
+    groups = tuple(Group.empty(count, sizes.slots, sizes.columns) for count in sizes.pages)
+    return State(cache, groups, empty_slots(sizes, program), np.int32(0))
 
 
 def empty_queue(sizes: Sizes, program: RowProgram, constraints: Constraints) -> Queue:
-    # The device copies each part of a record at its full width, so the last record needs words after it.
-    words = np.zeros(queue_capacity(sizes, program) + longest_record(sizes, program), np.int32)
+    words = np.zeros(queue_capacity(sizes, program), np.int32)
     starts = np.zeros(sizes.queue_length, np.int32)
     aborted = np.full(sizes.slots, -1, np.int32)
     return Queue(words, starts, np.int32(0), np.int32(0), np.bool_(False), aborted, np.int32(0), constraints)
 
 
 def empty_log(sizes: Sizes) -> Log:
-    def filled(*shape: int, dtype: Any = jnp.int32) -> jax.Array:
-        return jnp.full((sizes.steps, sizes.slots, *shape), -1, dtype)
-
-    return Log(filled(3), filled(), filled(MAX_LOGPROBS), filled(1 + MAX_LOGPROBS, dtype=jnp.float32))
-
-
-def longest_record(sizes: Sizes, program: RowProgram) -> int:
-    return HEADER.size + program.layout.size + sizes.width + KEY_WORDS * sizes.columns + 2 * MAX_LOGIT_BIAS
+    return Log(*(jnp.full((sizes.steps, sizes.slots, words), -1, jnp.int32) for words in (3, SCORES.size)))
 
 
 def queue_capacity(sizes: Sizes, program: RowProgram) -> int:
     """Words of requests that one call can be given: more than it can run, unless most of them hit the prefix cache."""
-    return max(longest_record(sizes, program), 4 * sizes.steps * sizes.budgets[-1], 1 << 18)
+    longest = HEADER.size + program.layout.size + sizes.width + KEY_WORDS * sizes.columns + 2 * MAX_LOGIT_BIAS
+    return max(longest, 4 * sizes.steps * sizes.budgets[-1], 1 << 18)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from accel.engine.pages import Pages, eviction_rank, first_visible, holds_prefix
+from accel.engine.pages import Pages, eviction_rank, first_visible
 from accel.engine.sizes import ceil_div
 
 
@@ -78,8 +78,10 @@ class Pool:
     def find(self, keys: np.ndarray) -> np.ndarray:
         """A table of the published pages that hold the prompt with these `keys`."""
         table = np.full(len(keys), -1, np.int32)
-        found = np.flatnonzero(holds_prefix(self.records, keys, len(keys)))
-        table[self.records.depth[found]] = found
+        depth = self.records.depth
+        found = np.flatnonzero((depth >= 0) & (depth < len(keys)))
+        found = found[(self.records.key[found] == keys[depth[found]]).all(-1)]
+        table[depth[found]] = found
         return table
 
     def publish(self, table: np.ndarray, keys: np.ndarray) -> None:

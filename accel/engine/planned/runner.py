@@ -12,7 +12,6 @@ import numpy as np
 
 from accel.engine.compile import compiler_options, is_donated, jit
 from accel.engine.engine import Engine
-from accel.engine.loop.state import State
 from accel.engine.planned.heads import score_rows
 from accel.engine.planned.planner import Chunk, Step
 from accel.engine.planned.pool import Pool
@@ -56,8 +55,7 @@ class Runner:
     @contextmanager
     def writing(self, pools: Sequence[Pool]) -> Iterator[None]:
         """A context for `run`. However it is left, the engine gets its cache back, with the records of `pools`."""
-        state = self.engine.state
-        self.cache = list(state.cache)
+        self.cache = list(self.engine.state.cache)
         try:
             with jax.enable_x64(False):
                 yield
@@ -66,9 +64,7 @@ class Runner:
             lost = jax.tree.leaves(cache)
             try:
                 if not is_donated(cache):  # as it is if a call was left half-way
-                    records = tuple(pool.records for pool in pools)
-                    clock = np.int32(int(state.clock) + 1)
-                    self.engine.give_back(State(jax.block_until_ready(cache), records, state.slots, clock))
+                    self.engine.give_back(jax.block_until_ready(cache), [pool.records for pool in pools])
                     lost = []
             finally:
                 for array in lost:  # before new pools are made beside them

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 
-from accel.engine.pages import first_visible, longest_prefix
+from accel.engine.pages import first_visible, resumable_columns
 from accel.engine.planned.histories import History, count_references
 from accel.engine.planned.planner import Branch, Step, plan_steps, pool_is_full
 from accel.engine.planned.pool import Pool
@@ -66,7 +66,7 @@ class Sequences:
                 records._replace(pinned=count_references(self._histories.values(), group, len(records.pinned)))
                 for group, records in enumerate(state.pages)
             )
-            self.engine.give_back(state._replace(pages=pages))
+            self.engine.give_back(state.cache, pages)
 
     def advance(self, rows: Mapping[Any, History], starts: Sequence[int], names: tuple[str, ...]) -> list[Activations]:
         """Gives each handle its new history, all cached and with logits, or else raises and changes no tokens.
@@ -124,7 +124,8 @@ class Sequences:
             tables = [pool.find(keys) for pool in pools]
             for table, held in zip(tables, history.tables, strict=False):
                 table[:own] = held[:own]
-            columns = int(longest_prefix(self.sizes, tables, np.arange(len(keys)), len(keys)))
+            column = np.arange(len(keys))
+            columns = int(((column + 1) * resumable_columns(self.sizes, tables, column)).max())
             if columns > own:
                 cached = columns * size
                 for pool, table in zip(pools, tables, strict=True):

@@ -61,6 +61,11 @@ class Layout:
         """Scalars fill their whole field."""
         return np.array([tuple(values[name] for name in self.fields)], self._record).view(np.int32)
 
+    def view(self, words: np.ndarray) -> dict[str, np.ndarray]:
+        """As `unpack`, on the host. Narrow types stay as wide as a word."""
+        records = words.view(self._record)[..., 0]
+        return {name: records[name] for name in self.fields}
+
     def unpack(self, words: jax.Array) -> dict[str, jax.Array]:
         values, start = {}, 0
         for name, field in self.fields.items():
