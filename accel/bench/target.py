@@ -37,6 +37,7 @@ def target_report(package: Package, options: EngineOptions, target: str) -> dict
     batch = options.max_num_seqs or 256
     with compile_for(90), jax.enable_x64(False):
         engine = h100_engine(package, replace(options, max_num_seqs=batch, capture_loop=False))
+        budgets = len(engine.sizes.budgets)
         rows = max(batch, 8)
         decoding = (batch,) if batch > SMALL_STEP else ()
         sizes = replace(engine.sizes, budgets=(rows,), max_chunk=rows, decode_budgets=decoding)
@@ -44,6 +45,7 @@ def target_report(package: Package, options: EngineOptions, target: str) -> dict
         arguments = engine.arguments()
         compiled, listing = offline.compile_for_h100(engine.loop, arguments, 1, engine.compiler_options)
     report = step_report(engine, arguments, compiled, listing)
+    report["waits_per_round"] += budgets - 1  # each budget's loop is tried
     return report | {"estimate": _estimate(engine, arguments[0], report, options.gpu_memory_utilization)}
 
 
@@ -64,13 +66,9 @@ def h100_engine(package: Package, options: EngineOptions) -> Engine:
 
 
 def step_report(engine: Engine, arguments: Any, compiled: Any, listing: str) -> dict[str, Any]:
-    """Facts about the first plain step of a loop that `offline.compile_for_h100` has compiled."""
+    """Facts about the first step of a loop that `offline.compile_for_h100` has compiled."""
     weights, state, _ = arguments
-    step = next(
-        body
-        for body in offline.loop_bodies(compiled)
-        if any("paged_attention" in launch.text for launch in body) and all(x.opcode != "while" for x in body)
-    )
+    step, round_ = step_and_round(compiled)
     ours = ["triton_kernel_call_ffi" in launch.text for launch in step]
     appends = [index for index, launch in enumerate(step) if ours[index] and "rope_append" in launch.text]
     # From one append to the next is a layer. The usual one counts: XLA may put some of the head's work inside another.
@@ -84,8 +82,11 @@ def step_report(engine: Engine, arguments: Any, compiled: Any, listing: str) -> 
         "batch": engine.sizes.slots,
         "pages": list(engine.sizes.pages),
         "launches_per_step": len(step),
+        "waits_per_step": _waits(step),
         "launches_per_layer": per_layer,
         "launches_outside_layers": len(step) - layers,
+        "launches_per_round": len(round_),
+        "waits_per_round": _waits(round_),
         "step_is_one_cuda_graph": offline.captured_loops(listing) > 0,
         "sorts": sum(launch.opcode == "sort" or "RadixSort" in launch.text for launch in step),
         "weight_or_pool_copies": [
@@ -95,6 +96,18 @@ def step_report(engine: Engine, arguments: Any, compiled: Any, listing: str) -> 
         ],
         "memory": {"temporary_bytes": memory.temp_size_in_bytes, "updated_in_place_bytes": memory.alias_size_in_bytes},
     }
+
+
+def step_and_round(compiled: Any) -> tuple[list[offline.Instruction], list[offline.Instruction]]:
+    """What a step launches, and what a round of the scheduler does when it has no need to collect pages."""
+    bodies = offline.loop_bodies(compiled)
+    step = next(body for body in bodies if any("paged_attention" in launch.text for launch in body))
+    return step, bodies[-1]
+
+
+def _waits(body: list[offline.Instruction]) -> int:
+    """The host reads a predicate for the loop's own turn, and at least one for each loop or branch inside it."""
+    return 1 + sum(launch.opcode in ("while", "conditional") for launch in body)
 
 
 def _estimate(engine: Engine, weights: Any, report: dict[str, Any], memory_share: float) -> dict[str, Any]:

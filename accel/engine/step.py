@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from accel.model import Batch, Model
+from accel_kernels.ragged import running_total
 
 
 class StepOutput(NamedTuple):
@@ -42,7 +43,7 @@ def _failed_chunks(hidden: Any, counts: jax.Array) -> jax.Array:
     """
     values = [x for x in jax.tree.leaves(hidden) if jnp.issubdtype(x.dtype, jnp.floating)]
     bad_rows = jnp.any(jnp.stack([~jnp.isfinite(x).reshape(len(x), -1).all(-1) for x in values]), 0)
-    ends = jnp.cumsum(counts)[:, None]
+    ends = running_total(counts)[:, None]
     row = jnp.arange(len(bad_rows))
     owned = (row >= ends - counts[:, None]) & (row < ends)
     return jnp.any(owned & bad_rows, -1)

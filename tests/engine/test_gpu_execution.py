@@ -63,11 +63,11 @@ def test_prompts_in_chunks_beside_decode_tokens_and_past_a_window(llm, reference
     assert llm.stats.prefix_hit_tokens == 64
 
 
-@pytest.mark.parametrize(("length", "rows"), [(1, 72), (5, 80)])
-def test_each_budget_with_penalties_bias_and_log_probabilities(llm, reference, length, rows):
+@pytest.mark.parametrize(("length", "rows"), [(1, 8), (75, 80)])
+def test_penalties_bias_and_log_probabilities_have_the_small_budgets_too(llm, reference, length, rows):
     params = greedy(2, repetition_penalty=1.5, logit_bias={7: 4.0}, logprobs=2)
     (result,) = llm.generate(random_prompts(1, [length]), params)
-    assert llm.stats.computed_rows == rows + 72
+    assert llm.stats.computed_rows == rows + 8
     output = result.outputs[0]
     for step, logits in enumerate(output_logits(reference, result)):
         found, expected = output.logprobs[step], log_softmax(logits)
@@ -166,18 +166,14 @@ def assert_within(found, **most):
 @counted
 def test_the_cost_of_a_plain_step(llm):
     step, call = cost(llm)
+    print("COST", step, call)
     assert_within(step, waits=1, launches=2, kernels=50, copies=8)
     assert_within(call, waits=33, launches=64, kernels=220, copies=130)
 
 
 @counted
-def test_the_cost_of_a_step_with_penalties(llm):
-    assert_within(cost(llm, repetition_penalty=1.1)[0], waits=5, launches=16, kernels=75, copies=17)
-
-
-@counted
-def test_the_cost_of_a_step_with_log_probabilities(llm):
-    assert_within(cost(llm, logprobs=2)[0], waits=6, launches=14, kernels=82, copies=18)
+def test_penalties_and_log_probabilities_add_nothing_to_it(llm):
+    assert cost(llm, repetition_penalty=1.1, frequency_penalty=0.1, logprobs=20)[0] == cost(llm)[0]
 
 
 @counted

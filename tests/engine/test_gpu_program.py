@@ -10,7 +10,7 @@ import pytest
 from accel import LLM
 from accel.api import loading
 from accel.bench import offline
-from accel.bench.target import h100_engine, step_report, target_report
+from accel.bench.target import h100_engine, step_and_round, step_report, target_report
 from accel.convert import convert
 from accel.model.stores import AXIS
 from accel.options import EngineOptions
@@ -72,7 +72,27 @@ def test_a_decode_step_is_one_graph_of_few_launches(converted):
     assert (report["sorts"], report["weight_or_pool_copies"]) == (0, [])
     with compile_for(90):
         kernels = {launch.build.kernel.__name__ for launch in launches(engine.loop, *arguments)}
-    assert kernels >= {"rope_append", "paged_attention"}
+    assert kernels >= {"rope_append", "paged_attention", "process_row", "rank_alternatives"}
+
+
+@needs_cuda_plugin
+@pytest.mark.lowering
+def test_a_round_touches_the_pools_records_and_the_tables_only_by_scatters(tmp_path):
+    (tmp_path / "shape.json").write_text(
+        json.dumps(SHAPE | {"max_position_embeddings": 32_768, "num_hidden_layers": 1})
+    )
+    model = convert(tmp_path / "shape.json", tmp_path / "model")
+    engine, _, compiled, _ = compile_loop(model, num_pages=50_000)
+    step, round_ = step_and_round(compiled)
+    assert not [x for x in step if x.opcode in ("while", "conditional")]
+    assert [x.opcode for x in round_].count("while") == 1 + len(engine.sizes.budgets), "the collection, and the steps"
+    assert not [x for x in round_ if "sort" in x.text.partition("metadata")[2] or x.opcode == "conditional"]
+
+    def is_large(shape):
+        return shape[:1] >= (50_000,) or shape[:2] in ((8, engine.sizes.columns), (8, engine.sizes.width))
+
+    large = [x.name for x in round_ if x.opcode != "while" and any(map(is_large, x.shapes))]
+    assert large and all("scatter" in name for name in large), large
 
 
 @needs_cuda_plugin
@@ -126,6 +146,7 @@ def test_a_pool_that_fills_the_card_costs_no_launch_and_no_warning(tmp_path, cap
     assert "remat" not in (errors := capfd.readouterr().err) and "exceeds the base limit" not in errors
     assert real["launches_per_layer"] <= 10
     assert real["launches_outside_layers"] <= 40
+    assert (real["waits_per_step"], real["waits_per_round"]) == (1, 8)
 
 
 @needs_cuda_plugin

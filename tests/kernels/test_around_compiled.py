@@ -7,7 +7,16 @@ import jax
 import pytest
 
 from accel.bench.offline import compile_for_h100, thunk_kinds
-from accel_kernels import add_rms_norm, gated_activation, matmul_nbits, sample, token_logprobs
+from accel_kernels import (
+    add_rms_norm,
+    gated_activation,
+    matmul_nbits,
+    process_logits,
+    sample,
+    token_logprobs,
+    top_logprobs,
+)
+from tests.kernels import test_processors
 from tests.offline_gpu import needs_cuda_plugin
 
 static = pytest.importorskip("accel_kernels.static")
@@ -46,6 +55,16 @@ def launches(function, *arguments):
 @pytest.mark.parametrize(("arch", "dtype"), [(80, "bfloat16"), (90, "float32"), (100, "bfloat16"), (120, "float32")])
 def test_sampling_fits(arch, dtype):
     assert len(fitting(arch, *sampling(dtype))) == 2
+
+
+@pytest.mark.parametrize("arch", [80, 90, 120])
+def test_the_processors_fit(arch):
+    def both(logits, rows, processors, constraints):
+        logits, raw = process_logits(logits, rows, processors, constraints)
+        return logits, top_logprobs(raw, rows, most=20)
+
+    requests = test_processors.packed([test_processors.FREE]), test_processors.automata(151_936)
+    assert len(fitting(arch, both, Array((8, 151_936), "float32"), Array((8,), "int32"), *requests)) == 2
 
 
 @needs_cuda_plugin

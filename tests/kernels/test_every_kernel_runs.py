@@ -14,7 +14,15 @@ import triton
 
 import accel_kernels
 from tests import mock_cuda
-from tests.kernels import test_append, test_attention, test_logprobs, test_pointwise, test_quantized, test_sampling
+from tests.kernels import (
+    test_append,
+    test_attention,
+    test_logprobs,
+    test_pointwise,
+    test_processors,
+    test_quantized,
+    test_sampling,
+)
 from tests.kernels.paged_cases import Case
 
 MIXED = [(290, 1), (200, 70), (0, 2)]  # a prefill launch, and a decode launch that splits its keys
@@ -65,6 +73,7 @@ CHECKS = {
     "append-bfloat16": (partial(append, dtype="bfloat16"), {"rope_append"}),
     "append-fp8": (partial(append, dtype="bfloat16", pool_dtype="float8_e4m3fn"), {"rope_append"}),
     "sampling": (sampling, {"summarise_groups", "draw_token"}),
+    "processors": (test_processors.test_each_processor_alone_and_all_together, {"process_row", "rank_alternatives"}),
     "int4-1-row": (partial(quantized, dtype="float16", rows=1, bits=4, block_size=32), {"quantized_matmul"}),
     "int4-150-rows": (partial(quantized, dtype="float16", rows=150, bits=4, block_size=128), {"quantized_matmul"}),
     "logprobs": (logprobs, {"reduce_logits"}),

@@ -23,7 +23,7 @@ from accel.model.ops.base import on_every_device
 from accel.workflow.served import RowProgram
 from accel.workflow.served.rows import Outcome
 from accel_kernels.backend import on_cpu
-from accel_kernels.ragged import owner
+from accel_kernels.ragged import owner, running_total
 
 CPU_SAMPLED_ROWS = 4
 
@@ -96,9 +96,9 @@ class Loop:
             counts = share_budget(sizes, state.slots, carry.budget)
             slots = state.slots._replace(cached=state.slots.cached + counts)
             sampled = (counts > 0) & (slots.cached == slots.num_tokens)
-            place = jnp.cumsum(sampled)
+            place = running_total(sampled)
             picked = owner(place, jnp.arange(sizes.slots))  # the sampled slots, at the front: only they get logits
-            last_rows = jnp.maximum(jnp.cumsum(counts)[picked] - 1, 0)
+            last_rows = jnp.maximum(running_total(counts)[picked] - 1, 0)
 
         def forward(rows: int, cache: Any) -> tuple[Any, jax.Array, jax.Array]:
             """The new cache, the logits of the sampled slots, and the slots that have failed."""

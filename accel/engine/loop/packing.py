@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from accel.engine.loop.state import Slots, State
 from accel.engine.sizes import Sizes
 from accel.model import Batch
-from accel_kernels.ragged import owner
+from accel_kernels.ragged import owner, running_total
 
 FULL_ENOUGH = 0.85
 
@@ -49,7 +49,7 @@ def share_budget(sizes: Sizes, slots: Slots, rows: jax.Array) -> jax.Array:
 def pack(state: State, counts: jax.Array, rows: int) -> Batch:
     """A batch of `rows`, with the next `counts` tokens of each slot."""
     slots = state.slots
-    ends = jnp.cumsum(counts)
+    ends = running_total(counts)
     row = jnp.arange(rows)
     slot = owner(ends, row)
     live = row < ends[-1]

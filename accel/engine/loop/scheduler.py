@@ -39,6 +39,7 @@ def schedule(sizes: Sizes, state: State, queue: Queue, counters: Counters) -> Ro
     clock = state.clock + 1
     was_stale = jnp.any(jnp.array([group.available < 0 for group in state.groups]))
     slots, groups = _publish(sizes, state.slots, state.groups, clock)
+    groups = lax.optimization_barrier(groups)  # or XLA puts off reading the tables, and copies them to write
     slots = _retire(slots)
     slots, arrivals = take_from_queue(sizes, slots, queue, counters.admitted)
     incumbent = slots.running

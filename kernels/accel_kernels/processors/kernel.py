@@ -92,7 +92,8 @@ def _penalise(
         values = tl.load(logits_ptr + ids, mask=is_first, other=0.0)
         result = tl.where(values > 0, tl.div_rn(values, repetition), values * repetition)
         result = result - frequency * generated - tl.where(generated > 0, presence, 0.0)
-        tl.store(logits_ptr + ids, tl.clamp(result, -LARGEST, LARGEST), mask=is_first & (tl.abs(values) < INF))
+        result = tl.minimum(tl.maximum(result, -LARGEST), LARGEST)
+        tl.store(logits_ptr + ids, result, mask=is_first & (tl.abs(values) < INF))
 
 
 @triton.jit
