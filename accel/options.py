@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeVar
 from accel.errors import RequestError, UnsupportedError
 
 DTYPES = {"float32": "float32", "float": "float32", "float16": "float16", "half": "float16", "bfloat16": "bfloat16"}
+CACHE_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "int8": "int8"}
 SIZES = "max_model_len", "max_num_seqs", "max_num_batched_tokens", "page_size", "num_pages"
 
 # What an option can change: the results, only their rounding (as the make-up of a batch does), or nothing of them.
@@ -52,6 +53,7 @@ class EngineOptions:
     run_sampler_graph: bool = _option(
         False, bool, "rounding", "Run a package's standard sampler as written, with its sorts."
     )
+    kv_cache_dtype: str = _option("auto", str, "results", "auto, or fp8 or int8 for a cache of one byte a value.")
 
     @classmethod
     def of(cls, owner: str, options: dict[str, Any]) -> EngineOptions:
@@ -69,6 +71,8 @@ class EngineOptions:
         check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         if self._given_dtype not in ("auto", *DTYPES):
             raise RequestError(f"dtype must be auto, float32, float16 or bfloat16, not {self.dtype!r}")
+        if self.kv_cache_dtype not in ("auto", *CACHE_DTYPES):
+            raise RequestError(f"kv_cache_dtype must be auto, fp8 or int8, not {self.kv_cache_dtype!r}")
         try:
             resolve(self.backend)
         except ValueError as error:

@@ -69,6 +69,8 @@ class _Pure:
             # The kernels loop for as long as there is work, which has no transpose. Their plain definitions do.
             if engine.model.dtype != np.float32:
                 raise UnsupportedError("the gradient of score needs an LLM with dtype='float32'")
+            if any(group.narrow_dtype is not None for group in engine.model.groups):
+                raise UnsupportedError("the gradient of score needs kv_cache_dtype='auto': rounding has none")
             plain = replace(engine.model, backend="reference")
             return *jax.vjp(partial(run, plain, tokens=inputs[1]), inputs[0])[1](cotangent), None
 

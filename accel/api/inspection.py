@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import jax
@@ -71,7 +71,8 @@ def inspect_package(package: Package, options: EngineOptions, check: bool = Fals
     }
     if check:
         windows = [group.window for group in model.groups if group.window]
-        result = verify(decoder, model, min(VERIFIED_TOKENS + max(windows, default=0), LONGEST_VERIFIED))
+        exact = replace(model, groups=tuple(replace(group, narrow_dtype=None) for group in model.groups))
+        result = verify(decoder, exact, min(VERIFIED_TOKENS + max(windows, default=0), LONGEST_VERIFIED))
         report["verify"] = asdict(result) | {"passed": result.passed}
     return report
 
@@ -93,6 +94,7 @@ def _engine(package: Package, engine: Engine) -> dict[str, Any]:
             "kv_heads": group.kv_heads,
             "head_dim": group.head_dim,
             "window": group.window,
+            "dtype": group.stored_dtype.name,
             "pages": pages,
             "bytes_per_token": group.token_bytes,
         }

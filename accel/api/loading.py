@@ -15,7 +15,7 @@ from accel.engine.memory import gpu_memory, size_pools
 from accel.engine.sizes import choose_sizes
 from accel.errors import PackageError
 from accel.model import Model, plan_model
-from accel.options import EngineOptions
+from accel.options import CACHE_DTYPES, EngineOptions
 from accel.package import Decoder, Package, locate, open_package
 from accel.package.source import locate_tokenizer
 from accel.text import Tokenizer
@@ -56,6 +56,7 @@ def plan(package: Package, decoder: Decoder, options: EngineOptions, dense: bool
         max_len=options.max_model_len,
         backend=resolve(options.backend),
         dtype=None if options.dtype_name is None else jnp.dtype(options.dtype_name),
+        cache_dtype=None if options.kv_cache_dtype == "auto" else jnp.dtype(CACHE_DTYPES[options.kv_cache_dtype]),
         devices=options.tensor_parallel_size,
         deterministic=options.deterministic,
         dense=dense,

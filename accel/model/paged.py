@@ -41,9 +41,14 @@ class PagedModel(Model):
     def without_panels(self) -> PagedModel:
         return replace(self, program=roll_layers(self.source)) if uses_panels(self.backend, self.mesh) else self
 
+    def with_cache_dtype(self, dtype: np.dtype | None) -> PagedModel:
+        """The same model over pages of an 8-bit type, or with None of its own."""
+        return replace(self, groups=tuple(replace(group, narrow_dtype=dtype) for group in self.groups))
+
     def with_outputs(self, names: tuple[str, ...], weights: Weights) -> tuple[PagedModel, Weights]:
         tape = read_tape(self.decoder, self.max_len, self.max_len_reason, names)
         model = build_paged(self.decoder, tape, self.backend, self.dtype, self.mesh, self.deterministic)
+        model = model.with_cache_dtype(self.groups[0].narrow_dtype)
         assert model.stores == self.stores, "keeping a value must not change the pools"
         return model, model.load_weights(weights)
 

@@ -36,6 +36,7 @@ def plan_model(
     max_len: int | None = None,
     backend: Backend = "xla",
     dtype: np.dtype | None = None,
+    cache_dtype: np.dtype | None = None,
     devices: int = 1,
     deterministic: bool = False,
     dense: bool = True,
@@ -59,9 +60,12 @@ def plan_model(
     with jax.enable_x64(False):
         try:
             model = build_paged(decoder, read_tape(decoder, limit, reason), backend, dtype, mesh, deterministic)
+            model = model.with_cache_dtype(cache_dtype)
         except NotPageable as error:
             if not dense:
                 raise UnsupportedError(f"its decoder cannot be paged: {error}") from None
+            if cache_dtype is not None:
+                raise UnsupportedError(f"kv_cache_dtype needs pages, and {graph.source} has none: {error}") from None
             if max_len is None and limit > DENSE_LIMIT:
                 limit, reason = DENSE_LIMIT, "the dense path's default; max_model_len raises it"
             model = _dense(decoder, backend, limit, reason, str(error))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Protocol
 
@@ -18,7 +18,6 @@ from accel_kernels import Backend, KVPool, make_pool
 from accel_kernels.backend import on_cpu
 
 AXIS = "tensor"  # of the mesh, under tensor parallelism
-POOL_BY_HEADS = PartitionSpec(None, None, AXIS)
 
 
 class Store(Protocol):
@@ -42,20 +41,33 @@ class PagedKV:
     kv_heads: int
     head_dim: int
     v_head_dim: int
-    dtype: np.dtype
+    dtype: np.dtype  # in which keys and values are computed, read and saved
     window: int | None  # positions further back than this may be dropped
+    narrow_dtype: np.dtype | None = None  # the 8-bit type in which the pages hold them, if not in that
     can_share: ClassVar[bool] = True
 
     @property
+    def stored_dtype(self) -> np.dtype:
+        return self.dtype if self.narrow_dtype is None else self.narrow_dtype
+
+    @property
+    def scales_each_token(self) -> bool:
+        """int8 needs scales, and these need no calibration. fp8 has the range to do without."""
+        return self.stored_dtype == np.int8
+
+    @property
     def token_bytes(self) -> int:
-        return len(self.cells) * self.kv_heads * (self.head_dim + self.v_head_dim) * self.dtype.itemsize
+        head_bytes = (self.head_dim + self.v_head_dim) * self.stored_dtype.itemsize + 8 * self.scales_each_token
+        return len(self.cells) * self.kv_heads * head_bytes
 
     def allocate(self, units: int, page_size: int, backend: Backend, mesh: Mesh | None) -> KVPool:
         shape = len(self.cells), units, self.kv_heads, page_size, self.head_dim
-        make = partial(make_pool, *shape, self.dtype, v_head_dim=self.v_head_dim, backend=backend)
+        options: dict[str, Any] = {"v_head_dim": self.v_head_dim, "scales_each_token": self.scales_each_token}
+        make = partial(make_pool, *shape, self.stored_dtype, **options, backend=backend)
         if mesh is None:
             return make()
-        return jax.jit(make, out_shardings=NamedSharding(mesh, POOL_BY_HEADS))()
+        shardings = jax.tree.map(partial(NamedSharding, mesh), by_kv_heads(jax.eval_shape(make)))
+        return jax.jit(make, out_shardings=shardings)()
 
     @staticmethod
     def copy(pool: KVPool, pairs: jax.Array) -> KVPool:
@@ -71,17 +83,22 @@ class PagedKV:
             pages = lax.dynamic_slice_in_dim(pages, turn * per_turn, per_turn)
             return jnp.arange(layers)[:, None], jnp.where(pages < 0, num_pages, pages)
 
-        def read(turn: Any, halves: Sequence[jax.Array]) -> list[jax.Array]:
-            return [half.at[places(sources, turn)].get(mode="clip") for half in halves]
+        def read(turn: Any, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+            return [array.at[places(sources, turn)].get(mode="clip") for array in arrays]
 
         def write(turn: jax.Array, carry: Any) -> Any:
             target = places(destinations, turn)
-            halves = [half.at[target].set(pages, mode="drop") for half, pages in zip(*carry, strict=True)]
-            return halves, read(turn + 1, halves)
+            arrays = [array.at[target].set(pages, mode="drop") for array, pages in zip(*carry, strict=True)]
+            return arrays, read(turn + 1, arrays)
 
         turns = ((sources >= 0).sum() + per_turn - 1) // per_turn
-        (k, v), _ = lax.fori_loop(0, turns, write, ([pool.k, pool.v], read(0, [pool.k, pool.v])))
-        return replace(pool, k=k, v=v)
+        arrays, _ = lax.fori_loop(0, turns, write, (list(pool.paged), read(0, pool.paged)))
+        return pool.with_paged(arrays)
+
+
+def by_kv_heads(pool: KVPool) -> Any:
+    """How each array of a pool is sharded. Scales for each channel have no axis of pages before their heads."""
+    return jax.tree.map(lambda x: PartitionSpec(None, AXIS) if x.ndim == 3 else PartitionSpec(None, None, AXIS), pool)
 
 
 @dataclass(frozen=True)

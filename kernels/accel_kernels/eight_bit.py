@@ -13,6 +13,28 @@ import triton.language as tl
 from accel_kernels.backend import target
 from accel_kernels.pool import KVPool
 
+# Each of these widens the four bytes of a register to two registers of float16, which the compiler would do one by one.
+# 0x6400 is 1024.0, whose last place is 1, and 0x6480 is 1152.0. The GPU's own integer conversion is too slow.
+_INT8 = """{{
+    .reg .b32 biased, offset;
+    xor.b32 biased, $2, 0x80808080;
+    mov.b32 offset, 0x64806480;
+    prmt.b32 $0, biased, 0x64, {};
+    prmt.b32 $1, biased, 0x64, {};
+    sub.f16x2 $0, $0, offset;
+    sub.f16x2 $1, $1, offset;
+}}"""
+_INT8_IN_ORDER = tl.constexpr(_INT8.format("0x4140", "0x4342"))
+_INT8_PAIRS = tl.constexpr(_INT8.format("0x4240", "0x4341"))
+_FP8_PAIRS = tl.constexpr("""{
+    .reg .b32 sorted;
+    .reg .b16 low, high;
+    prmt.b32 sorted, $2, 0, 0x3120;
+    mov.b32 {low, high}, sorted;
+    cvt.rn.f16x2.e4m3x2 $0, low;
+    cvt.rn.f16x2.e4m3x2 $1, high;
+}""")
+
 
 def pool_view(pool: KVPool) -> dict[str, Any]:
     """The `view` of a launch whose kernel takes the pool as `k_pool_ptr` and `v_pool_ptr`."""
@@ -37,15 +59,26 @@ def encode(x, STORED: tl.constexpr):
 
 
 @triton.jit
-def decode(stored, DTYPE: tl.constexpr):
-    """A pool's elements as DTYPE, not yet multiplied by their scale."""
+def decode(stored, DTYPE: tl.constexpr, PTX: tl.constexpr):
+    """A pool's elements as DTYPE, not yet multiplied by their scale. `PTX` says that this is not the interpreter."""
     if stored.dtype.is_uint8():
         # Sign extension and one shift put the sign and the other seven bits in place, at an exponent bias of 8 more.
         bits = (stored.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4001
         value = bits.to(tl.float16, bitcast=True) * 256.0
-    elif stored.dtype.is_int8():
-        # 0x6400 is 1024.0, whose last place is 1. The GPU's own integer conversion is too slow to keep up with memory.
-        value = (stored.to(tl.uint8, bitcast=True).to(tl.uint16) ^ 0x6480).to(tl.float16, bitcast=True) - 1152.0
+    elif stored.dtype.is_int8() and PTX:
+        value = tl.inline_asm_elementwise(_INT8_IN_ORDER, "=r,=r,r", [stored], tl.float16, is_pure=True, pack=4)
     else:
         value = stored
     return value.to(DTYPE)
+
+
+@triton.jit
+def decode_pairs(pairs, STORED: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr):
+    """As `decode`, for the low and for the high bytes of uint16 `pairs`."""
+    if STORED.is_uint8() or not PTX:
+        low = decode((pairs & 0xFF).to(tl.uint8).to(STORED, bitcast=True), DTYPE, False)
+        high = decode((pairs >> 8).to(tl.uint8).to(STORED, bitcast=True), DTYPE, False)
+    else:
+        CODE: tl.constexpr = _INT8_PAIRS if STORED.is_int8() else _FP8_PAIRS
+        low, high = tl.inline_asm_elementwise(CODE, "=r,=r,r", [pairs], (tl.float16, tl.float16), is_pure=True, pack=2)
+    return low.to(DTYPE), high.to(DTYPE)

@@ -64,6 +64,21 @@ def machine_code(call: Launch) -> str:
     return assembled(call.build).sass
 
 
+def main_loop(call: Launch) -> list[str]:
+    """The instructions of the shortest loop in the kernel's SASS that has a matrix instruction."""
+    instructions: list[str] = []
+    labels: dict[str, int] = {}
+    loops = []
+    for label, instruction in re.findall(r"^(\.L_\w+):|/\*[0-9a-f]{4,}\*/ +(.*?) ?;", machine_code(call), re.MULTILINE):
+        if label:
+            labels[label] = len(instructions)
+            continue
+        instructions.append(instruction)
+        if (jump := re.search(r"\bBRA\b.*(\.L_\w+)", instruction)) and jump[1] in labels:
+            loops.append(instructions[labels[jump[1]] :])
+    return min((loop for loop in loops if any(name in line for line in loop for name in _TENSOR_CORE)), key=len)
+
+
 def resources(call: Launch) -> Resources:
     """Compiles one launch and reads its machine code."""
     binary, device = compiled(call.build), call.target

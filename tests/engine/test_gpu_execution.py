@@ -140,6 +140,16 @@ def test_16_bit_products(tmp_path, dtype, quantised, rounding):
     assert (logits.max(-1) - logits[np.arange(3), tokens]).max() < tolerance
 
 
+@pytest.mark.parametrize("cache", ["fp8", "int8"])
+def test_an_eight_bit_cache_gives_what_it_does_on_a_cpu(tmp_path, cache):
+    folder, params = tiny_model(tmp_path, head_size=32, layers=1), greedy(3, logprobs=0)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = LLM(folder, backend="xla", kv_cache_dtype=cache, **SMALL).generate([PROMPT], params)[0].outputs[0]
+    found = LLM(folder, kv_cache_dtype=cache, **SMALL).generate([PROMPT], params)[0].outputs[0]
+    assert found.token_ids == expected.token_ids
+    assert found.cumulative_logprob == pytest.approx(expected.cumulative_logprob, abs=1e-4)
+
+
 def cost(llm, **settings):
     """What the driver is asked for one more step, and for a call of one step, once XLA has recorded its graphs."""
 
@@ -166,9 +176,8 @@ def assert_within(found, **most):
 @counted
 def test_the_cost_of_a_plain_step(llm):
     step, call = cost(llm)
-    print("COST", step, call)
-    assert_within(step, waits=1, launches=2, kernels=50, copies=8)
-    assert_within(call, waits=33, launches=64, kernels=220, copies=130)
+    assert_within(step, waits=1, launches=2, kernels=54, copies=9)
+    assert_within(call, waits=16, launches=26, kernels=220, copies=70)
 
 
 @counted

@@ -45,6 +45,7 @@ class Case:
     padding: int = 0
     dtype: str = "float32"
     pool_dtype: str | None = None
+    scales_each_token: bool = False
     window: int | None = None
     enabled: list | None = None
     max_query_len: int | None = None
@@ -66,6 +67,11 @@ class Case:
             self.scales.append(scale)
             for length in self.cached + self.new:
                 stored.append(rounded(rng.normal(size=(length, self.kv_heads, size)) * (spread or 1), self.pool_dtype))
+        if self.scales_each_token:  # (length, kv_heads) for each sequence, over three octaves
+            self.scales = [None, None]
+            self.own_scales = [
+                [(2 ** rng.uniform(-7, -4, keys.shape[:2])).astype(np.float32) for keys in self.keys] for _ in "kv"
+            ]
 
         needed = -(-(self.cached + self.new) // self.page_size)
         self.pages = self.pages or int(needed.sum()) + 2
@@ -91,16 +97,26 @@ class Case:
         sizes = {"num_tokens": self.tokens, "page_size": self.page_size, "max_query_len": self.max_query_len}
         return ragged_batch(self.table, self.new, self.cached, enabled=self.enabled, **sizes)
 
+    def paged(self, sequences, filling):
+        """One of the pool's arrays, from a (length, kv_heads, ...) array for each sequence."""
+        shape = LAYERS, self.pages, self.kv_heads, self.page_size, *sequences[0].shape[2:]
+        array = np.full(shape, filling, sequences[0].dtype)
+        for s in filter(self.is_live, range(len(sequences))):
+            place = np.arange(self.first_key(s), len(sequences[s]))
+            array[LAYER, self.table[s, place // self.page_size], :, place % self.page_size] = sequences[s][place]
+        return jnp.asarray(array)
+
     def pool(self):
-        halves = []
-        for stored in (self.keys, self.values):
-            shape = LAYERS, self.pages, self.kv_heads, self.page_size, stored[0].shape[-1]
-            half = np.full(shape, 127 if self.pool_dtype == "int8" else np.nan, jnp.dtype(self.pool_dtype))
-            for s in filter(self.is_live, range(len(stored))):
-                place = np.arange(self.first_key(s), len(stored[s]))
-                half[LAYER, self.table[s, place // self.page_size], :, place % self.page_size] = stored[s][place]
-            halves.append(jnp.asarray(half))
-        return KVPool(*halves, *self.scales)
+        halves = [self.paged(x, 127 if self.pool_dtype == "int8" else np.nan) for x in (self.keys, self.values)]
+        scales = [self.paged(x, np.nan) for x in self.own_scales] if self.scales_each_token else self.scales
+        return KVPool(*halves, *scales)
+
+    def numbers(self, half, s):
+        """The keys, half 0, or the values that a sequence's stored ones stand for."""
+        stored = wide((self.keys, self.values)[half][s])
+        if self.scales_each_token:
+            return stored * self.own_scales[half][s][..., None]
+        return stored if self.scales[half] is None else stored * self.scales[half][LAYER]
 
     def expected(self, scale=None, softcap=None, sinks=None, bias=None, query_scale=None, causal=True):
         """The output and the log-sum-exp."""
@@ -110,10 +126,7 @@ class Case:
             last = position if causal else len(self.keys[s]) - 1
             seen = np.arange(max(0, position + 1 - self.window) if self.window else 0, last + 1)
             seen = seen if bias is None else seen[seen < bias.shape[2]]
-            k, v = (
-                np.repeat(wide(stored[s][seen]) * (1 if unit is None else unit[LAYER]), self.heads // self.kv_heads, 1)
-                for stored, unit in zip((self.keys, self.values), self.scales, strict=True)
-            )
+            k, v = (np.repeat(self.numbers(half, s)[seen], self.heads // self.kv_heads, 1) for half in (0, 1))
             scores = np.einsum("nd,knd->nk", wide(self.q[row]), k) * (scale or self.head_dim**-0.5)
             if query_scale is not None:
                 scores *= wide(query_scale)[row]

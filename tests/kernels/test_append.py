@@ -57,11 +57,19 @@ def check(case, backend, *, pairs=8, packed=False, append=True, norm=False, inte
 
     slots = LAYER, case.table[sequences, places // case.page_size], slice(None), places % case.page_size
     new = turned(k[rows], k_norm, angles, interleaved), wide(v[rows])
-    for old, got, want, scale in zip((before.k, before.v), (after.k, after.v), new, case.scales, strict=True):
+    scales = [scale if scale is None else scale[LAYER] for scale in case.scales]
+    if case.scales_each_token:
+        scales = [np.abs(half).max(-1, keepdims=True) / 127 for half in new]
+        for old, got, want in zip(before.token_scales, after.token_scales, scales, strict=True):
+            old, got = np.array(old), np.array(got)
+            np.testing.assert_allclose(got[slots], want[..., 0], rtol=1e-6)
+            old[slots] = got[slots]
+            assert old.tobytes() == got.tobytes(), "another token's scale changed"
+    for old, got, want, scale in zip((before.k, before.v), (after.k, after.v), new, scales, strict=True):
         old, got = np.array(old), np.array(got)
         if append:
             slack = {"int8": 0.5001, "float8_e4m3fn": 2**-10}.get(case.pool_dtype, 2e-6)
-            want = want if scale is None else want / scale[LAYER]
+            want = want if scale is None else want / scale
             want = np.clip(want, -128, 127) if case.pool_dtype == "int8" else want
             rtol = HALF_ULP[case.pool_dtype]
             np.testing.assert_allclose(wide(got[slots]), want, rtol=rtol, atol=slack, equal_nan=False)
@@ -111,6 +119,19 @@ def test_no_rotation(backend, packed, norm):
 @pytest.mark.parametrize("pairs", [0, 8])
 def test_a_layer_that_shares_its_cache_appends_nothing(backend, pairs):
     check(Case(SEQUENCES), backend, append=False, pairs=pairs, norm=bool(pairs))
+
+
+@pytest.mark.parametrize(("pairs", "interleaved"), [(20, False), (12, True), (0, False)])
+def test_an_int8_pool_that_scales_each_token(backend, pairs, interleaved):
+    case = Case(SEQUENCES, head_dim=40, v_head_dim=24, padding=2, pool_dtype="int8", scales_each_token=True)
+    check(case, backend, pairs=pairs, interleaved=interleaved, packed=True, norm=True)
+
+
+def test_a_head_of_zeros_gets_a_scale_too(backend):
+    pool, zeros = make_pool(1, 1, 1, 1, 16, "int8", scales_each_token=True, backend=backend), np.zeros((1, 1, 16), "f")
+    batch = ragged_batch([[0]], [1], [0], num_tokens=1, page_size=1)
+    _, pool = rope_append(pool, batch, zeros, zeros, zeros, layer=0, backend=backend)
+    assert not np.any(pool.k) and not np.any(pool.v) and pool.k_scale.item() > 0
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])

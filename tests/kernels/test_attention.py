@@ -65,6 +65,18 @@ def test_queries_outside_the_range_of_float16_against_an_eight_bit_pool(backend,
     check(case, backend, scale=0.25 / factor)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ({"dtype": "bfloat16", "head_dim": 64}, {}),
+        ({"dtype": "float32", "page_size": 12, "window": 20, "v_head_dim": 24}, {"softcap": 5.0}),
+        ({"dtype": "float16", "page_size": 128}, {"deterministic": True}),
+    ],
+)
+def test_an_int8_pool_that_scales_each_token(backend, sizes, options):
+    check(Case([*MIXED, (300, 1)], pool_dtype="int8", scales_each_token=True, padding=1, **sizes), backend, **options)
+
+
 def test_a_pool_made_for_the_xla_backend_serves_all(backend):
     """On a CPU it holds bfloat16 as uint16."""
     case = Case([(0, 20)], dtype="bfloat16")

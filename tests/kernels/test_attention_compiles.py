@@ -14,7 +14,7 @@ import accel_kernels
 from accel_kernels import compile_for, make_pool, paged_attention, ragged_batch, rope_append
 from accel_kernels.hazards import has_partial_waits
 from accel_kernels.launch import compiled, register_hazards
-from accel_kernels.static import launches, machine_code, resources
+from accel_kernels.static import launches, machine_code, main_loop, resources
 
 ARCHS = (80, 90, 100)
 SMALL_ARCHS = (86, 89, 120)  # they have the same 99 KiB of shared memory and the same tiles, so they share the cases
@@ -23,6 +23,7 @@ CASES = {
     "qwen": {"heads": 14, "kv_heads": 2, "size": 64, "dtype": "float16", "tokens": 128},
     "every-option": {"heads": 32, "kv_heads": 1, "size": 96, "pool_dtype": "int8", "extras": True, "page": 48},
     "fp8": {"pool_dtype": "float8_e4m3fn", "tokens": 1},
+    "int8": {"pool_dtype": "int8", "each_token": True, "size": 64},
     "float32": {"dtype": "float32", "size": 80},
     "deterministic": {"deterministic": True},
     "deterministic-float32": {"deterministic": True, "dtype": "float32", "tokens": 1},
@@ -33,7 +34,7 @@ CASES = {
     "512-deterministic": {"size": 512, "deterministic": True, "tokens": 1},
     "512-deterministic-float32": {"size": 512, "deterministic": True, "dtype": "float32", "tokens": 1},
 }
-WITH_SMALL_KERNELS = ("llama", "every-option", "fp8", "512")  # the other cases would repeat these
+WITH_SMALL_KERNELS = ("llama", "every-option", "fp8", "int8", "512")  # the other cases would repeat these
 
 
 @pytest.fixture(autouse=True)
@@ -44,10 +45,11 @@ def defaults_only(tmp_path, monkeypatch):
 @functools.cache
 def traced(
     arch, heads=32, kv_heads=8, size=128, dtype="bfloat16", pool_dtype=None, page=16, tokens=512, sequences=16,
-    extras=False, deterministic=False,
+    extras=False, deterministic=False, each_token=False,
 ):  # fmt: skip
     def layer(table, lengths):
         scales = {"k_scale": 0.1, "v_scale": 0.1} if pool_dtype else {}
+        scales = {"scales_each_token": True} if each_token else scales
         pool = make_pool(32, 4096, kv_heads, page, size, pool_dtype or dtype, **scales)
         batch = ragged_batch(table, lengths, lengths, num_tokens=tokens, page_size=page)
         qkv, turns = jnp.zeros((tokens, (heads + 2 * kv_heads) * size), dtype), jnp.zeros((8192, size // 2), "float32")
@@ -93,15 +95,17 @@ def test_defaults_fit_and_use_the_hardware(name, arch):
             continue
 
         code = machine_code(call)
+        is_paired = "pool_dtype" in case and found.settings["block_rows"] < 64  # a product for each byte of values
         if case.get("dtype") == "float32":
             assert found.tensor_core is None and "tf32" not in compiled(call.build).asm["ptx"]
         else:
             tall = {90: "HGMMA", 100: "UTCHMMA"}.get(arch, "HMMA")
-            assert (found.products, found.scalar_products) == (2, 0)
+            assert (found.products, found.scalar_products) == (2 + is_paired, 0)
             assert found.tensor_core == (tall if found.settings["block_rows"] >= 64 else "HMMA")
-        # Keys and values arrive by asynchronous copies. Triton moves 8-bit values, not keys, 64 bits at a time.
-        widths = set(re.findall(r"LDGSTS\.E(?:\.BYPASS)?(\.\d+)?", code))
-        assert ".128" in widths and widths <= ({".128", ".64"} if "pool_dtype" in case else {".128"})
+        # Keys and values arrive by asynchronous copies. A token's scale is 32 bits, and 8-bit values that are not
+        # paired come 64 bits at a time.
+        widths = set(re.findall(r"LDGSTS\.E(?:\.BYPASS)?(\.\d+)?", code)) - ({""} if "each_token" in case else set())
+        assert ".128" in widths and widths <= ({".128", ".64"} if "pool_dtype" in case and not is_paired else {".128"})
 
 
 def test_the_cases_reach_every_shipped_entry():
@@ -116,6 +120,14 @@ def test_decode_keeps_two_tiles_of_keys_and_values_in_flight():
     """Triton halves its pipeline's depth if it sees the page lookup as an indirection."""
     (call,) = [call for call in traced(90) if call.settings.kernel == "attention_decode"]
     assert compiled(call.build).metadata.shared >= 2 * 2 * call.settings["block_keys"] * 128 * 2
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_the_fp8_decode_loop_is_short(size):
+    """A tile of 8-bit keys is half the bytes, so the loop has to be nearly as short to be twice as fast."""
+    calls = traced(90, pool_dtype="float8_e4m3fn", size=size, tokens=256, sequences=256)
+    (call,) = [call for call in calls if call.settings.kernel == "attention_decode"]
+    assert len(main_loop(call)) <= 450
 
 
 def test_token_budgets_share_their_machine_code():

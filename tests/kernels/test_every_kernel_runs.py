@@ -27,6 +27,7 @@ from tests.kernels.paged_cases import Case
 
 MIXED = [(290, 1), (200, 70), (0, 2)]  # a prefill launch, and a decode launch that splits its keys
 ATTENTION = {"paged_attention", "merge_splits"}
+EACH_TOKEN = {"dtype": "bfloat16", "pool_dtype": "int8", "scales_each_token": True}
 
 
 def attention(backend, *, deterministic=False, **sizes):
@@ -66,12 +67,14 @@ CHECKS = {
     "attention-bfloat16-128": (partial(attention, dtype="bfloat16", head_dim=128), ATTENTION),
     "attention-fp8-128": (partial(attention, dtype="bfloat16", pool_dtype="float8_e4m3fn", head_dim=128), ATTENTION),
     "attention-int8-64": (partial(attention, dtype="float16", pool_dtype="int8", head_dim=64), ATTENTION),
+    "attention-int8-each-token": (partial(attention, **EACH_TOKEN, head_dim=128), ATTENTION),
     "attention-deterministic-128": (
         partial(attention, dtype="float16", head_dim=128, deterministic=True),
         {"paged_attention"},
     ),
     "append-bfloat16": (partial(append, dtype="bfloat16"), {"rope_append"}),
     "append-fp8": (partial(append, dtype="bfloat16", pool_dtype="float8_e4m3fn"), {"rope_append"}),
+    "append-int8-each-token": (partial(append, **EACH_TOKEN), {"rope_append"}),
     "sampling": (sampling, {"summarise_groups", "draw_token"}),
     "processors": (test_processors.test_each_processor_alone_and_all_together, {"process_row", "rank_alternatives"}),
     "int4-1-row": (partial(quantized, dtype="float16", rows=1, bits=4, block_size=32), {"quantized_matmul"}),

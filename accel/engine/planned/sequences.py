@@ -159,8 +159,8 @@ class Sequences:
         tables = self[handle].tables or [np.zeros(0, np.int32)] * len(self.model.groups)
         with jax.enable_x64(False):
             return [
-                read_pages(pool, table, first_visible(window, length - 1), length)
-                for pool, table, window in zip(self.engine.state.cache, tables, self.sizes.windows, strict=True)
+                read_pages(pool, table, first_visible(group.window, length - 1), length, group.dtype)
+                for pool, table, group in zip(self.engine.state.cache, tables, self.model.groups, strict=True)
             ]
 
     def write(self, handle: Any, history: History, dense: Dense) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import jax
@@ -12,19 +11,23 @@ from jax import lax
 
 from accel.engine.compile import jit
 from accel_kernels import KVPool
+from accel_kernels.pool import scale_of, to_stored
 
 Dense = Sequence[Sequence[np.ndarray]]  # for each group, keys and values: (layers, kv_heads, positions, head size)
 
 
-def read_pages(pool: KVPool, table: np.ndarray, start: int, end: int) -> list[np.ndarray]:
-    """The keys and the values of the positions from `start` to `end`."""
+def read_pages(pool: KVPool, table: np.ndarray, start: int, end: int, dtype: np.dtype) -> list[np.ndarray]:
+    """The keys and the values of the positions from `start` to `end`, as numbers of type `dtype`."""
     column, offset = divmod(start, pool.page_size)
-    halves = []
-    for array in (pool.k, pool.v):
-        paged = np.asarray(_read(array, _rounded_up(table[column:]))).view(pool.dtype).swapaxes(1, 2)
-        dense = paged.reshape(*paged.shape[:2], -1, paged.shape[-1])
-        halves.append(dense[:, :, offset : offset + end - start].copy())
-    return halves
+    arrays = []
+    for array in pool.paged:
+        paged = np.asarray(_read(array, _rounded_up(table[column:]))).swapaxes(1, 2)
+        dense = paged.reshape(*paged.shape[:2], -1, *paged.shape[4:])
+        arrays.append(dense[:, :, offset : offset + end - start])
+    halves = [half.view(pool.dtype) for half in arrays[:2]]
+    if pool.scales_each_token:
+        halves = [half * scales[..., None] for half, scales in zip(halves, arrays[2:], strict=True)]
+    return [half.astype(dtype, order="C") for half in halves]
 
 
 def write_pages(pool: KVPool, table: np.ndarray, start: int, halves: Sequence[np.ndarray]) -> KVPool:
@@ -32,13 +35,23 @@ def write_pages(pool: KVPool, table: np.ndarray, start: int, halves: Sequence[np
     column, offset = divmod(start, pool.page_size)
     pages = _rounded_up(table[column:])
     written = []
-    for array, dense in zip((pool.k, pool.v), halves, strict=True):
-        layers, heads, length, size = dense.shape
-        whole = np.zeros((layers, heads, len(pages) * pool.page_size, size), array.dtype)
+    for array, dense in zip(pool.paged, _as_stored(pool, halves), strict=True):
+        layers, heads, length, *size = dense.shape
+        whole = np.zeros((layers, heads, len(pages) * pool.page_size, *size), array.dtype)
         whole[:, :, offset : offset + length] = dense.view(array.dtype)
-        paged = whole.reshape(layers, heads, len(pages), -1, size).swapaxes(1, 2)
+        paged = whole.reshape(layers, heads, len(pages), -1, *size).swapaxes(1, 2)
         written.append(_write(array, paged, pages, np.int32(len(table) - column)))
-    return replace(pool, k=written[0], v=written[1])
+    return pool.with_paged(written)
+
+
+def _as_stored(pool: KVPool, halves: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    """Keys and values as entries for each of `pool.paged`. The engine's fp8 pools have a scale of 1."""
+    if pool.dtype.itemsize > 1:
+        return halves
+    own = [scale_of(half) for half in halves] if pool.scales_each_token else []
+    scales = [scale[..., None] for scale in own] or [np.float32(1)] * 2
+    stored = [to_stored(half, scale, pool.k.dtype) for half, scale in zip(halves, scales, strict=True)]
+    return jax.device_get(stored + own)
 
 
 def _rounded_up(pages: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ from accel.model.model import Model
 from accel.model.ops.base import ForwardPass, Partition, Rewrite
 from accel.model.probe.attention_call import AttentionSpec, Operands
 from accel.model.probe.values import NotPageable
-from accel.model.stores import AXIS, POOL_BY_HEADS, PagedKV
+from accel.model.stores import AXIS, PagedKV, by_kv_heads
 from accel.model.weights import Weight
 from accel.package import Decoder
 from accel.package.graph import Node
@@ -85,7 +85,8 @@ def attend(state: ForwardPass, node: Node, *inputs: Any) -> list[jax.Array]:
     if model.mesh is not None:
         heads, whole = PartitionSpec(None, AXIS), PartitionSpec()
         specs = Operands(heads, heads, heads, *[whole] * 7)._replace(sinks=PartitionSpec(AXIS))
-        in_specs, out_specs = (POOL_BY_HEADS, whole, specs), (heads, POOL_BY_HEADS)
+        pool = by_kv_heads(state.cache[group])
+        in_specs, out_specs = (pool, whole, specs), (heads, pool)
         run = jax.shard_map(run, mesh=model.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
     attended, state.cache[group] = run(state.cache[group], state.ragged[group], operands)
     return [attended.reshape(rows, *node.attributes["shape"]).astype(dtype)]

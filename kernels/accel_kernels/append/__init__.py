@@ -9,7 +9,7 @@ from accel_kernels.append import native, reference, xla
 from accel_kernels.append.options import Rotation
 from accel_kernels.arguments import FLOATS, INTEGERS, check_array, check_count, check_layer, check_positive
 from accel_kernels.backend import TRITON, Backend, resolve
-from accel_kernels.pool import KVPool
+from accel_kernels.pool import KVPool, scale_of, to_stored
 from accel_kernels.ragged import RaggedBatch, check_batch
 
 
@@ -86,8 +86,8 @@ def rope_append(
     if k is None and not packed:
         # The pool stays out of the result, so that an eager call does not copy it.
         return _run(pool, batch, q, None, None, layer, rotation, num_heads, backend)[0], pool
-    q, (keys, values) = _run(pool, batch, q, k, v, layer, rotation, num_heads, backend)
-    return q, KVPool(keys, values, pool.k_scale, pool.v_scale)
+    q, written = _run(pool, batch, q, k, v, layer, rotation, num_heads, backend)
+    return q, pool.with_paged(written)
 
 
 # Jitted, with the layer traced, so that a model's layers share one trace and one lowering.
@@ -122,5 +122,12 @@ def _run(
         if k is None or v is None:
             return q, ()
         k, layer = implementation.rotate(k, rotation.k_norm, rotation), jnp.clip(layer, 0, len(pool.k) - 1)
-        halves = (pool.k, pool.k_scale, k), (pool.v, pool.v_scale, v)
-        return q, tuple(implementation.append(*half, batch, layer) for half in halves)
+        pairs = zip(pool.paged, _as_stored(pool, k, v, layer), strict=True)
+        return q, tuple(implementation.append(array, new, batch, layer) for array, new in pairs)
+
+
+def _as_stored(pool: KVPool, k: jax.Array, v: jax.Array, layer: jax.Array) -> list[jax.Array]:
+    """The tokens' entries for each of `pool.paged`."""
+    own = [scale_of(k), scale_of(v)] if pool.scales_each_token else []
+    scales = [scale[..., None] for scale in own] or [x if x is None else x[layer] for x in pool.channel_scales]
+    return [to_stored(new, scale, pool.k.dtype) for new, scale in zip((k, v), scales, strict=True)] + own

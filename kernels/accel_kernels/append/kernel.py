@@ -7,6 +7,7 @@ import jax
 import triton
 import triton.language as tl
 
+from accel_kernels import pool as pools
 from accel_kernels import settings
 from accel_kernels.append.options import Rotation
 from accel_kernels.backend import Backend
@@ -14,6 +15,9 @@ from accel_kernels.eight_bit import encode, pool_view
 from accel_kernels.launch import launch
 from accel_kernels.pool import KVPool
 from accel_kernels.ragged import RaggedBatch
+
+SMALLEST_SCALE = tl.constexpr(pools.SMALLEST_SCALE)
+PAGED = "k_pool_ptr", "v_pool_ptr", "k_token_scale_ptr", "v_token_scale_ptr"
 
 
 @triton.jit
@@ -37,47 +41,70 @@ def _normed(x, factor, weight_ptr, START: tl.constexpr, STOP: tl.constexpr):
 
 
 @triton.jit
-def _write(target, x, heads, scale_ptr, scale_row, START: tl.constexpr, STOP: tl.constexpr):
+def _own_scale(largest, token_scale_ptr, heads):
+    """As `pool.scale_of`, from each head's largest magnitude. Stores it too."""
+    scale = tl.maximum(largest * (1.0 / 127), SMALLEST_SCALE)
+    tl.store(token_scale_ptr, scale, mask=heads)
+    return scale
+
+
+@triton.jit
+def _largest(x):
+    return tl.max(tl.abs(x), 1, keep_dims=True)
+
+
+@triton.jit
+def _write(target, x, heads, scale, START: tl.constexpr, STOP: tl.constexpr):
+    """`scale` is None, or for each head either a number or a pointer to one for each channel."""
     channel, real = _channels(START, STOP)
-    if scale_ptr is not None:
-        scale = tl.load(scale_ptr + scale_row + channel, mask=heads & real, other=1.0)
-        stored = encode(tl.div_rn(x, scale), target.dtype.element_ty)
-    else:
+    if scale is None:
         stored = x.to(target.dtype.element_ty)
+    elif scale.dtype.is_ptr():
+        stored = encode(tl.div_rn(x, tl.load(scale + channel, mask=heads & real, other=1.0)), target.dtype.element_ty)
+    else:
+        stored = encode(tl.div_rn(x, tl.broadcast_to(scale, x.shape)), target.dtype.element_ty)
     tl.store(target + channel, stored, mask=heads & real)
 
 
 @triton.jit
 def _move(
-    source, target, heads, weight_ptr, norm_eps, cos_ptr, sin_ptr, scale_ptr, scale_row,
+    source, target, heads, weight_ptr, norm_eps, cos_ptr, sin_ptr, channel_scale_ptr, token_scale_ptr,
     SIZE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
 ):  # fmt: skip
-    """Norms, rotates and stores heads. `source`, `target` and the mask `heads` are columns with a row for each head."""
+    """Norms, rotates and stores heads. The mask `heads` and the pointers to data are columns, a row for each head."""
     factor = 1.0
     if weight_ptr is not None:
         whole = _read(source, heads, 0, SIZE)
         factor = tl.rsqrt(tl.sum(whole * whole, 1, keep_dims=True) * (1.0 / SIZE) + norm_eps)
+    largest = tl.zeros(heads.shape, tl.float32)
     if PAIRS > 0:
         cos, sin = _read(cos_ptr, True, 0, PAIRS), _read(sin_ptr, True, 0, PAIRS)
         if INTERLEAVED:
             both = _normed(_read(source, heads, 0, 2 * PAIRS), factor, weight_ptr, 0, 2 * PAIRS)
             a, b = tl.split(tl.reshape(both, (both.shape[0], both.shape[1] // 2, 2)))
-            both = tl.reshape(tl.join(a * cos - b * sin, a * sin + b * cos), both.shape)
-            _write(target, both, heads, scale_ptr, scale_row, 0, 2 * PAIRS)
         else:
             a = _normed(_read(source, heads, 0, PAIRS), factor, weight_ptr, 0, PAIRS)
             b = _normed(_read(source, heads, PAIRS, 2 * PAIRS), factor, weight_ptr, PAIRS, 2 * PAIRS)
-            _write(target, a * cos - b * sin, heads, scale_ptr, scale_row, 0, PAIRS)
-            _write(target, a * sin + b * cos, heads, scale_ptr, scale_row, PAIRS, 2 * PAIRS)
+        a, b = a * cos - b * sin, a * sin + b * cos
+        largest = tl.maximum(_largest(a), _largest(b))
     if 2 * PAIRS < SIZE:
         rest = _normed(_read(source, heads, 2 * PAIRS, SIZE), factor, weight_ptr, 2 * PAIRS, SIZE)
-        _write(target, rest, heads, scale_ptr, scale_row, 2 * PAIRS, SIZE)
+        largest = tl.maximum(largest, _largest(rest))
+
+    scale = channel_scale_ptr if token_scale_ptr is None else _own_scale(largest, token_scale_ptr, heads)
+    if PAIRS > 0 and INTERLEAVED:
+        _write(target, tl.reshape(tl.join(a, b), both.shape), heads, scale, 0, 2 * PAIRS)
+    elif PAIRS > 0:
+        _write(target, a, heads, scale, 0, PAIRS)
+        _write(target, b, heads, scale, PAIRS, 2 * PAIRS)
+    if 2 * PAIRS < SIZE:
+        _write(target, rest, heads, scale, 2 * PAIRS, SIZE)
 
 
 @triton.jit
 def rope_append(
     q_ptr, k_ptr, v_ptr,  # (T, ...) with rows of Q_STRIDE, K_STRIDE and V_STRIDE; all one array if packed
-    k_pool_ptr, v_pool_ptr, k_scale_ptr, v_scale_ptr, layer_ptr,
+    k_pool_ptr, v_pool_ptr, k_token_scale_ptr, v_token_scale_ptr, k_scale_ptr, v_scale_ptr, layer_ptr,
     page_ptr, position_ptr, table_row_ptr,  # (T,)
     cos_ptr, sin_ptr, q_norm_ptr, k_norm_ptr,
     out_ptr,  # (T, HEADS, HEAD_DIM); None if the queries need no work
@@ -107,20 +134,24 @@ def rope_append(
         layer, page = tl.minimum(tl.maximum(tl.load(layer_ptr), 0), layers - 1), tl.load(page_ptr + token)
         heads = (head < KV_HEADS) & (page >= 0) & (page < pages)
         slot = ((layer.to(tl.int64) * pages + page) * KV_HEADS + head) * PAGE + tl.load(position_ptr + token) % PAGE
-        scale_row = layer * KV_HEADS + head
+        k_scale = None if k_scale_ptr is None else k_scale_ptr + (layer * KV_HEADS + head) * HEAD_DIM
+        v_scale = None if v_scale_ptr is None else v_scale_ptr + (layer * KV_HEADS + head) * V_DIM
+        k_token_scale = None if k_token_scale_ptr is None else k_token_scale_ptr + slot
         # Loaded before the keys are stored, so that both loads are in flight together.
         values = _read(v_ptr + token * V_STRIDE + V_OFFSET + head * V_DIM, heads, 0, V_DIM)
         _move(
             k_ptr + token * K_STRIDE + K_OFFSET + head * HEAD_DIM, k_pool_ptr + slot * HEAD_DIM, heads,
-            k_norm_ptr, norm_eps, cos_ptr, sin_ptr, k_scale_ptr, scale_row * HEAD_DIM, HEAD_DIM, PAIRS, INTERLEAVED,
+            k_norm_ptr, norm_eps, cos_ptr, sin_ptr, k_scale, k_token_scale, HEAD_DIM, PAIRS, INTERLEAVED,
         )  # fmt: skip
-        _write(v_pool_ptr + slot * V_DIM, values, heads, v_scale_ptr, scale_row * V_DIM, 0, V_DIM)
+        if v_token_scale_ptr is not None:
+            v_scale = _own_scale(_largest(values), v_token_scale_ptr + slot, heads)
+        _write(v_pool_ptr + slot * V_DIM, values, heads, v_scale, 0, V_DIM)
 
 
 def run(
     pool: KVPool, batch: RaggedBatch, qkv: Any, layer: jax.Array, rotation: Rotation, heads: int, backend: Backend
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    """The queries, and the two halves of the pool if there is anything to append."""
+    """The queries, and `pool.paged` if there is anything to append."""
     q, k, v = qkv
     (layers, pages, kv_heads, page_size, head_dim), tokens, packed = pool.k.shape, len(q), q.ndim == 2
     if packed:
@@ -133,20 +164,20 @@ def run(
     tiles = settings.lookup("rope_append", head_dim=max(head_dim, pool.v.shape[4]))
     q_blocks = triton.cdiv(heads, tiles["block_heads"]) * queries
     table_rows, pairs = (1, 0) if rotation.cos is None else rotation.cos.shape
+    paged = dict(zip(PAGED, pool.paged if appends else (), strict=False))
     written = launch(
         rope_append,
         (tokens, q_blocks + triton.cdiv(kv_heads, tiles["block_heads"]) * appends),
         backend,
         tiles,
-        in_place=("k_pool_ptr", "v_pool_ptr") if appends else (),
+        in_place=list(paged),
         view=pool_view(pool),
         q_ptr=q,
         k_ptr=k,
         v_ptr=v,
-        k_pool_ptr=pool.k if appends else None,
-        v_pool_ptr=pool.v if appends else None,
-        k_scale_ptr=pool.k_scale,
-        v_scale_ptr=pool.v_scale,
+        **dict.fromkeys(PAGED) | paged,
+        k_scale_ptr=pool.channel_scales[0],
+        v_scale_ptr=pool.channel_scales[1],
         layer_ptr=layer,
         page_ptr=batch.pages,
         position_ptr=batch.positions,
@@ -175,4 +206,4 @@ def run(
         BLOCK_HEADS=tiles["block_heads"],
         Q_BLOCKS=q_blocks,
     )
-    return written[-1] if queries else q, written[:2] if appends else ()
+    return written[-1] if queries else q, written[: len(paged)]

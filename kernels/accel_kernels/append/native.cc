@@ -6,6 +6,7 @@ namespace append {
 
 constexpr int MAX_HEAD_DIM = 512;
 constexpr int TOKENS_AN_ITEM = 8;
+constexpr float SMALLEST_SCALE = 1e-30f;  // as in pool.py
 
 struct Rotation {
   float cos[MAX_HEAD_DIM / 2], sin[MAX_HEAD_DIM / 2];
@@ -33,6 +34,15 @@ void normalise(float* head, int size, Tensor weight, float epsilon) {
   for (int i = 0; i < size; i++) head[i] *= factor * weights[i];
 }
 
+// Divides a head by the scale at which its largest magnitude becomes 127, and returns that.
+float rescale(float* head, int size) {
+  float largest = 0;
+  for (int i = 0; i < size; i++) largest = std::max(largest, std::abs(head[i]));
+  const float scale = std::max(largest * (1.0f / 127), SMALLEST_SCALE);
+  for (int i = 0; i < size; i++) head[i] /= scale;
+  return scale;
+}
+
 // Q, K and V are rows of three arrays, which may be one array: `k_offset` and `v_offset` say where in a row they start.
 void run(Call call) {
   const Tensor q = call.input(0), k = call.input(1), v = call.input(2), pages = call.input(4), slots = call.input(5);
@@ -41,7 +51,7 @@ void run(Call call) {
   const int64_t tokens = out.shape[0], heads = out.shape[1], head_dim = out.shape[2];
   const int64_t k_offset = call.setting("k_offset"), v_offset = call.setting("v_offset");
   const float epsilon = call.setting<float>("norm_eps");
-  const bool interleaved = call.setting("interleaved");
+  const bool interleaved = call.setting("interleaved"), scales_each_token = call.setting("scales_each_token");
 
   Team::get().run(ceil_div(tokens, TOKENS_AN_ITEM), [&](int64_t item) {
     Rotation rotation;
@@ -64,21 +74,23 @@ void run(Call call) {
       }
       if (!k) continue;
 
-      // The pools are updated in place: these results are inputs 13 and 14.
-      const Tensor keys = call.output(1), values = call.output(2), k_scale = call.input(11), v_scale = call.input(12);
+      // The pools are updated in place: these results are the inputs from 13 on.
+      const Tensor keys = call.output(1), values = call.output(2);
       const int64_t layer = call.input(3).index_below(keys.shape[0]), page = pages.ints()[token];
       const int64_t kv_heads = keys.shape[2], page_size = keys.shape[3], slot = slots.ints()[token] % page_size;
       if (page < 0 || page >= keys.shape[1] || slot < 0) continue;
-      auto write = [&](Tensor pool, Tensor scale, int n) {
-        const int64_t size = pool.shape[4];
+      auto write = [&](int half, int n) {  // 0 for keys, 1 for values
+        const Tensor pool = call.output(1 + half), scale = call.input(11 + half);
+        const int64_t size = pool.shape[4], row = ((layer * pool.shape[1] + page) * kv_heads + n) * page_size + slot;
         for (int i = 0; scale && i < size; i++) head[i] /= scale.floats()[(layer * kv_heads + n) * size + i];
-        pool.write((((layer * pool.shape[1] + page) * kv_heads + n) * page_size + slot) * size, size, head);
+        if (scales_each_token) call.output(3 + half).floats()[row] = rescale(head, size);
+        pool.write(row * size, size, head);
       };
       for (int n = 0; n < kv_heads; n++) {
         read_turned(k, k_offset + n * head_dim, k_norm);
-        write(keys, k_scale, n);
+        write(0, n);
         v.read(token * (v.size / tokens) + v_offset + n * values.shape[4], values.shape[4], head);
-        write(values, v_scale, n);
+        write(1, n);
       }
     }
   });

@@ -17,7 +17,7 @@ def run(
     rotation: Rotation,
     heads: int,
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    """The queries, and both halves of the pool unless nothing is appended."""
+    """The queries, and `pool.paged` unless nothing is appended."""
     (q, k, v), (kv_heads, head_dim), offsets = qkv, pool.k.shape[2::2], {}
     if q.ndim == 2:
         k, v, offsets = q, q, {"k_offset": heads * head_dim, "v_offset": (heads + kv_heads) * head_dim}
@@ -35,14 +35,15 @@ def run(
         rotation.q_norm,
         rotation.k_norm,
     )
-    halves = () if k is None else (pool.k, pool.v)
+    paged = () if k is None else pool.paged
     q, *written = native.call(
         "rope_append",
-        [jax.ShapeDtypeStruct((len(q), heads, head_dim), q.dtype), *halves],
-        [*inputs, pool.k_scale, pool.v_scale, *halves],
-        {len(inputs) + 2 + index: 1 + index for index in range(len(halves))},
+        [jax.ShapeDtypeStruct((len(q), heads, head_dim), q.dtype), *paged],
+        [*inputs, *pool.channel_scales, *paged],
+        {len(inputs) + 2 + index: 1 + index for index in range(len(paged))},
         norm_eps=rotation.norm_eps,
         interleaved=rotation.interleaved,
+        scales_each_token=pool.scales_each_token,
         **offsets,
     )
     return q, tuple(written)

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel_kernels.append.options import Rotation
-from accel_kernels.pool import to_stored
 from accel_kernels.ragged import RaggedBatch
 
 
@@ -24,11 +23,8 @@ def rotate(x: jax.Array, weight: jax.Array | None, rotation: Rotation) -> jax.Ar
     return x.at[..., first].set(turned.real).at[..., second].set(turned.imag)
 
 
-def append(
-    cache: jax.Array, scale: jax.Array | None, new: jax.Array, batch: RaggedBatch, layer: jax.Array
-) -> jax.Array:
-    """Half a pool with the live rows of `new`, (T, kv_heads, head size), written to it."""
-    stored = to_stored(new, None if scale is None else scale[layer], cache.dtype)
+def append(cache: jax.Array, stored: jax.Array, batch: RaggedBatch, layer: jax.Array) -> jax.Array:
+    """One of a pool's arrays with the live rows of `stored`, (T, kv_heads, ...), written to it."""
 
     def write(token: jax.Array, cache: jax.Array) -> jax.Array:
         column, slot = jnp.divmod(batch.positions[token], batch.page_size)

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 
 from accel_kernels.append.options import Rotation
-from accel_kernels.pool import to_stored
 from accel_kernels.ragged import RaggedBatch, iota
 
 
@@ -29,11 +28,8 @@ def rotate(x: jax.Array, weight: jax.Array | None, rotation: Rotation) -> jax.Ar
     return jnp.concatenate([*turned, x[..., 2 * pairs :]], -1)
 
 
-def append(
-    cache: jax.Array, scale: jax.Array | None, new: jax.Array, batch: RaggedBatch, layer: jax.Array
-) -> jax.Array:
-    """Half a pool with the live rows of `new`, (T, kv_heads, head size), written to it."""
-    stored = to_stored(new, None if scale is None else scale[layer], cache.dtype)
+def append(cache: jax.Array, stored: jax.Array, batch: RaggedBatch, layer: jax.Array) -> jax.Array:
+    """One of a pool's arrays with the live rows of `stored`, (T, kv_heads, ...), written to it."""
     # Heads are indexed too: XLA scatters in place only if the indexed axes come first, and else transposes the pool.
     slots = layer, batch.pages[:, None], iota(cache.shape[2]), (batch.positions % batch.page_size)[:, None]
     return cache.at[slots].set(stored, mode="drop", wrap_negative_indices=False)

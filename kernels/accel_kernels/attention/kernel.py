@@ -13,12 +13,13 @@ import triton.language as tl
 
 from accel_kernels import ragged
 from accel_kernels.attention import options
-from accel_kernels.eight_bit import decode
+from accel_kernels.eight_bit import decode, decode_pairs
 
 ROW, COUNT, SEQUENCE = tl.constexpr(ragged.ROW), tl.constexpr(ragged.COUNT), tl.constexpr(ragged.SEQUENCE)
 POSITION, LENGTH = tl.constexpr(ragged.POSITION), tl.constexpr(ragged.LENGTH)
 ITEMS, KEYS, FIELDS = tl.constexpr(ragged.ITEMS), tl.constexpr(ragged.KEYS), tl.constexpr(ragged.FIELDS)
 FLOOR, LOG2E = tl.constexpr(options.FLOOR), tl.constexpr(math.log2(math.e))
+LIFT = tl.constexpr(128.0)  # keeps a weight times a token's scale clear of float16's subnormals
 # The bits of a key's offset in its tile that come from the thread, in a load and in a tensor core's result. Kept apart
 # from those, the other bits are immediates. Together they pin a register for each key, and the largest tiles spill.
 _LOAD, _MMA = tl.constexpr(0b1111), tl.constexpr(0b110)
@@ -139,13 +140,13 @@ def _finish(
 
 @triton.jit
 def paged_attention(
-    q_ptr, k_pool_ptr, v_pool_ptr, k_scale_ptr, v_scale_ptr, layer_ptr, table_ptr, work_ptr,
-    sinks_ptr, bias_ptr, query_scale_ptr,
+    q_ptr, k_pool_ptr, v_pool_ptr, k_scale_ptr, v_scale_ptr, k_token_scale_ptr, v_token_scale_ptr,
+    layer_ptr, table_ptr, work_ptr, sinks_ptr, bias_ptr, query_scale_ptr,
     out_ptr, lse_ptr,
     partial_ptr, stats_ptr,  # (items, heads, splits, V_DIM or 2); None if keys are never split
     layers, pages, columns, scale, softcap, window, bias_keys, bias_row_stride, bias_head_stride, splits, shares,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, V_DIM: tl.constexpr, PAGE: tl.constexpr,
-    CAUSAL: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr,
+    CAUSAL: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, PTX: tl.constexpr,
     SPAN: tl.constexpr,  # the most tokens in an item of the work list
     BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_HEAD: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
@@ -153,6 +154,11 @@ def paged_attention(
     TILES: tl.constexpr = (SPAN * GROUP + BLOCK_ROWS - 1) // BLOCK_ROWS
     # Without these options a score is a positive multiple of the product, and the factor can ride in the exponent.
     PLAIN: tl.constexpr = softcap is None and bias_ptr is None and query_scale_ptr is None
+    # `mma.sync` takes values transposed, which shared memory does only for 16-bit elements. So bytes go through it in
+    # pairs, and the even and the odd channels each have a product.
+    STORED: tl.constexpr = v_pool_ptr.dtype.element_ty
+    PAIRED: tl.constexpr = STORED.primitive_bitwidth == 8 and BLOCK_ROWS < 64 and V_DIM % 32 == 0
+    WIDTH: tl.constexpr = 2 if PAIRED else 1
     layer = tl.minimum(tl.maximum(tl.load(layer_ptr), 0), layers - 1)
     # A list of spans has room for far more than a step holds, so the grid is smaller and strides over the used part.
     tasks = tl.program_id(0) + 1 if SPAN == 1 else tl.load(work_ptr + ITEMS) * (TILES * KV_HEADS)
@@ -188,6 +194,9 @@ def paged_attention(
                 k_scale = tl.load(k_scale_ptr + scale_row * HEAD_DIM + channel, mask=channel < HEAD_DIM, other=0.0)
                 q, removed = _fold(q, k_scale)
                 factor = factor * removed
+            elif k_token_scale_ptr is not None:
+                q, removed = _fold(q, tl.full([BLOCK_HEAD], 1.0, tl.float32))
+                factor = factor * removed
             if query_scale_ptr is not None:
                 factor = factor * tl.load(query_scale_ptr + row, mask=real, other=0.0).to(tl.float32)
             q = q.to(DTYPE)
@@ -196,7 +205,9 @@ def paged_attention(
             head_row = (layer.to(tl.int64) * pages * KV_HEADS + kv_head) * PAGE
             k_head, v_head = k_pool_ptr + head_row * HEAD_DIM, v_pool_ptr + head_row * V_DIM
             peak, total = tl.full([BLOCK_ROWS], FLOOR, tl.float32), tl.zeros([BLOCK_ROWS], tl.float32)
-            weighted = tl.zeros([BLOCK_ROWS, BLOCK_V], tl.float32)
+            weighted = tl.zeros([BLOCK_ROWS, BLOCK_V // WIDTH], tl.float32)
+            if PAIRED:
+                v_head, odd = v_head.to(tl.pointer_type(tl.uint16)), weighted
 
             for start in range(begin, high, BLOCK_KEYS):
                 offset = tl.arange(0, BLOCK_KEYS)
@@ -204,11 +215,17 @@ def paged_attention(
                 _, slot = _place(start, PAGE, BLOCK_KEYS)
                 safe = tl.minimum(page.to(tl.uint32), pages.to(tl.uint32) - 1)  # a wrong table must not fault the GPU
                 k = _tile(k_head, safe, slot, wanted, KV_HEADS * PAGE, HEAD_DIM, BLOCK_HEAD)
-                v = _tile(v_head, safe, slot, wanted, KV_HEADS * PAGE, V_DIM, BLOCK_V)
+                v = _tile(v_head, safe, slot, wanted, KV_HEADS * PAGE, V_DIM // WIDTH, BLOCK_V // WIDTH)
+                if k_token_scale_ptr is not None:
+                    places = head_row + safe.to(tl.int64) * (KV_HEADS * PAGE) + slot
+                    k_scales = tl.trans(tl.load(k_token_scale_ptr + places, mask=wanted, other=0.0))
+                    v_scales = tl.trans(tl.load(v_token_scale_ptr + places, mask=wanted, other=0.0))
                 # Fetched a turn ahead by hand. Triton would spend half of its pipeline's depth on the indirection.
                 page = _pages(table, start + BLOCK_KEYS, high, PAGE, BLOCK_KEYS)
 
-                scores = tl.dot(q, tl.trans(decode(k, DTYPE)), input_precision=PRECISION)
+                scores = tl.dot(q, tl.trans(decode(k, DTYPE, PTX)), input_precision=PRECISION)
+                if k_token_scale_ptr is not None:
+                    scores *= k_scales
                 if not PLAIN:
                     scores *= _column(factor)
                 if softcap is not None:
@@ -233,8 +250,17 @@ def paged_attention(
                 else:
                     weights = tl.exp2((scores - top[:, None]) * LOG2E)
                 peak, total = top, total * decay + tl.sum(weights, 1)
-                weighted = tl.dot(weights.to(DTYPE), decode(v, DTYPE), weighted * decay[:, None], PRECISION)
+                if v_token_scale_ptr is not None:
+                    weights *= v_scales * LIFT
+                if PAIRED:
+                    v, odd_v = decode_pairs(v, STORED, DTYPE, PTX)
+                    odd = tl.dot(weights.to(DTYPE), odd_v, odd * decay[:, None], PRECISION)
+                weighted = tl.dot(weights.to(DTYPE), decode(v, DTYPE, PTX), weighted * decay[:, None], PRECISION)
 
+            if PAIRED:
+                weighted = tl.interleave(weighted, odd)
+            if v_token_scale_ptr is not None:
+                weighted *= 1 / LIFT
             value = tl.arange(0, BLOCK_V)
             if pieces == 1:
                 _finish(

@@ -16,7 +16,8 @@ constexpr int MAX_HEAD_DIM = 512;
 constexpr float FLOOR = -1e30f;  // as in options.py
 
 struct Problem {
-  Tensor q, k, v, k_scale, v_scale, table, starts, lengths, sinks, bias, query_scale, out, lse;
+  Tensor q, k, v, k_scale, v_scale, table, starts, lengths, sinks, bias, query_scale, k_token_scale, v_token_scale;
+  Tensor out, lse;
   int64_t layer, heads, kv_heads, group, window;
   float scale, softcap;
   bool causal;
@@ -24,7 +25,8 @@ struct Problem {
   explicit Problem(Call call)
       : q(call.input(0)), k(call.input(1)), v(call.input(2)), k_scale(call.input(3)), v_scale(call.input(4)),
         table(call.input(5)), starts(call.input(6)), lengths(call.input(7)), sinks(call.input(8)), bias(call.input(9)),
-        query_scale(call.input(10)), out(call.output(0)), lse(call.output(1)),
+        query_scale(call.input(10)), k_token_scale(call.input(12)), v_token_scale(call.input(13)),
+        out(call.output(0)), lse(call.output(1)),
         layer(call.input(11).index_below(k.shape[0])), heads(q.shape[1]), kv_heads(k.shape[2]), group(heads / kv_heads),
         window(call.setting("window")), scale(call.setting<float>("scale")), softcap(call.setting<float>("softcap")),
         causal(call.setting("causal")) {}
@@ -85,13 +87,17 @@ struct Work {
 
   // Those rows as float32 in whole vectors, copied to `space` only if they are not that already. The last one repeats
   // to the end of the block, so that no slot is read that the sequence has not written: it may hold NaN.
-  void rows_of(Tensor pool, int key, int count, float* space, const float** rows) const {
+  void rows_of(Tensor pool, Tensor token_scales, int key, int count, float* space, const float** rows) const {
     const char* stored[BLOCK];
     locate(pool, key, count, stored);
     const int size = pool.shape[4], width = round_up(size, LANES);
     const bool in_place = pool.type == XLA_FFI_DataType_F32 && size == width;
     for (int j = 0; j < count; j++) {
       if (!in_place) read_row(pool.type, stored[j], size, space + j * width);
+      if (token_scales) {
+        const float scale = token_scales.floats()[(stored[j] - pool.data) / size];  // an element is a byte
+        for (float* at = space + j * width; at < space + (j + 1) * width; at += LANES) store(at, load(at) * scale);
+      }
       rows[j] = in_place ? reinterpret_cast<const float*>(stored[j]) : space + j * width;
     }
     std::fill(rows + count, rows + BLOCK, rows[count - 1]);
@@ -174,7 +180,7 @@ void prefill(const Work& work) {
 
   for_blocks(lows[0], highs[WIDTH - 1], [&](int key, int count) {
     const float* rows[BLOCK];
-    work.rows_of(p.k, key, count, space, rows);
+    work.rows_of(p.k, p.k_token_scale, key, count, space, rows);
     for (int j = 0; j < count; j += TOGETHER) {
       Floats sums[TOGETHER][V] = {};
       accumulate(sums, q, work.head_dim, [&](int i, int d) INLINED { return rows[j + i][d]; });
@@ -200,7 +206,7 @@ void prefill(const Work& work) {
       decay[v] = exp(peak[v] - higher), peak[v] = higher, total[v] = fma(total[v], decay[v], sum);
     }
 
-    work.rows_of(p.v, key, count, space, rows);
+    work.rows_of(p.v, p.v_token_scale, key, count, space, rows);
     for (int d = 0; d < work.v_head_dim; d += TOGETHER) {
       Floats sums[TOGETHER][V] = {};
       accumulate(sums, scores, count, [&](int i, int j) INLINED { return rows[j][d + i]; });
@@ -270,7 +276,7 @@ void decode(const Work& work, const Work& next) {
   const Query first = work.query(0), later = next.query(0);
   for_blocks(first.low, first.high, [&](int key, int count) {
     const float* rows[BLOCK];
-    work.rows_of(p.k, key, count, space, rows);
+    work.rows_of(p.k, p.k_token_scale, key, count, space, rows);
     Ahead ahead = key + count < first.high ? Ahead(work, key + count, first.high) : Ahead(next, later.low, later.high);
     const int steps = (ceil_div(count, LANES) + 2) * group;
     int step = 0;
@@ -301,7 +307,7 @@ void decode(const Work& work, const Work& next) {
       decay[g] = exp(splat(peak[g] - higher))[0], peak[g] = higher, total[g] = total[g] * decay[g] + sum_lanes(sum);
     }
 
-    work.rows_of(p.v, key, count, space, rows);
+    work.rows_of(p.v, p.v_token_scale, key, count, space, rows);
     for (int g = 0; g < group; g++) {
       ahead.fetch_share(++step, steps);
       mix(weighted + g * v_width, decay[g], weights + g * BLOCK, rows, count, 0, v_width);

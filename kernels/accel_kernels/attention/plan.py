@@ -28,7 +28,7 @@ def attend(
     """The output, and its log-sum-exp if asked for."""
     (tokens, heads, _), (kv_heads, v_dim) = q.shape, pool.v.shape[2::2]
     group, multiprocessors = heads // kv_heads, target().multiprocessors
-    arguments = _arguments(q, pool, batch, layer, options)
+    arguments = _arguments(q, pool, batch, layer, options) | {"PTX": backend == "triton"}
     decode, prefill = _tile_settings(q, pool, batch, options)
     results: dict[str, Any] = {"out_ptr": jax.ShapeDtypeStruct((tokens, heads, v_dim), q.dtype)}
     if options.return_lse:
@@ -109,8 +109,8 @@ def _arguments(q: jax.Array, pool: KVPool, batch: RaggedBatch, layer: jax.Array,
         "q_ptr": q,
         "k_pool_ptr": pool.k,
         "v_pool_ptr": pool.v,
-        "k_scale_ptr": pool.k_scale,
-        "v_scale_ptr": pool.v_scale,
+        **dict(zip(("k_scale_ptr", "v_scale_ptr"), pool.channel_scales, strict=True)),
+        **dict(zip(("k_token_scale_ptr", "v_token_scale_ptr"), pool.token_scales, strict=True)),
         "layer_ptr": layer,
         "table_ptr": batch.block_table,
         "sinks_ptr": options.sinks,

@@ -24,9 +24,11 @@ def attend(
             visible &= key > position - options.window
 
         def read(cache: jax.Array, scale: jax.Array | None) -> jax.Array:  # (keys, kv_heads, head size)
-            pages = batch.block_table[sequence, key // batch.page_size]
-            values = from_stored(cache[layer, pages, :, key % batch.page_size], jnp.float32)
-            return jnp.where(visible[:, None, None], values if scale is None else values * scale[layer], 0)
+            place = layer, batch.block_table[sequence, key // batch.page_size], slice(None), key % batch.page_size
+            values = from_stored(cache[place], jnp.float32)
+            if scale is not None:
+                values *= scale[place][..., None] if pool.scales_each_token else scale[layer]
+            return jnp.where(visible[:, None, None], values, 0)
 
         query = q[token].astype(jnp.float32).reshape(kv_heads, -1, head_dim)
         scores = jnp.einsum("hgd,khd->hgk", query, read(pool.k, pool.k_scale), precision="highest")

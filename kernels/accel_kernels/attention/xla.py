@@ -72,17 +72,23 @@ class _Call:
     def queries(self, rows: jax.Array) -> jax.Array:
         """Rows (W, Q) of the queries as (W, Nkv, Q*G, H), with an 8-bit pool's key scales folded in."""
         q = _take(self.q, rows).swapaxes(1, 2).reshape(len(rows), self.q.shape[1], -1, self.q.shape[3])
-        if self.pool.k_scale is not None:
-            scale = self.pool.k_scale[self.layer]
+        if (scales := self.pool.channel_scales[0]) is not None:
+            scale = scales[self.layer]
             q = q * (scale / scale.max())[:, None]  # by at most 1, and exactly 1 for a scale per tensor
         return q.astype(self.dtype)
 
-    def read(self, cache: jax.Array, sequence: jax.Array, keys: jax.Array) -> jax.Array:
-        """(W, Nkv, K, head size). An entry of the table that is not a page reads some other page, to be masked."""
-        page_size, heads = self.pool.page_size, cache.shape[2]
+    def read(self, half: int, sequence: jax.Array, keys: jax.Array) -> jax.Array:
+        """(W, Nkv, K, head size) of the keys, half 0, or of the values.
+
+        An entry of the table that is not a page reads some other page, to be masked.
+        """
+        page_size, heads = self.pool.page_size, self.pool.k.shape[2]
         pages = _take(self.batch.block_table, sequence[:, None], keys[:, ::page_size] // page_size)
-        stored = _take(cache, self.layer, pages[:, None], iota(heads)[:, None])
-        return from_stored(stored, self.dtype).reshape(len(keys), heads, keys.shape[1], -1)
+        place = self.layer, pages[:, None], iota(heads)[:, None]
+        values = from_stored(_take(self.pool.paged[half], *place), self.dtype)
+        if (scales := self.pool.token_scales[half]) is not None:
+            values = (values * _take(scales, *place)[..., None]).astype(self.dtype)
+        return values.reshape(len(keys), heads, keys.shape[1], -1)
 
     def product(self, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
         precision = "default" if self.options.allow_tf32 or self.dtype != jnp.float32 else "highest"
@@ -93,12 +99,12 @@ class _Call:
     ) -> jax.Array:
         """(W, Nkv, Q*G, K), and -inf outside the keys from `low` to `high` of each row."""
         options, (kv_heads, group) = self.options, self.q.shape[1:3]
-        flat = self.product("whqd,whkd->whqk", q, self.read(self.pool.k, sequence, keys)) * options.scale
+        flat = self.product("whqd,whkd->whqk", q, self.read(0, sequence, keys)) * options.scale
         scores = flat.reshape(len(rows), kv_heads, rows.shape[1], group, -1)
         rows, low, high = (array[:, None, :, None, None] for array in (rows, low, high))
         keys = keys[:, None, None, None, :]
-        if self.pool.k_scale is not None:
-            scores *= self.pool.k_scale[self.layer].max()
+        if (scales := self.pool.channel_scales[0]) is not None:
+            scores *= scales[self.layer].max()
         if options.query_scale is not None:
             scores *= _take(options.query_scale, rows).astype(jnp.float32)
         if options.softcap is not None:
@@ -115,7 +121,7 @@ class _Call:
     ) -> jax.Array:
         """(W, Nkv, Q*G, Hv). Values that no row sees are cleared: they may be NaN, and 0 * NaN is NaN."""
         seen = (low.min(1, keepdims=True) <= keys) & (keys < high.max(1, keepdims=True))
-        values = jnp.where(seen[:, None, :, None], self.read(self.pool.v, sequence, keys), 0)
+        values = jnp.where(seen[:, None, :, None], self.read(1, sequence, keys), 0)
         return self.product("whqk,whkd->whqd", weights, values)
 
     def store(self, results: tuple[jax.Array, ...], rows: jax.Array, state: _Softmax) -> tuple[jax.Array, ...]:
@@ -126,8 +132,8 @@ class _Call:
             peak = jnp.maximum(state.peak, sinks)
             decay = jnp.exp(state.peak - peak)
             total, weighted = total * decay + jnp.exp(sinks - peak), weighted * decay
-        if self.pool.v_scale is not None:
-            weighted *= self.pool.v_scale[self.layer][:, None]
+        if (scales := self.pool.channel_scales[1]) is not None:
+            weighted *= scales[self.layer][:, None]
         new = weighted / jnp.where(total == 0, 1, total), peak + jnp.log(total)
         return tuple(old.at[rows].set(value, mode="drop") for old, value in zip(results, new, strict=False))
 
