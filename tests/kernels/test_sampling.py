@@ -116,6 +116,31 @@ def test_every_mix_of_filters(backend, spread, step):
     check(logits, backend, temperature=(0.7, 1, 1.6), seed=seeds[0], counter=seeds[1], **filters)
 
 
+@pytest.mark.parametrize(("spread", "step"), [(0.02, None), (1, None), (2.5, None), (1, 1 / 32), (0.3, 1)])
+@every_backend
+def test_top_p_alone_on_a_flat_row(backend, spread, step):
+    logits = normal(8, spread)
+    logits = np.round(logits / step) * step if step else logits
+    logits[::4, 5000:9000] = -np.inf
+    check(logits, backend, temperature=(0.7, 1, 1.6), top_p=(0.9, 0.3, 0.99, 0.6, 0.95))
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the interpreter works on CPU buffers")
+@pytest.mark.parametrize("spread", [0.05, 1, 2.5])
+def test_it_reads_such_a_row_four_times(monkeypatch, spread):
+    interpret = pytest.importorskip("accel_kernels.interpret")
+    vocabulary, locate, read = 151_936, interpret._Memory.locate, []
+
+    def counting(memory, addresses, action):
+        buffer, offsets = locate(memory, addresses, action)
+        read.append(len(offsets) * (buffer.name == "logits_ptr"))
+        return buffer, offsets
+
+    monkeypatch.setattr(interpret._Memory, "locate", counting)
+    check(normal(9, spread, (1, vocabulary)), "interpret", top_p=0.9)
+    assert vocabulary < sum(read) <= 4 * vocabulary + (64 + 1) * 128  # and the shortlist, and the token's own group
+
+
 @pytest.mark.parametrize(("tied", "top_p", "kept"), [(5, 0.8, 4), (5, 0.2, 1), (10, 0.1, 1), (10, 0.3, 3)])
 @every_backend
 def test_top_p_that_ends_exactly_between_ties(backend, tied, top_p, kept):

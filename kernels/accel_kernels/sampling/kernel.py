@@ -3,7 +3,8 @@
 The first spreads each row over the device and leaves a maximum and a sum of weights for every group of 128 tokens.
 The second has one program a row. A greedy or unfiltered row needs only those summaries and one group of logits.
 A filtered row finds the end of its kept prefix by bisection on the logit: a turn whose pivot is over all but the best
-64 groups reads just those, which stay in L1, and any other turn streams the row.
+64 groups reads just those, which stay in L1, and any other turn streams the row. A large nucleus would take
+many of those, so it has a search of its own in flat.py.
 """
 
 # ruff: noqa: ANN001, ANN201, ANN202
@@ -17,13 +18,10 @@ import triton.language as tl
 from accel_kernels.backend import Backend
 from accel_kernels.launch import launch
 from accel_kernels.sampling import reference, threefry
+from accel_kernels.sampling.flat import CAPACITY, draw_from_flat_row
+from accel_kernels.sampling.weights import GROUP, INF, LARGEST, TILE, kept, load_logits, reach, sharpness_of, weight
 from accel_kernels.settings import lookup
 
-GROUP = tl.constexpr(128)  # tokens
-TILE = tl.constexpr(64)  # groups in the shortlist, and in one step along a row
-INF = tl.constexpr(float("inf"))
-LARGEST = tl.constexpr(reference.LARGEST)
-MIN_TEMPERATURE = tl.constexpr(reference.MIN_TEMPERATURE)
 MIN_TOP_P = tl.constexpr(reference.MIN_TOP_P)
 KEY_PARITY = tl.constexpr(threefry.KEY_PARITY)
 ROTATIONS = tl.constexpr(int.from_bytes(bytes(threefry.ROTATIONS), "little"))  # one a byte
@@ -53,25 +51,6 @@ def _uniform(seed_ptr, counter_ptr):
 
 
 @triton.jit
-def _load(logits_ptr, ids, VOCABULARY: tl.constexpr):
-    """As `reference.comparable`."""
-    values = tl.load(logits_ptr + ids, mask=ids < VOCABULARY, other=-INF).to(tl.float32)
-    return tl.where(values == values, tl.minimum(values, LARGEST), -INF)
-
-
-@triton.jit
-def _sharpness(temperature):
-    """The factor that turns a difference of logits into a power of two."""
-    return 1.4426950408889634 / tl.where(temperature > MIN_TEMPERATURE, temperature, MIN_TEMPERATURE)
-
-
-@triton.jit
-def _weight(values, peak, sharpness, min_p):
-    weights = tl.exp2((values - peak) * sharpness)
-    return tl.where(weights >= min_p, weights, 0.0)  # which also turns the NaN of -inf - -inf into 0
-
-
-@triton.jit
 def summarise_groups(
     logits_ptr, temperature_ptr, maxima_ptr, sums_ptr,
     VOCABULARY: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr,
@@ -79,19 +58,12 @@ def summarise_groups(
     """Grid: rows times blocks of groups. A sum is relative to its own group's maximum."""
     row = (tl.program_id(0) // tl.cdiv(GROUPS, BLOCK)).to(tl.int64)
     groups = tl.program_id(0) % tl.cdiv(GROUPS, BLOCK) * BLOCK + tl.arange(0, BLOCK)
-    values = _load(logits_ptr + row * VOCABULARY, groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :], VOCABULARY)
+    ids = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    values = load_logits(logits_ptr + row * VOCABULARY, ids, VOCABULARY)
     maxima = tl.max(values, 1)
-    sums = tl.sum(_weight(values, maxima[:, None], _sharpness(tl.load(temperature_ptr + row)), 0.0), 1)
+    sums = tl.sum(weight(values, maxima[:, None], sharpness_of(tl.load(temperature_ptr + row)), 0.0), 1)
     tl.store(maxima_ptr + row * GROUPS + groups, maxima, mask=groups < GROUPS)
     tl.store(sums_ptr + row * GROUPS + groups, sums, mask=groups < GROUPS)
-
-
-@triton.jit
-def _reach(amounts, ids, target):
-    """The first positive entry whose running sum reaches `target` (else the last one), and the sum before it."""
-    last = tl.max(tl.where(amounts > 0, ids, 0))
-    found = tl.min(tl.where((amounts > 0) & (tl.cumsum(amounts, 0) >= target), ids, last))
-    return found, tl.sum(tl.where(ids < found, amounts, 0.0))
 
 
 @triton.jit
@@ -147,9 +119,9 @@ def _prefix_end(
         least = tl.full([TILE, GROUP], INF, tl.float32)
         largest = tl.zeros([TILE, GROUP], tl.float32) + tl.where(listed, floor, -INF)
         for index in range(tl.where(listed, 1, tl.cdiv(VOCABULARY, TILE * GROUP))):
-            values = _load(logits_ptr, _tile(shortlist, listed, index)[1], VOCABULARY)
+            values = load_logits(logits_ptr, _tile(shortlist, listed, index)[1], VOCABULARY)
             over = values > pivot
-            amounts += tl.where(over, tl.where(by_count, 1.0, _weight(values, peak, sharpness, min_p)), 0.0)
+            amounts += tl.where(over, tl.where(by_count, 1.0, weight(values, peak, sharpness, min_p)), 0.0)
             least = tl.minimum(least, tl.where(over, values, INF))
             largest = tl.maximum(largest, tl.where(over, -INF, values))
         # A bound moves to the nearest logit on its side of the pivot, so gaps between logits cost no turns.
@@ -163,38 +135,27 @@ def _prefix_end(
 
 
 @triton.jit
-def _kept(values, ids, last, last_id, peak, sharpness, min_p, TIES: tl.constexpr):
-    """The weight of each token up to the prefix's end; or with TIES, 1 for each token whose logit is `last`."""
-    if TIES:
-        amounts = (values == last).to(tl.float32)
-    else:
-        inside = (values > last) | ((values == last) & (ids <= last_id))
-        amounts = tl.where(inside, _weight(values, peak, sharpness, min_p), 0.0)
-    return amounts
-
-
-@triton.jit
 def _walk(
     logits_ptr, shortlist, listed, target, last, last_id, peak, sharpness, min_p,
     VOCABULARY: tl.constexpr, TIES: tl.constexpr,
 ):  # fmt: skip
-    """The token at which the running sum of `_kept` reaches `target`, and the sum up to the end of its tile."""
+    """The token at which the running sum of `kept` reaches `target`, and the sum up to the end of its tile."""
     sums, groups = tl.zeros([TILE], tl.float32), shortlist
     before, running, index = tl.zeros([], tl.float32), tl.zeros([], tl.float32), tl.zeros([], tl.int32)
     while (index < tl.where(listed, 1, tl.cdiv(VOCABULARY, TILE * GROUP))) & ((running < target) | (running == 0)):
         tile_groups, ids = _tile(shortlist, listed, index)
         tile_sums = tl.sum(
-            _kept(_load(logits_ptr, ids, VOCABULARY), ids, last, last_id, peak, sharpness, min_p, TIES), 1
+            kept(load_logits(logits_ptr, ids, VOCABULARY), ids, last, last_id, peak, sharpness, min_p, TIES), 1
         )
         tile_total = tl.sum(tile_sums)
         if tile_total > 0:
             sums, groups, before = tile_sums, tile_groups, running
         running += tile_total
         index += 1
-    group, within = _reach(sums, groups, target - before)
+    group, within = reach(sums, groups, target - before)
     members = group * GROUP + tl.arange(0, GROUP)
-    amounts = _kept(_load(logits_ptr, members, VOCABULARY), members, last, last_id, peak, sharpness, min_p, TIES)
-    return _reach(amounts, members, target - before - within)[0], running
+    amounts = kept(load_logits(logits_ptr, members, VOCABULARY), members, last, last_id, peak, sharpness, min_p, TIES)
+    return reach(amounts, members, target - before - within)[0], running
 
 
 @triton.jit
@@ -203,7 +164,7 @@ def _draw_filtered(
 ):  # fmt: skip
     """`total` is the weight of the whole row."""
     last, last_id = tl.full([], -LARGEST, tl.float32), tl.full([], VOCABULARY, tl.int32)
-    listed = _weight(floor, peak, sharpness, min_p) == 0  # whether the shortlist holds every kept token
+    listed = weight(floor, peak, sharpness, min_p) == 0  # whether the shortlist holds every kept token
     for stage in range(2):  # top-k, and then top-p
         by_count = stage == 0
         active = tl.where(by_count, top_k > 0, top_p < 1)
@@ -212,7 +173,7 @@ def _draw_filtered(
             end, above = _prefix_end(
                 logits_ptr, shortlist, floor, by_count, target, last, peak, sharpness, min_p, VOCABULARY
             )
-            ties = (target - above) / _weight(end, peak, sharpness, min_p)
+            ties = (target - above) / weight(end, peak, sharpness, min_p)
             ties = tl.where(by_count, target - above, ties)  # a count stays clear of the approximate division
             end_id, _ = _walk(
                 logits_ptr, shortlist, end > floor, ties, end, 0, peak, sharpness, min_p, VOCABULARY, True
@@ -231,6 +192,7 @@ def _draw_filtered(
 @triton.jit
 def draw_token(
     logits_ptr, maxima_ptr, sums_ptr, temperature_ptr, top_k_ptr, top_p_ptr, min_p_ptr, seed_ptr, counter_ptr, out_ptr,
+    scratch_ptr,
     VOCABULARY: tl.constexpr, GROUPS: tl.constexpr, PADDED_GROUPS: tl.constexpr,
 ):  # fmt: skip
     """Grid: rows."""
@@ -244,30 +206,39 @@ def draw_token(
 
     if (top_k == 1) | (peak == -INF):
         ids = tl.min(tl.where(maxima == peak, groups, GROUPS)) * GROUP + tl.arange(0, GROUP)
-        token = tl.min(tl.where(_load(logits_ptr, ids, VOCABULARY) == peak, ids, VOCABULARY))
+        token = tl.min(tl.where(load_logits(logits_ptr, ids, VOCABULARY) == peak, ids, VOCABULARY))
     else:
         top_p, min_p = tl.load(top_p_ptr + row), tl.load(min_p_ptr + row)
         top_k = tl.where((top_k > 0) & (top_k < VOCABULARY), top_k, 0)
         top_p = tl.where(top_p < 1, tl.maximum(top_p, MIN_TOP_P), 1.0)
         min_p = tl.where(min_p > 0, tl.minimum(min_p, 1.0), 0.0)
-        sharpness = _sharpness(tl.load(temperature_ptr + row))
+        sharpness = sharpness_of(tl.load(temperature_ptr + row))
         draw = _uniform(seed_ptr + 2 * row, counter_ptr + 2 * row)
         sums = tl.load(sums_ptr + row * GROUPS + groups, mask=groups < GROUPS, other=0.0)
-        group_weights = _weight(maxima, peak, sharpness, 0.0)
+        group_weights = weight(maxima, peak, sharpness, 0.0)
         # The `where` changes no value. It keeps the product from being fused into the sum below, where each lane would
         # add its own product unrounded to its neighbour's rounded one, and so reach a total of its own.
         sums = tl.where(group_weights > 0, sums * group_weights, 0.0)
         total = tl.sum(sums)
         if (top_k > 0) | (top_p < 1) | (min_p > 0):
             shortlist, floor = _shortlist(maxima_ptr, maxima, peak, GROUPS)
-            token = _draw_filtered(
-                logits_ptr, shortlist, floor, total, draw, top_k, top_p, peak, sharpness, min_p, VOCABULARY
-            )
+            token = tl.full([], -1, tl.int32)
+            if (top_k == 0) & (min_p == 0) & (floor > -INF) & (floor < peak):
+                listed = load_logits(logits_ptr, _tile(shortlist, True, 0)[1], VOCABULARY)
+                if tl.sum(tl.where(listed > floor, weight(listed, peak, sharpness, 0.0), 0.0)) < top_p * total:
+                    token = draw_from_flat_row(
+                        logits_ptr, scratch_ptr + row * (2 * CAPACITY + PADDED_GROUPS), floor, total, draw, top_p, peak,
+                        sharpness, VOCABULARY, GROUPS, PADDED_GROUPS,
+                    )  # fmt: skip
+            if token < 0:
+                token = _draw_filtered(
+                    logits_ptr, shortlist, floor, total, draw, top_k, top_p, peak, sharpness, min_p, VOCABULARY
+                )
         else:
-            group, before = _reach(sums, groups, draw * total)
+            group, before = reach(sums, groups, draw * total)
             ids = group * GROUP + tl.arange(0, GROUP)
-            weights = _weight(_load(logits_ptr, ids, VOCABULARY), peak, sharpness, 0.0)
-            token, _ = _reach(weights, ids, draw * total - before)
+            weights = weight(load_logits(logits_ptr, ids, VOCABULARY), peak, sharpness, 0.0)
+            token, _ = reach(weights, ids, draw * total - before)
     tl.store(out_ptr + row, token)
 
 
@@ -291,6 +262,7 @@ def sample(logits: jax.Array, controls: reference.Controls, *, backend: Backend)
         sums_ptr=summary,
         BLOCK=tiles["block_groups"],
     )
+    padded_groups = max(triton.next_power_of_2(groups), TILE.value)
     return launch(
         draw_token,
         (rows,),
@@ -305,5 +277,6 @@ def sample(logits: jax.Array, controls: reference.Controls, *, backend: Backend)
         seed_ptr=controls.seed,
         counter_ptr=controls.counter,
         out_ptr=jax.ShapeDtypeStruct((rows,), jnp.int32),
-        PADDED_GROUPS=max(triton.next_power_of_2(groups), TILE.value),
+        scratch_ptr=jax.ShapeDtypeStruct((rows, 2 * CAPACITY.value + padded_groups), jnp.float32),
+        PADDED_GROUPS=padded_groups,
     )[0]
