@@ -76,9 +76,17 @@ def slower_products(model: Model) -> list[str]:
     if model.mesh is not None and model.backend == "native":
         reasons.append("with tensor parallelism the products are XLA's")
     if model.mesh is not None and model.is_quantised:
-        reasons.append("quantised weights are not sharded: each device holds and multiplies all of them")
+        reasons.append(
+            "quantised weights are not sharded, unless they are 4-bit with a 16-bit dtype on a GPU: "
+            "each device holds and multiplies the others whole"
+        )
     if model.backend == "triton" and model.is_quantised and model.dtype == np.float32:
         reasons.append("quantised products in float32 do not use the tensor cores; dtype='bfloat16' or 'float16' does")
+    elif model.backend == "triton" and model.is_quantised:
+        reasons.append(
+            "some quantised products take a slower kernel: the fast one needs 4 bits, blocks of 32 or more, "
+            "whole zero points and a multiple of 8 outputs"
+        )
     if (device := gpu()) and device.arch < 80 and model.dtype == jnp.bfloat16:
         reasons.append("this GPU has no bfloat16 instructions, so products are widened; dtype='float16' avoids that")
     return reasons

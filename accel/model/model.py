@@ -54,7 +54,7 @@ class Model(ABC):
     max_len: int
     max_len_reason: str
     widest: int = 0  # elements in the largest value that the trunk computes for a token
-    is_quantised: bool = False
+    is_quantised: bool = False  # some quantised weights are multiplied in ONNX's own layout
 
     @property
     def stores(self) -> tuple[Store, ...]:

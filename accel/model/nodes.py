@@ -26,7 +26,9 @@ def make_node(
 
 
 def linear(like: Node, inputs: tuple[str, ...], outputs: tuple[str, ...], widths: tuple[int, ...]) -> Node:
-    return make_node(LINEAR, like.name, inputs, outputs, widths=widths)
+    """A Linear in the place of `like`, whose matrix has the same layout if that is a Linear too."""
+    kept = like.attributes if is_linear(like) else {}
+    return make_node(LINEAR, like.name, inputs, outputs, **{**kept, "widths": widths})
 
 
 def is_attention(node: Node) -> bool:

@@ -18,7 +18,7 @@ from accel.model.model import Batch, Model, Weights
 from accel.model.nodes import EMBED, POSITION, QUANTISED_LINEAR, is_attention, is_linear
 from accel.model.ops import OPS
 from accel.model.ops.base import ForwardPass
-from accel.model.passes import fuse, pointwise, precision, shard
+from accel.model.passes import fuse, pointwise, precision, repack, shard
 from accel.model.passes.layers import roll_layers
 from accel.model.probe.tape import Tape, read_tape
 from accel.model.program import Program, from_tape
@@ -109,7 +109,7 @@ class PagedModel(Model):
 
     def head_product(self, weights: Weights, hidden: Any) -> tuple[jax.Array, jax.Array, jax.Array | None] | None:
         node = self.program.producers()[self.program.logits]
-        if not is_linear(node) or "panels" in node.attributes or node.attributes["widths"] != (self.vocab_size,):
+        if not is_linear(node) or node.attributes != {"widths": (self.vocab_size,)}:  # one plain matrix
             return None
         values = self._finish(weights, hidden)
         x, matrix, bias = node.inputs
@@ -147,6 +147,8 @@ def build_paged(
         program = precision.widened(program)
     if uses_panels(backend, mesh) and dtype == FLOAT:
         program = precision.with_exact_types(program)
+    if backend in TRITON and dtype in HALVES:
+        program = repack.repack_quantised(program, dtype)
     program = _fused(program, backend, mesh)
     if dtype in HALVES:
         program = precision.narrowed(program, dtype)

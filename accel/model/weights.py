@@ -16,7 +16,7 @@ import numpy as np
 
 from accel.model.probe.values import apply_to_reads
 from accel.package.stored import Tensor, read_tensor
-from accel_kernels import panels
+from accel_kernels import panels, repack_int4
 
 HALVES = np.dtype(np.float16), np.dtype(jnp.bfloat16)
 FLOAT = np.dtype(np.float32)
@@ -33,6 +33,7 @@ STEPS: dict[str, Callable[..., np.ndarray]] = {
     "operator": lambda node, output, *reads: apply_to_reads(node, reads)[output],
     "panels": panels.pack,
     "quantised_panels": panels.pack_quantised,
+    "int4": lambda codes, scales, zeros, depth, dtype: repack_int4(codes, scales, zeros, depth=depth, dtype=dtype),
 }
 
 

@@ -3,6 +3,7 @@
 from accel_kernels.append import rope_append
 from accel_kernels.attention import paged_attention
 from accel_kernels.backend import Backend, compile_for
+from accel_kernels.int4 import Int4Layout, matmul_int4, repack_int4
 from accel_kernels.logprobs import TokenLogprobs, token_logprobs
 from accel_kernels.pointwise import add_rms_norm, gated_activation
 from accel_kernels.pool import KVPool, make_pool
@@ -14,6 +15,7 @@ from accel_kernels.sampling import sample
 __all__ = [
     "Backend",
     "Constraints",
+    "Int4Layout",
     "KVPool",
     "Processors",
     "RaggedBatch",
@@ -23,10 +25,12 @@ __all__ = [
     "compile_for",
     "gated_activation",
     "make_pool",
+    "matmul_int4",
     "matmul_nbits",
     "paged_attention",
     "process_logits",
     "ragged_batch",
+    "repack_int4",
     "rope_append",
     "sample",
     "token_logprobs",

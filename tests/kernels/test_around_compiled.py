@@ -8,14 +8,18 @@ import pytest
 
 from accel.bench.offline import compile_for_h100, thunk_kinds
 from accel_kernels import (
+    Int4Layout,
     add_rms_norm,
+    compile_for,
     gated_activation,
+    matmul_int4,
     matmul_nbits,
     process_logits,
     sample,
     token_logprobs,
     top_logprobs,
 )
+from accel_kernels.int4.layout import UNIT
 from tests.kernels import test_processors
 from tests.offline_gpu import needs_cuda_plugin
 
@@ -91,6 +95,32 @@ def test_quantised_product_fits(arch, rows, dtype, bits, block_size, zeros):
     multiply = functools.partial(matmul_nbits, bits=bits, block_size=block_size)
     (resources,) = fitting(arch, multiply, Array((rows, 4096), dtype), *weight)
     assert (resources.tensor_core is None) == (dtype == "float32")  # float32 must not be rounded to tf32
+
+
+def repacked(rows, dtype, layout):
+    arrays = Array((rows, 4096), dtype), Array(layout.shape(4096, 1024), "uint16")
+    return functools.partial(matmul_int4, layout=layout), *arrays
+
+
+@pytest.mark.parametrize(
+    ("arch", "rows", "dtype", "layout"),
+    on_every_gpu(
+        (1, "float16", Int4Layout(32, False)),
+        (64, "bfloat16", Int4Layout(128, True)),
+        (2048, "bfloat16", Int4Layout(32, True)),
+    ),
+)
+def test_the_repacked_product_fits(arch, rows, dtype, layout):
+    (resources,) = fitting(arch, *repacked(rows, dtype, layout))
+    assert resources.tensor_core is not None and not resources.scalar_products
+
+
+@pytest.mark.parametrize(("arch", "dtype"), [(80, "bfloat16"), (90, "bfloat16"), (90, "float16")])
+def test_a_decode_step_spends_at_most_three_instructions_on_a_repacked_weight(arch, dtype):
+    with compile_for(arch):
+        (call,) = static.launches(*repacked(8, dtype, Int4Layout(32, False)))
+    weights_of_a_thread = call.settings["block_n"] * UNIT // (32 * call.build.num_warps)
+    assert len(static.main_loop(call)) <= 3 * weights_of_a_thread
 
 
 @pytest.mark.parametrize(

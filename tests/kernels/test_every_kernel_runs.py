@@ -17,6 +17,7 @@ from tests import mock_cuda
 from tests.kernels import (
     test_append,
     test_attention,
+    test_int4,
     test_logprobs,
     test_pointwise,
     test_processors,
@@ -79,6 +80,8 @@ CHECKS = {
     "processors": (test_processors.test_each_processor_alone_and_all_together, {"process_row", "rank_alternatives"}),
     "int4-1-row": (partial(quantized, dtype="float16", rows=1, bits=4, block_size=32), {"quantized_matmul"}),
     "int4-150-rows": (partial(quantized, dtype="float16", rows=150, bits=4, block_size=128), {"quantized_matmul"}),
+    "repacked-1-row": (partial(test_int4.check, dtype="bfloat16", rows=1, zeros="packed"), {"int4_matmul"}),
+    "repacked-150-rows": (partial(test_int4.check, dtype="float16", rows=150, block_size=128), {"int4_matmul"}),
     "logprobs": (logprobs, {"reduce_logits"}),
     "norm": (norm, {"add_and_normalise"}),
     "activation": (activation, {"activate_and_gate"}),

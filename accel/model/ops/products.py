@@ -1,6 +1,7 @@
 """Operators that read a large matrix: float and block-quantised products, and the embedding lookup.
 
 A node whose matrix is laid out in panels for the native kernels has its (depth, width) as the attribute `panels`.
+One whose matrix is 4-bit and repacked for a GPU has its layout as `int4`.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from accel.model.weights import FLOAT, HALVES, Weight
 from accel.package.graph import Node
 from accel_kernels import panels
 from accel_kernels.backend import TRITON, on_cpu
+from accel_kernels.int4.layout import STRIP, UNIT
 
 BY_ROWS, BY_COLUMNS = PartitionSpec(AXIS, None), PartitionSpec(None, AXIS)
 
@@ -34,6 +36,8 @@ def multiply(state: ForwardPass, node: Node, x: jax.Array, matrix: Any, bias: ja
     is_logits = state.logits in node.outputs
     if "panels" in node.attributes:
         y = _multiply_panels(state, node, rows, len(rows) // len(x), matrix)
+    elif "int4" in node.attributes:
+        y, bias = _multiply_int4(state, node, rows, matrix, bias), None
     else:
         # A GPU sums 16-bit products in float32 whatever type it returns. XLA:CPU is fast only when asked for float32.
         result = jnp.float32 if is_logits or on_cpu() else matrix.dtype
@@ -55,6 +59,23 @@ def _multiply_panels(state: ForwardPass, node: Node, rows: jax.Array, rows_per_t
         live_rows = state.live_rows * rows_per_token
     _, width = node.attributes["panels"]
     return panels.matmul(rows, options, width, index=index, live_rows=live_rows, bits=bits, block_size=block_size)
+
+
+def _multiply_int4(state: ForwardPass, node: Node, rows: jax.Array, matrix: Any, bias: jax.Array | None) -> jax.Array:
+    model = state.model
+    result = jnp.float32 if state.logits in node.outputs else model.dtype
+    product = partial(kernels.matmul_int4, layout=node.attributes["int4"], dtype=result, backend=model.backend)
+    rows, spec = rows.astype(model.dtype), state.partition.get(node.inputs[1])
+    on_shards = partial(jax.shard_map, mesh=model.mesh, check_vma=False)
+    if spec == BY_COLUMNS:
+        in_specs = PartitionSpec(), BY_COLUMNS, PartitionSpec(AXIS)
+        return on_shards(product, in_specs=in_specs, out_specs=BY_COLUMNS)(rows, matrix, bias)
+    if spec == BY_ROWS:
+        summed = on_shards(
+            lambda *parts: lax.psum(product(*parts), AXIS), in_specs=(BY_COLUMNS, BY_ROWS), out_specs=PartitionSpec()
+        )(rows, matrix)
+        return summed if bias is None else summed + bias.astype(summed.dtype)
+    return on_every_device(product, model.mesh)(rows, matrix, bias)
 
 
 def is_plain_quantised(state: ForwardPass, node: Node) -> bool:
@@ -125,7 +146,10 @@ def by_rows_or_columns(node: Node, weights: Mapping[str, Weight], sharded: set[s
     """Shards a block's first product by columns and its last by rows, so that the block needs one sum."""
     x, matrix, _ = node.inputs
     rows, columns = weights[matrix].shape
-    if x in sharded and rows % devices == 0:
+    whole_rows = True
+    if "int4" in node.attributes:  # it can be cut between whole units of its depth, and between strips
+        whole_rows, columns = node.attributes["depth"] % UNIT == 0, sum(node.attributes["widths"]) // STRIP
+    if x in sharded and whole_rows and rows % devices == 0:
         return {matrix: BY_ROWS}, False
     if columns % devices == 0:
         return {matrix: BY_COLUMNS}, True

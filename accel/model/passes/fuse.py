@@ -51,10 +51,10 @@ def find_matrices(program: Program) -> Program:
         attributes = {"axis": 1 if tied else 0, "dtype": table.dtype, "of_tokens": next(first_lookup, False)}
         return make_node(EMBED, node.name, (node.inputs[1], tied or node.inputs[0]), node.outputs, **attributes)
 
-    return _absorb_into_linears(program.rewritten(map(as_embed, nodes), added))
+    return absorb_into_linears(program.rewritten(map(as_embed, nodes), added))
 
 
-def _absorb_into_linears(program: Program) -> Program:
+def absorb_into_linears(program: Program) -> Program:
     """A bias or a split of the columns that follows a Linear becomes part of it."""
     readers, nodes, absorbed = program.readers(), [], set()
     for node in program.nodes:
@@ -80,17 +80,17 @@ def merge_linears(program: Program) -> Program:
     readers, siblings = program.readers(), defaultdict(list)
     for node in program.nodes:
         if is_linear(node) and len(readers[node.inputs[1]]) == 1:
-            siblings[node.inputs[0], bool(node.inputs[2])].append(node)
+            siblings[node.inputs[0], bool(node.inputs[2]), node.attributes.get("int4")].append(node)
     merged: dict[Node, Node | None] = {}
     added = {}
-    for (x, biased), group in siblings.items():
+    for (x, biased, _), group in siblings.items():
         if len(group) == 1:
             continue
         widths = tuple(width for node in group for width in node.attributes["widths"])
         names = ["+".join(node.inputs[index] for node in group) for index in range(1, 2 + biased)]
         for index, name in enumerate(names, 1):
             parts = [program.weights[node.inputs[index]] for node in group]
-            added[name] = joined("concatenate", parts, (*parts[0].shape[:-1], sum(widths)))
+            added[name] = joined("concatenate", parts, (*parts[0].shape[:-1], sum(x.shape[-1] for x in parts)))
         outputs = tuple(name for node in group for name in node.outputs)
         merged |= dict.fromkeys(group)
         merged[group[0]] = linear(group[0], (x, *names, "")[:3], outputs, widths)

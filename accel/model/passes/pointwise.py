@@ -52,7 +52,7 @@ def match_products(program: Program, quantised_type: np.dtype) -> Program:
 
     def works_in(node: Node | None) -> np.dtype:
         if node and is_linear(node):
-            return program.weights[node.inputs[1]].dtype
+            return quantised_type if "int4" in node.attributes else program.weights[node.inputs[1]].dtype
         return quantised_type if node and node.kind == QUANTISED_LINEAR else FLOAT
 
     def type_of(*nodes: Node | None) -> np.dtype:

@@ -34,11 +34,12 @@ def separate_linears(program: Program) -> Program:
 
     added: dict[str, Weight] = {}
 
-    def columns(name: str, start: int, width: int) -> str:
+    def columns(name: str, start: int, width: int, total: int) -> str:
         if not name:
             return name
         whole, part = program.weights[name], f"{name}[{start}:{start + width}]"
-        added[part] = whole.then("columns", (*whole.shape[:-1], width), start, start + width)
+        each = whole.shape[-1] // total  # a repacked matrix has several elements for a column
+        added[part] = whole.then("columns", (*whole.shape[:-1], each * width), each * start, each * (start + width))
         return part
 
     def separate(node: Node) -> Iterator[Node]:
@@ -47,7 +48,7 @@ def separate_linears(program: Program) -> Program:
             return
         widths = node.attributes["widths"]
         for output, end, width in zip(node.outputs, np.cumsum(widths).tolist(), widths, strict=True):
-            parts = (columns(name, end - width, width) for name in node.inputs[1:])
+            parts = (columns(name, end - width, width, sum(widths)) for name in node.inputs[1:])
             yield linear(node, (node.inputs[0], *parts), (output,), (width,))
 
     nodes = [part for node in program.nodes for part in separate(changed.get(node, node))]

@@ -1,6 +1,7 @@
 """Q/K norm, rotary embedding and the write to the pool, in one launch."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -129,5 +130,7 @@ def _run(
 def _as_stored(pool: KVPool, k: jax.Array, v: jax.Array, layer: jax.Array) -> list[jax.Array]:
     """The tokens' entries for each of `pool.paged`."""
     own = [scale_of(k), scale_of(v)] if pool.scales_each_token else []
-    scales = [scale[..., None] for scale in own] or [x if x is None else x[layer] for x in pool.channel_scales]
+    scales: list[Any] = [scale[..., None] for scale in own] or [
+        x if x is None else x[layer] for x in pool.channel_scales
+    ]
     return [to_stored(new, scale, pool.k.dtype) for new, scale in zip((k, v), scales, strict=True)] + own

@@ -29,7 +29,7 @@ def _unpack(packed, BITS: tl.constexpr):
 
 
 @triton.jit
-def _wait_for(total):
+def wait_for(total):
     """Makes Triton wait for the product in this turn of the loop, by reading its result. It compiles to nothing else.
 
     Hopper's products are asynchronous, and Triton would leave them in flight while the next turn widens its weights.
@@ -88,12 +88,22 @@ def quantized_matmul(
         weight = tl.reshape((codes * scales[:, :, None]).to(x.dtype), [BLOCK_N, BLOCK_K])
         total = tl.dot(weight, x, total, input_precision="ieee")
         if ASYNC_PRODUCTS:
-            total = _wait_for(total)
+            total = wait_for(total)
 
     if bias_ptr is not None:
         total += tl.where(split == 0, tl.load(bias_ptr + column).to(tl.float32), 0.0)
     out_ptr += (split.to(tl.int64) * rows + m[None, :]) * COLUMNS + n[:, None]
     tl.store(out_ptr, total, mask=(m[None, :] < rows) & (n[:, None] < COLUMNS))
+
+
+def split_depth(steps: int, programs: int, waves: int) -> tuple[int, int]:
+    """The steps along the depth that a program takes, and how many parts that makes.
+
+    A grid too small for the device is split. XLA fuses the sum of the parts into what follows.
+    """
+    wanted = max(waves * target().multiprocessors // programs, 1)
+    span = max(triton.cdiv(steps, wanted), 2)
+    return span, triton.cdiv(steps, span)
 
 
 @functools.partial(jax.jit, static_argnames="backend")
@@ -106,12 +116,7 @@ def matmul(x: jax.Array, weight: Quantized, bias: jax.Array | None, *, backend: 
         bits=weight.bits,
     )
     grid = triton.cdiv(rows, tiles["block_m"]), triton.cdiv(columns, tiles["block_n"])
-
-    # A grid too small for the device is split along the depth. XLA fuses the sum of the parts into what follows.
-    steps = triton.cdiv(depth, tiles["block_k"])
-    wanted = max(tiles["waves"] * target().multiprocessors // (grid[0] * grid[1]), 1)
-    span = max(triton.cdiv(steps, wanted), 2)
-    splits = triton.cdiv(steps, span)
+    span, splits = split_depth(triton.cdiv(depth, tiles["block_k"]), grid[0] * grid[1], tiles["waves"])
     (out,) = launch(
         quantized_matmul,
         (*grid, splits),
