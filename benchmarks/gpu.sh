@@ -14,7 +14,7 @@ MAIN_STAGES=(doctor throughput targets tests tune)
 declare -A SCHEDULE=([doctor]=210 [throughput]=240 [targets]=90 [tests]=420 [tune]=540) # 9 minutes for three, 25 for all
 OTHER_STAGES=(
     peers decode prefill mixed around tune-decode tune-prefill tune-around
-    {ragged,single}-{qwen2.5-0.5b,qwen3-0.6b}
+    {ragged,single}-{qwen2.5-0.5b,qwen3-0.6b} penalty schema fp8 int4
 )
 LEAST_SECONDS=540 # of a whole run, and of each other stage
 GRACE_SECONDS=5   # from interrupting a stage to killing it
@@ -46,14 +46,16 @@ kernels() {
 }
 
 # generation SHAPE WORKLOAD...: each workload with and without capture_loop, on random bfloat16 weights.
+# SHAPE-int4 has them rounded to 4 bits, and KV is a kv_cache_dtype.
 generation() {
-    local model=$SCRATCH/$1 workload form status=0
-    [[ -d $model ]] || accel convert "$1" "$model" --dtype bfloat16 || return
+    local model=$SCRATCH/$1 shape=${1%-int4} workload form status=0
+    [[ -d $SCRATCH/$shape ]] || accel convert "$shape" "$SCRATCH/$shape" --dtype bfloat16 || return
+    [[ -d $model ]] || "$PYTHON" "$ROOT/benchmarks/quantize.py" "$SCRATCH/$shape" "$model" || return
     for workload in "${@:2}"; do
         for form in no-capture-loop capture-loop; do
             echo "$workload on $1, --$form"
-            accel bench generate "$model" --workload "$workload" "--$form" --json |
-                tee "$RESULTS/$workload-$1-$form.json" || status=1
+            accel bench generate "$model" --workload "$workload" "--$form" ${KV:+--kv-cache-dtype "$KV"} --json |
+                tee "$RESULTS/$workload-$1${KV:+-$KV}-$form.json" || status=1
         done
     done
     return $status
@@ -85,6 +87,9 @@ stage() {
     tests) gpu_tests ;;
     tune | tune-*) kernels "$1" --tune --shape "$1" ;;
     ragged-* | single-*) generation "${1#*-}" "${1%%-*}" ;;
+    penalty | schema) generation qwen2.5-0.5b "ragged-$1" ;;
+    fp8) KV=fp8 generation qwen3-0.6b ragged ;;
+    int4) generation qwen2.5-0.5b-int4 ragged single ;;
     peers) sweep peers targets ;;
     *) sweep "$1" "$1" ;;
     esac
@@ -99,6 +104,7 @@ print(*(entry.split(":")[-1] for entry in sys.argv[1:] if not find_spec(entry.sp
 check_host() {
     local needed=("${PACKAGES[@]}") absent problem
     [[ " $* " != *" tests "* ]] || needed+=("${TEST_PACKAGES[@]}")
+    [[ " $* " != *" schema "* ]] || needed+=(outlines_core:outlines-core)
     absent=$(missing "${needed[@]}") || refuse "$PYTHON does not run; set PYTHON to an interpreter"
     [[ -z $absent ]] || refuse "$PYTHON lacks these packages: $absent"
     # Without this the stages would skip their tests and time the CPU.
@@ -208,6 +214,7 @@ RESULTS=$SCRATCH/results
 ARCHIVE=$(realpath "$OUT")/accel-$(is_emulated && echo emulated || echo gpu)-$(date -u +%Y%m%d-%H%M%S).tar.gz
 mkdir -p "$RESULTS/tuning"
 : >"$RESULTS/summary.txt"
+unset KV
 export ACCEL_KERNEL_SETTINGS PYTHON RESULTS ROOT SCRATCH
 export -f accel generation gpu_tests kernels missing stage sweep
 

@@ -7,9 +7,10 @@ gpu:
     - add_rms_norm:model=llama-3.1-8b,rows=256
     - gated_activation:model=llama-3.1-8b,rows=32
     - sample:model=qwen3-0.6b,rows=8,temperature=0.6,top_k=20,top_p=0.95
+    - process_logits:model=qwen3-0.6b,rows=8,constraint=true
     - token_logprobs:model=smollm2-135m,rows=200
   quantized: # enough tiles to fill the device, since a race needs contention
-    - matmul_nbits:model=llama-3.1-8b,rows=256,bits=4,block_size=32,dtype=float16
+    - matmul_int4:model=llama-3.1-8b,rows=256,dtype=float16
     - matmul_nbits:model=llama-3.1-8b,rows=256,bits=8,block_size=128
   repeats: 1000
   model: &model # two layers of Qwen3-0.6B's sizes. At this length the default pool fills an 80 GB card
@@ -36,8 +37,10 @@ cpu:
     - add_rms_norm:model=llama-3.1-8b,rows=32
     - gated_activation:model=llama-3.1-8b,rows=32
     - sample:model=qwen3-0.6b,rows=4,temperature=0.6,top_k=20,top_p=0.95
+    - process_logits:vocabulary=8000,rows=4,constraint=true
     - token_logprobs:hidden=576,vocabulary=8000,rows=32
   quantized:
+    - matmul_int4:model=smollm2-135m,rows=32
     - matmul_nbits:model=smollm2-135m,rows=256,bits=4,block_size=32
     - matmul_nbits:model=smollm2-135m,rows=256,bits=8,block_size=64
   repeats: 20
@@ -60,9 +63,10 @@ emulated:
     - add_rms_norm:hidden=1024,rows=4
     - gated_activation:ffn=3072,rows=4
     - sample:vocabulary=512,rows=2,temperature=0.6,top_k=20,top_p=0.95
+    - process_logits:vocabulary=512,rows=2,context=40,constraint=true
     - token_logprobs:hidden=128,vocabulary=512,rows=8
   quantized:
-    - matmul_nbits:hidden=256,ffn=128,rows=256,bits=4,block_size=32,dtype=float16
+    - matmul_int4:hidden=256,ffn=128,rows=256,dtype=float16
     - matmul_nbits:hidden=256,ffn=128,rows=256,bits=8,block_size=128
   repeats: 2
   model:

@@ -43,9 +43,11 @@ sweeps:
     - sample:model=qwen3-0.6b,rows=1/256,temperature=0.6
     - sample:model=qwen3-0.6b,rows=1/256,temperature=0.6,top_k=20,top_p=0.95
     - sample:model=qwen3-0.6b,rows=1/256,top_p=0.9,spread=5/1
-    - matmul_nbits:model=llama-3.1-8b,rows=1/32/2048,direction=up/down
+    - process_logits:model=qwen3-0.6b,rows=1/256,constraint=false/true
+    - matmul_int4:model=llama-3.1-8b,rows=1/32/2048,direction=up/down
+    - matmul_nbits:model=llama-3.1-8b,rows=1/32/2048
     - matmul_nbits:model=llama-3.1-8b,rows=1,bits=8
-    - matmul_nbits:model=qwen2.5-0.5b,rows=1,direction=up/down
+    - matmul_int4:model=qwen2.5-0.5b,rows=1,direction=up/down
     - token_logprobs:model=qwen3-0.6b/llama-3.1-8b,rows=2048
 
   cpu: # the default on a CPU
@@ -64,7 +66,7 @@ sweeps:
     - token_logprobs:model=smollm2-135m,rows=256
 
   quick:
-    - paged_attention:model=qwen2.5-0.5b,batch=32,context=1024
+    - paged_attention:model=qwen2.5-0.5b,batch=1/8/32,context=256/1024
     - matmul_nbits:model=qwen2.5-0.5b,rows=32
 
   static: # the default of --static
@@ -75,6 +77,8 @@ sweeps:
     - add_rms_norm:model=llama-3.1-8b,rows=32
     - gated_activation:model=llama-3.1-8b,rows=32
     - sample:model=qwen3-0.6b,rows=32
+    - process_logits:model=qwen3-0.6b,rows=32
+    - matmul_int4:model=llama-3.1-8b,rows=1/2048
     - matmul_nbits:model=llama-3.1-8b,rows=1/2048
     - token_logprobs:model=llama-3.1-8b,rows=2048
 
@@ -86,7 +90,7 @@ sweeps:
   tune-prefill: # with decoding rows, since a step of this size has its own settings for them
     - paged_attention:model=llama-3.1-8b/qwen2.5-0.5b,prompts=1,prompt=4064,batch=32,context=2048,ragged=true
   tune-around:
-    - matmul_nbits:model=llama-3.1-8b,rows=1/32/2048
+    - matmul_int4:model=llama-3.1-8b,rows=1/32/2048
     - token_logprobs:model=qwen3-0.6b,rows=2048
     - rope_append:model=llama-3.1-8b/qwen2.5-0.5b,batch=256
     - sample:model=qwen3-0.6b,rows=128,temperature=0.6,top_k=20

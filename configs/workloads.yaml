@@ -9,12 +9,18 @@ uniform:
   requests: 32
   prompt: 128
   output: 64
-ragged: # nano-vllm's benchmark: the same seed, order of draws and temperature
+ragged: &ragged # nano-vllm's benchmark: the same seed, order of draws and temperature
   requests: 256
   prompt: [100, 1024]
   output: [100, 1024]
   temperature: 0.6
   cpu: {requests: 64, prompt: [25, 256], output: [25, 256], temperature: 0}
+ragged-penalty: # as Qwen2.5-Instruct's default settings have
+  <<: *ragged
+  repetition_penalty: 1.1
+ragged-schema: # so many items that no output ends early
+  <<: *ragged
+  schema: {type: array, items: {type: integer}, minItems: 512}
 shared-prefix:
   requests: 64
   shared: 512

@@ -5,6 +5,7 @@ from __future__ import annotations
 import platform
 import statistics
 import time
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from accel.bench.emulation import refuse_to_time_emulation
 from accel.bench.profile import profiled
 from accel.bench.workloads import Workload, draw_workload
 from accel.errors import RequestError
+from accel.text.constraint import StructuredOutputsParams
 from accel_kernels.backend import on_cpu
 
 
@@ -34,7 +36,10 @@ def hardware() -> str:
 
 def timed_run(llm: LLM, workload: Workload, lengths: list[int]) -> tuple[float, list[list[int]]]:
     """Seconds for one `generate` call from an empty prefix cache, and its tokens."""
-    params = [SamplingParams(max_tokens=n, temperature=workload.temperature, ignore_eos=True, seed=0) for n in lengths]
+    settings: dict[str, Any] = {"temperature": workload.temperature, "repetition_penalty": workload.repetition_penalty}
+    if workload.schema is not None:
+        settings["structured_outputs"] = StructuredOutputsParams(json=workload.schema)
+    params = [SamplingParams(max_tokens=n, ignore_eos=workload.schema is None, seed=0, **settings) for n in lengths]
     prompts: Any = llm.get_tokenizer().batch_decode(workload.prompts) if workload.as_text else workload.prompts
     llm.reset_prefix_cache()
     began = time.perf_counter()
@@ -62,6 +67,7 @@ def bench_generate(
     for rows in engine.sizes.budgets:  # the first step of each shape is slower
         llm.generate([[0] * min(rows, longest - 1)], SamplingParams(max_tokens=1), use_tqdm=False)
         llm.reset_prefix_cache()
+    timed_run(llm, replace(workload, prompts=workload.prompts[:1]), [1])  # which compiles its schema, if it has one
 
     prefill, total = [], []
     for _ in range(repeats):
@@ -71,7 +77,7 @@ def bench_generate(
         with profiled(profile):
             timed_run(llm, workload, workload.output_lengths)
     stats, requests = llm.stats, len(workload.prompts)
-    prompt_tokens, output_tokens = sum(map(len, workload.prompts)), sum(workload.output_lengths)
+    prompt_tokens, output_tokens = sum(map(len, workload.prompts)), stats.sampled_rows
     decode = statistics.median(whole - part for whole, part in zip(total, prefill, strict=True))
     return {
         "model": model,
@@ -90,6 +96,7 @@ def bench_generate(
         "decode_tokens_per_second": (output_tokens - requests) / decode if decode > 0 else None,
         "output_tokens_per_second": output_tokens / statistics.median(total),
         "steps_per_host_return": stats.steps / stats.calls,
+        "steps_per_scheduler_round": stats.steps / stats.rounds,
         "live_row_share": stats.live_rows / stats.computed_rows,
         "prefix_hit_tokens": stats.prefix_hit_tokens,
         "preemptions": stats.preemptions,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from dataclasses import dataclass
 from importlib.resources import files
+from typing import Any
 
 import yaml
 
@@ -21,6 +22,8 @@ class Workload:
     temperature: float
     as_text: bool
     shared: int  # leading tokens that all prompts have in common
+    repetition_penalty: float = 1.0
+    schema: dict[str, Any] | None = None
 
 
 def draw_workload(name: str, vocab_size: int, on_cpu: bool) -> Workload:
@@ -38,4 +41,6 @@ def draw_workload(name: str, vocab_size: int, on_cpu: bool) -> Workload:
     shared = tokens("shared")
     prompts = [shared + tokens("prompt") for _ in range(spec["requests"])]
     lengths = [length("output") for _ in prompts]
-    return Workload(name, prompts, lengths, spec.get("temperature", 0.0), spec.get("as_text", False), len(shared))
+    temperature, as_text = spec.get("temperature", 0.0), spec.get("as_text", False)
+    processors = {key: spec[key] for key in ("repetition_penalty", "schema") if key in spec}
+    return Workload(name, prompts, lengths, temperature, as_text, len(shared), **processors)

@@ -35,7 +35,7 @@ def kernels(
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Also write the JSON to this file.")] = None,
-    plot: Annotated[Path | None, typer.Option(help="Write a roofline plot (.png, .svg or .pdf).")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Plot rates by size, and rooflines (.png, .svg, .pdf).")] = None,
 ) -> None:
     """Check kernels against their reference, then time them. The exit status is 1 if one of ours or yours fails."""
     from accel.bench.kernels import command

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import typer
 from typer.testing import CliRunner
 
 import accel_kernels
-from accel.bench.kernels import measure, report, shapes, timing
+from accel.bench.kernels import curves, measure, report, shapes, timing
 from accel.cli.bench_kernels import kernels
 from accel.errors import AccelError
 from accel_kernels import ptxas
@@ -69,6 +70,8 @@ def test_reports_rates_against_measured_peaks(tmp_path):
     row = saved["rows"][0]
     floors = row["bytes"] / saved["peak_bytes_per_second"], row["flops"] / saved["peak_flops_per_second"]["float32"]
     assert row["share_of_peak"] == pytest.approx(max(floors) / row["seconds"])
+    assert row["ratio"] == pytest.approx(saved["rows"][1]["seconds"] / row["seconds"])
+    assert saved["rows"][3]["ratio"] is None and "to best other" in result.stdout
     assert row["seconds_p20"] <= row["seconds"] <= row["seconds_p80"] and row["repeats"] == 3
 
 
@@ -78,6 +81,33 @@ def test_the_plot_has_a_panel_for_each_kernel(tmp_path):
     assert bench(*chosen, "--repeats", 3, "--plot", tmp_path / "roofline.svg").exit_code == 0
     drawing = (tmp_path / "roofline.svg").read_text()
     assert all(text in drawing for text in ("add_rms_norm, float32", "MB moved", "matmul_nbits, float32", "dense"))
+
+
+def test_a_sweep_is_drawn_as_a_line_for_each_implementation():
+    figure = pytest.importorskip("matplotlib.figure").Figure()
+    rows = [
+        {"kernel": "k", "impl": impl, "fields": {"batch": batch, "context": context}, "bytes": 1e9 * batch, "flops": 1}
+        | {"seconds": seconds}
+        for batch, context in [(8, 128), (1, 128), (1, 512), (4, 64)]
+        for impl, seconds in [("ours", 1), ("theirs", 2)]
+    ]
+    panels = curves.find_curves(rows)
+    assert [panel[1:3] for panel in panels] == [(x, y) for x in ("batch", "context") for y in ("GB/s", "TFLOP/s")]
+    curves.draw_curves(axes := figure.add_subplot(), panels[0], ["ours", "theirs"])
+    lines = {line.get_label(): line.get_xydata().tolist() for line in axes.lines}
+    assert lines == {"ours": [[1, 1], [8, 8]], "theirs": [[1, 0.5], [8, 4]]}
+
+
+def test_the_worked_example_is_right_and_compiles(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.chdir(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    shape = "paged_attention:heads=4,kv_heads=2,head_dim=16,page_size=16,batch=3,context=40,ragged=true,dtype=bfloat16"
+    chosen = "--shape", shape, "--impl", "my_attention:attend", "--json"
+    assert [row["status"] for row in json.loads(bench(*chosen, "--repeats", 3).stdout)["rows"]] == ["checked"]
+    assert [row["tensor_core"] for row in json.loads(bench(*chosen, "--static", "--arch", 90).stdout)["rows"]] == [
+        "HMMA"
+    ]
 
 
 def test_an_authors_kernel_is_timed_only_if_it_is_right_and_not_interpreted(tmp_path, monkeypatch):
@@ -132,7 +162,7 @@ def test_torch_gets_the_same_problem():
 @pytest.mark.parametrize(("first", "steady"), [(95.0, True), (20.0, False)])
 def test_a_peak_measured_on_a_busy_machine_flatters_nothing(first, steady):
     context = {"device": "", "versions": {"jax": ""}, "clock": "host", "empty_call_seconds": 0}
-    row = {"bytes": 10, "flops": 50, "dtype": "float32", "seconds": 1}
+    row = {"shape": "one", "bytes": 10, "flops": 50, "dtype": "float32", "seconds": 1}
     result = report.Report(context, report.TIMES, "", [row])
     report.compare(result, [{"memory": 40.0, "float32": first}, {"memory": 39.0, "float32": 100.0}])
     assert (row["share_of_peak"], row["bound"]) == (0.5, "arithmetic")

@@ -2,11 +2,13 @@
 
 import itertools
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from accel import LLM, SamplingParams
+from accel.bench.generate import timed_run
 from accel.bench.workloads import draw_workload
 from accel.cli import build_app
 from tests.engine.checks import assert_greedy, counting_compiles, greedy, ids, random_prompts
@@ -85,6 +87,15 @@ def test_an_endless_stream_reads_ahead_a_bounded_amount(llm):
     assert len({result.request_id for result in results}) == 5000
     assert all(result.prompt_token_ids[0] == int(result.request_id) % VOCAB for result in results)
     assert next(counter) <= 5000 + 3 * llm._engine.sizes.queue_length + 32
+
+
+@pytest.mark.parametrize("name", ["ragged-penalty", "ragged-schema"])
+def test_the_workloads_with_processors_do_the_ragged_ones_work(tiny_llm, name):
+    workload = draw_workload(name, tiny_llm._engine.model.vocab_size, on_cpu=True)
+    first_few = replace(workload, prompts=[prompt[:20] for prompt in workload.prompts[:3]])
+    _, plain = timed_run(tiny_llm, replace(first_few, repetition_penalty=1.0, schema=None), [100] * 3)
+    _, tokens = timed_run(tiny_llm, first_few, [100] * 3)
+    assert list(map(len, tokens)) == [100] * 3 and tokens != plain
 
 
 def test_bench_generate_reports_speed_and_scheduling(llm, folder, capsys):

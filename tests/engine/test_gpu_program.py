@@ -182,5 +182,5 @@ def test_quantised_products_take_activations_of_the_dtype(tmp_path, caplog, dtyp
     with compile_for(90):
         engine = LLM(tiny_model(tmp_path, quantised=True), **SIZES, dtype=dtype)._engine
         builds = [launch.build for launch in launches(engine.loop, *engine.arguments())]
-    assert {build.types[0] for build in builds if build.kernel.__name__ == "quantized_matmul"} == {operand}
+    assert {build.types[0] for build in builds if build.kernel.__name__.endswith("_matmul")} == {operand}
     assert ("do not use the tensor cores" in caplog.text) == (operand == "*fp32")

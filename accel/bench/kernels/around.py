@@ -1,13 +1,17 @@
 """The shapes of the kernels around attention."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 import msgspec
 
-from accel.bench.kernels.problem import Amount, Count, Judge, Problem, Shape, same_form
+from accel.bench.kernels.problem import Amount, Count, Judge, Problem, Shape, error_share, same_form
+from accel_kernels import Backend, Constraints, Processors, process_logits
+from accel_kernels.int4.layout import PLANE, STRIP, Int4Layout
 from accel_kernels.sampling.reference import Controls, kept_weights
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
@@ -77,6 +81,30 @@ class QuantisedProduct(Shape, frozen=True, kw_only=True):
         return 2 * self.rows * self.hidden * self.ffn
 
 
+class RepackedProduct(QuantisedProduct, frozen=True, kw_only=True):
+    """The same product as the engine runs it on a GPU. It takes 16-bit activations, so float32 means bfloat16."""
+
+    kernel: ClassVar[str] = "matmul_int4"
+
+    bits: Literal[4] = 4
+    block_size: Literal[32, 64, 128, 256, 512] = 32
+
+    def __post_init__(self) -> None:
+        if self.dtype == "float32":
+            msgspec.structs.force_setattr(self, "dtype", "bfloat16")
+        if self.sizes[1] % STRIP:
+            raise ValueError(f"the product must have a multiple of {STRIP} columns")
+
+    def problem(self, key: jax.Array) -> Problem:
+        (depth, columns, _), keys = self.sizes, jax.random.split(key, 3)
+        layout = Int4Layout(self.block_size, has_zero_points=False)
+        units, _ = layout.shape(depth, columns)
+        codes = jax.random.bits(keys[0], (units, columns // STRIP, PLANE, STRIP), jnp.uint16)
+        (scales,) = self.normal(keys[1], (units, columns // STRIP, layout.scale_rows, STRIP), spread=0.1 / 16)
+        weight = jnp.concatenate([codes, scales.view(jnp.uint16)], 2).reshape(units, -1)
+        return Problem((*self.normal(keys[2], (self.rows, depth)), weight), options=(("layout", layout),))
+
+
 class Scoring(Shape, frozen=True, kw_only=True):
     kernel: ClassVar[str] = "token_logprobs"
 
@@ -95,6 +123,59 @@ class Scoring(Shape, frozen=True, kw_only=True):
 
     def flops(self) -> int:
         return 2 * self.rows * self.hidden * self.vocabulary
+
+
+class Processing(Shape, frozen=True, kw_only=True):
+    """Every row asks for the same. Logits are float32 whatever the `dtype`."""
+
+    kernel: ClassVar[str] = "process_logits"
+    in_place: ClassVar[bool] = True
+
+    rows: Count
+    vocabulary: Count
+    context: Count = 1024  # tokens of history, the first half of them the prompt
+    penalties: bool = True
+    constraint: bool = False
+
+    def problem(self, key: jax.Array) -> Problem:
+        keys, rows = jax.random.split(key, 3), jnp.arange(self.rows, dtype=jnp.int32)
+
+        def each(value: float) -> jax.Array:
+            return jnp.full(self.rows, value, jnp.float32 if isinstance(value, float) else jnp.int32)
+
+        history = jax.random.randint(keys[0], (self.rows, self.context), 0, self.vocabulary, jnp.int32)
+        repetition, presence = (1.1, 0.1) if self.penalties else (1.0, 0.0)
+        processors = Processors(
+            tokens=history,
+            lengths=each(self.context),
+            prompt_lengths=each(self.context // 2),
+            repetition_penalty=each(repetition),
+            presence_penalty=each(presence),
+            frequency_penalty=each(presence),
+            bias_ids=each(-1)[:, None],
+            bias=each(0.0)[:, None],
+            min_tokens=each(0),
+            stop_ids=each(-1)[:, None],
+            automaton=each(0 if self.constraint else -1),
+            state=each(0),
+            alternatives=each(-1),
+        )
+        token_class = jax.random.bernoulli(keys[1], shape=(1, self.vocabulary)).astype(jnp.uint16)  # half are legal
+        constraints = Constraints(token_class, *(jnp.array(values, jnp.int32) for values in ([2], [0], [-1, 0])))
+        logits = jax.random.normal(keys[2], (self.rows, self.vocabulary), jnp.float32)
+        return Problem((logits, rows, processors, constraints))
+
+    def ours(self, backend: Backend) -> Callable[..., Any]:
+        return lambda *arguments: process_logits(*arguments, backend=backend)[:1]
+
+    def bytes(self) -> int:
+        return self.rows * (12 * self.context * self.penalties + 8 * self.vocabulary * self.constraint) + 4 * self.rows
+
+    def judge(self, problem: Problem) -> Judge:
+        """Forbidden tokens count as zeros, so that one which is wrongly kept or dropped is an error."""
+        expected = jax.jit(lambda problem: problem.solve(self.ours("reference")))(problem)
+        finite = partial(jax.tree.map, partial(jnp.nan_to_num, nan=jnp.nan, neginf=0))
+        return lambda result: error_share(finite(result), finite(expected))
 
 
 class Sampling(Shape, frozen=True, kw_only=True):

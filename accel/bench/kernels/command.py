@@ -16,7 +16,8 @@ import msgspec
 
 from accel.bench.emulation import refuse_to_time_emulation
 from accel.bench.generate import hardware
-from accel.bench.kernels import measure, report, roofline, searches, shapes
+from accel.bench.kernels import measure, report, searches, shapes
+from accel.bench.kernels import plot as plots
 from accel.bench.kernels.entrants import function_of
 from accel.bench.kernels.paged import CPU_PAGE_SIZE
 from accel.bench.kernels.peers import PEERS
@@ -87,7 +88,7 @@ def time(
         chosen = shapes.expand(specs or ["gpu"], "bfloat16")
     measure.check_names(names or [_default_backend()], list(chosen.values()))
     if plot is not None:
-        roofline.check(plot)
+        plots.check(plot)
 
     timer = Timer(repeats, host_clock)
     dtypes = sorted({shape.dtype for shape in chosen.values() if shape.flops()})
@@ -114,7 +115,7 @@ def time(
     report.compare(result, [*peaks, timer.peaks(dtypes)])
     result.save(output)
     if plot is not None:
-        roofline.draw(result, plot)
+        plots.draw(result, plot)
     return result
 
 

@@ -16,6 +16,8 @@ from accel.bench.kernels.timing import Timer, Timing
 from accel.errors import AccelError, RequestError
 from accel_kernels.backend import Backend, resolve
 
+WITHOUT_NATIVE = "matmul_nbits", "matmul_int4", "process_logits", "token_logprobs"
+
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
@@ -58,7 +60,7 @@ def entrants(names: Sequence[str], shape: Shape) -> list[str]:
     if names:
         return [name for name in dict.fromkeys(names) if name in peers or name not in PEERS]
     installed = [name for name in peers if importlib.util.find_spec(PEERS[name][1])]
-    same_as_xla = resolve("auto") == "native" and shape.kernel in ("matmul_nbits", "token_logprobs")
+    same_as_xla = resolve("auto") == "native" and shape.kernel in WITHOUT_NATIVE
     return list(dict.fromkeys(["xla" if same_as_xla else resolve("auto"), "xla", *installed]))
 
 

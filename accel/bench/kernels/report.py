@@ -53,6 +53,9 @@ def compare(report: Report, measurements: Sequence[Mapping[str, float]]) -> None
             arithmetic = row["flops"] and row["flops"] / rates[row["dtype"]]
             floor, row["bound"] = max((row["bytes"] / bandwidth, "memory"), (arithmetic, "arithmetic"))
             row["share_of_peak"] = floor / row["seconds"]
+            same_shape = (other for other in report.rows if other["shape"] == row["shape"] and other is not row)
+            rivals = [other["seconds"] for other in same_shape if "seconds" in other]
+            row["ratio"] = min(rivals) / row["seconds"] if rivals else None
 
     peaks = [f"{bandwidth / 1e9:,.0f} GB/s", *(f"{rate / 1e12:.3g} TFLOP/s in {name}" for name, rate in rates.items())]
     report.caption = (
@@ -79,6 +82,7 @@ TIMES: Columns = {
     "impl": lambda row: row["impl"],
     "us": _timed(lambda row: f"{row['seconds'] * 1e6:,.1f}"),
     "20% to 80%": _timed(lambda row: f"{row['seconds_p20'] * 1e6:,.1f} to {row['seconds_p80'] * 1e6:,.1f}"),
+    "to best other": _timed(lambda row: f"{row['ratio']:.2f}" if row["ratio"] else ""),
     "GB/s": _timed(lambda row: f"{row['bytes'] / row['seconds'] / 1e9:,.1f}"),
     "TFLOP/s": _timed(lambda row: f"{row['flops'] / row['seconds'] / 1e12:.3g}" if row["flops"] else ""),
     "of peak": _timed(lambda row: f"{row['share_of_peak']:.0%} of {row['bound']}"),

@@ -19,6 +19,8 @@ _KINDS: tuple[type[Shape], ...] = (
     around.Norm,
     around.Activation,
     around.QuantisedProduct,
+    around.RepackedProduct,
+    around.Processing,
     around.Sampling,
     around.Scoring,
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -44,12 +45,12 @@ def write_pages(pool: KVPool, table: np.ndarray, start: int, halves: Sequence[np
     return pool.with_paged(written)
 
 
-def _as_stored(pool: KVPool, halves: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+def _as_stored(pool: KVPool, halves: Sequence[Any]) -> Sequence[np.ndarray]:
     """Keys and values as entries for each of `pool.paged`. The engine's fp8 pools have a scale of 1."""
     if pool.dtype.itemsize > 1:
         return halves
     own = [scale_of(half) for half in halves] if pool.scales_each_token else []
-    scales = [scale[..., None] for scale in own] or [np.float32(1)] * 2
+    scales: list[Any] = [scale[..., None] for scale in own] or [np.float32(1)] * 2
     stored = [to_stored(half, scale, pool.k.dtype) for half, scale in zip(halves, scales, strict=True)]
     return jax.device_get(stored + own)
 

@@ -1,10 +1,11 @@
-"""The roofline plot of a timing report."""
+"""The plot of a timing report: rates along each sweep, and then rooflines."""
 
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from accel.bench.kernels.curves import draw_curves, find_curves
 from accel.bench.kernels.report import Report
 from accel.errors import RequestError, UnsupportedError
 
@@ -23,24 +24,28 @@ def check(path: Path) -> None:
 
 
 def draw(report: Report, path: Path) -> None:
-    """A panel for each kernel and type. One with no matrix products shows its bandwidth by size instead."""
+    """Each kernel and type has a roofline. One with no matrix products shows its bandwidth by size instead."""
     from matplotlib.figure import Figure
 
     rows = [row for row in report.rows if row["status"] == "ok"]
     panels = list(dict.fromkeys((row["kernel"], row["dtype"]) for row in rows))
     names = list(dict.fromkeys(row["impl"] for row in rows))
-    across = min(len(panels), 3) or 1
-    down = -(-len(panels) // across) or 1
+    sweeps = find_curves(rows)
+    count = len(sweeps) + len(panels)
+    across = min(count, 4) or 1
+    down = -(-count // across) or 1
     figure = Figure(figsize=(max(4.6 * across, 7), 3.6 * down + 0.4), layout="constrained")
     figure.suptitle(report.context["device"])
-    for index, panel in enumerate(panels):
+    for index, curves in enumerate(sweeps):
+        draw_curves(figure.add_subplot(down, across, index + 1), curves, names)
+    for index, panel in enumerate(panels, len(sweeps)):
         axes = figure.add_subplot(down, across, index + 1, xscale="log", yscale="log", title=", ".join(panel))
-        _panel(axes, [row for row in rows if (row["kernel"], row["dtype"]) == panel], names, report.context)
+        _roofline(axes, [row for row in rows if (row["kernel"], row["dtype"]) == panel], names, report.context)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
 
 
-def _panel(axes: Any, rows: list[dict[str, Any]], names: list[str], context: dict[str, Any]) -> None:
+def _roofline(axes: Any, rows: list[dict[str, Any]], names: list[str], context: dict[str, Any]) -> None:
     moved, flops, seconds = (np.array([row[key] for row in rows], float) for key in ("bytes", "flops", "seconds"))
     bandwidth = context["peak_bytes_per_second"]
     if flops.all():
