@@ -54,6 +54,9 @@ class EngineOptions:
         False, bool, "rounding", "Run a package's standard sampler as written, with its sorts."
     )
     kv_cache_dtype: str = _option("auto", str, "results", "auto, or fp8 or int8 for a cache of one byte a value.")
+    cascade_attention: bool | None = _option(
+        None, bool, "rounding", "Read a long shared prefix once for all its requests; on by default on a CPU."
+    )
 
     @classmethod
     def of(cls, owner: str, options: dict[str, Any]) -> EngineOptions:

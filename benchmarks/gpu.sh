@@ -14,7 +14,7 @@ MAIN_STAGES=(doctor throughput targets tests tune)
 declare -A SCHEDULE=([doctor]=210 [throughput]=240 [targets]=90 [tests]=420 [tune]=540) # 9 minutes for three, 25 for all
 OTHER_STAGES=(
     peers decode prefill mixed around tune-decode tune-prefill tune-around
-    {ragged,single}-{qwen2.5-0.5b,qwen3-0.6b} penalty schema fp8 int4
+    {ragged,single}-{qwen2.5-0.5b,qwen3-0.6b} penalty schema fp8 int4 cascade
 )
 LEAST_SECONDS=540 # of a whole run, and of each other stage
 GRACE_SECONDS=5   # from interrupting a stage to killing it
@@ -46,7 +46,7 @@ kernels() {
 }
 
 # generation SHAPE WORKLOAD...: each workload with and without capture_loop, on random bfloat16 weights.
-# SHAPE-int4 has them rounded to 4 bits, and KV is a kv_cache_dtype.
+# SHAPE-int4 has them rounded to 4 bits, and OPTION is one more flag of the engine.
 generation() {
     local model=$SCRATCH/$1 shape=${1%-int4} workload form status=0
     [[ -d $SCRATCH/$shape ]] || accel convert "$shape" "$SCRATCH/$shape" --dtype bfloat16 || return
@@ -54,8 +54,8 @@ generation() {
     for workload in "${@:2}"; do
         for form in no-capture-loop capture-loop; do
             echo "$workload on $1, --$form"
-            accel bench generate "$model" --workload "$workload" "--$form" ${KV:+--kv-cache-dtype "$KV"} --json |
-                tee "$RESULTS/$workload-$1${KV:+-$KV}-$form.json" || status=1
+            accel bench generate "$model" --workload "$workload" "--$form" ${OPTION:+"--$OPTION"} --json |
+                tee "$RESULTS/$workload-$1${OPTION:+-${OPTION#*=}}-$form.json" || status=1
         done
     done
     return $status
@@ -88,8 +88,9 @@ stage() {
     tune | tune-*) kernels "$1" --tune --shape "$1" ;;
     ragged-* | single-*) generation "${1#*-}" "${1%%-*}" ;;
     penalty | schema) generation qwen2.5-0.5b "ragged-$1" ;;
-    fp8) KV=fp8 generation qwen3-0.6b ragged ;;
+    fp8) OPTION=kv-cache-dtype=fp8 generation qwen3-0.6b ragged ;;
     int4) generation qwen2.5-0.5b-int4 ragged single ;;
+    cascade) generation qwen2.5-0.5b long-prefix && OPTION=cascade-attention generation qwen2.5-0.5b long-prefix ;;
     peers) sweep peers targets ;;
     *) sweep "$1" "$1" ;;
     esac
@@ -214,7 +215,7 @@ RESULTS=$SCRATCH/results
 ARCHIVE=$(realpath "$OUT")/accel-$(is_emulated && echo emulated || echo gpu)-$(date -u +%Y%m%d-%H%M%S).tar.gz
 mkdir -p "$RESULTS/tuning"
 : >"$RESULTS/summary.txt"
-unset KV
+unset OPTION
 export ACCEL_KERNEL_SETTINGS PYTHON RESULTS ROOT SCRATCH
 export -f accel generation gpu_tests kernels missing stage sweep
 

@@ -26,6 +26,12 @@ shared-prefix:
   shared: 512
   prompt: 16
   output: 32
+long-prefix: # questions about one document
+  requests: 256
+  shared: 4096
+  prompt: 16
+  output: 128
+  cpu: {requests: 32, shared: 2048, output: 64}
 labelling: # given as text, so that tokenizing is timed
   requests: 4096
   shared: 64

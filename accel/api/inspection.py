@@ -114,6 +114,7 @@ def _engine(package: Package, engine: Engine) -> dict[str, Any]:
         "eos_token_ids": list(package.eos_token_ids),
         "tokenizer": package.text_folder and str(package.text_folder),
         "prefix_reusable": model.prefix_reusable,
+        "cascade_attention": model.cascades,
         "slots": sizes.slots,
         "token_budgets": list(sizes.budgets),
         "page_size": sizes.page_size,

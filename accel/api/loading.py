@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from accel.convert import cached_conversion
 from accel.engine import Engine
 from accel.engine.memory import gpu_memory, size_pools
 from accel.engine.sizes import choose_sizes
-from accel.errors import PackageError
+from accel.errors import PackageError, UnsupportedError
 from accel.model import Model, plan_model
 from accel.options import CACHE_DTYPES, EngineOptions
 from accel.package import Decoder, Package, locate, open_package
@@ -21,7 +22,7 @@ from accel.package.source import locate_tokenizer
 from accel.text import Tokenizer
 from accel.tracer import check_supported
 from accel.workflow.served import RowProgram, builtin_manifest, compile_rows
-from accel_kernels.backend import gpu, on_cpu, resolve, why_not_faster
+from accel_kernels.backend import TRITON, gpu, on_cpu, resolve, why_not_faster
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,7 @@ def plan(package: Package, decoder: Decoder, options: EngineOptions, dense: bool
         deterministic=options.deterministic,
         dense=dense,
     )
+    model = _with_cascade(model, options.cascade_attention)
     if on_cpu() and model.backend != "native" and options.dtype_name == "float16":
         log.warning("float16 products are several times slower than float32 on a CPU; dtype='auto' avoids them")
     if options.backend == "auto" and (reason := why_not_faster()):
@@ -68,6 +70,24 @@ def plan(package: Package, decoder: Decoder, options: EngineOptions, dense: bool
     for caveat in slower_products(model):
         log.warning("%s", caveat[0].upper() + caveat[1:])
     return model
+
+
+def _with_cascade(model: Model, wanted: bool | None) -> Model:
+    """On a GPU it costs a launch in each layer even when nothing is shared, so there it has to be asked for."""
+    obstacle = why_no_cascade(model)
+    if wanted and obstacle:
+        raise UnsupportedError(f"cascade_attention is not possible: {obstacle}")
+    return replace(model, cascades=(model.backend == "native" and not obstacle) if wanted is None else wanted)
+
+
+def why_no_cascade(model: Model) -> str | None:
+    if model.deterministic:
+        return "a deterministic result must not depend on other requests"
+    if model.backend not in ("native", *TRITON):
+        return f"the {model.backend} backend has no kernel for it"
+    if all(group.window for group in model.groups):
+        return "no layer attends to a whole paged prefix"
+    return None
 
 
 def slower_products(model: Model) -> list[str]:

@@ -10,7 +10,7 @@ from accel.cli import options
 def generate(
     model: options.Model,
     workload: Annotated[
-        str, typer.Option(help="single, uniform, ragged, shared-prefix, labelling or long-context.")
+        str, typer.Option(help="single, uniform, ragged, shared-prefix, labelling, or another of workloads.yaml.")
     ] = "uniform",
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs; the median is reported.")] = 3,
     as_json: options.Json = False,

@@ -50,6 +50,7 @@ class Model(ABC):
     dtype: np.dtype
     mesh: jax.sharding.Mesh | None = None
     deterministic: bool = False
+    cascades: bool = False  # requests that share a long prefix attend to it together
     vocab_size: int
     max_len: int
     max_len_reason: str

@@ -48,7 +48,7 @@ class PagedModel(Model):
     def with_outputs(self, names: tuple[str, ...], weights: Weights) -> tuple[PagedModel, Weights]:
         tape = read_tape(self.decoder, self.max_len, self.max_len_reason, names)
         model = build_paged(self.decoder, tape, self.backend, self.dtype, self.mesh, self.deterministic)
-        model = model.with_cache_dtype(self.groups[0].narrow_dtype)
+        model = replace(model.with_cache_dtype(self.groups[0].narrow_dtype), cascades=self.cascades)
         assert model.stores == self.stores, "keeping a value must not change the pools"
         return model, model.load_weights(weights)
 
@@ -83,6 +83,10 @@ class PagedModel(Model):
             kernels.ragged_batch(table, batch.counts, batch.cached, page_size=pool.page_size, **sizes)
             for table, pool in zip(batch.tables, cache, strict=False)
         ]
+        if self.cascades:
+            ragged = [
+                x if pool.window else kernels.share_prefixes(x) for x, pool in zip(ragged, self.groups, strict=True)
+            ]
         tokens = {program.tokens: batch.tokens.reshape(-1, 1, 1)}
         state = self._start(weights, tokens, batch.positions, cache=list(cache), ragged=ragged)
         state.inputs = batch.inputs or {}

@@ -3,6 +3,7 @@
 from accel_kernels.append import rope_append
 from accel_kernels.attention import paged_attention
 from accel_kernels.backend import Backend, compile_for
+from accel_kernels.cascade import share_prefixes
 from accel_kernels.int4 import Int4Layout, matmul_int4, repack_int4
 from accel_kernels.logprobs import TokenLogprobs, token_logprobs
 from accel_kernels.pointwise import add_rms_norm, gated_activation
@@ -33,6 +34,7 @@ __all__ = [
     "repack_int4",
     "rope_append",
     "sample",
+    "share_prefixes",
     "token_logprobs",
     "top_logprobs",
 ]

@@ -153,10 +153,11 @@ def register_hazards(build: Build) -> list[hazards.Hazard]:
 def race_free(build: Build) -> Build:
     """`build`, or if it has a register race the same with one stage, for which Triton waits for each product.
 
-    Our kernels leave no product from registers in flight after a wait, so they pass without being assembled. This
-    guards against a kernel, a setting or a release of Triton with which that does not hold.
+    Only a product that stays in flight can race: past a partial wait, or in a kernel with `OVERLAP` set. Other kernels
+    pass without being assembled. The shipped settings have no race; other settings or releases of Triton might.
     """
-    found = hazards.has_partial_waits(compiled(build).asm["ptx"]) and register_hazards(build)
+    in_flight = dict(build.constants).get("OVERLAP") or hazards.has_partial_waits(compiled(build).asm["ptx"])
+    found = in_flight and register_hazards(build)
     if not found:
         return build
     problem = f"{build.kernel.fn.__name__} has a register race with num_stages={build.num_stages}: {found[0]}"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,14 @@ SPAN = 128  # tokens in an item of `RaggedBatch.spans`: a whole number of row ti
 # COUNT of 0 and come last. Every item repeats how many ITEMS are used and the sum of their lengths, KEYS, so that a
 # program learns all that it needs in one trip to memory.
 ROW, COUNT, SEQUENCE, POSITION, LENGTH, ITEMS, KEYS, FIELDS = range(8)
+
+
+class SharedPrefixes(NamedTuple):
+    """The groups of cascade attention, from `share_prefixes`."""
+
+    keys: jax.Array  # (T,) how many of its first keys a row leaves to its group: whole pages, or 0 if it has none
+    rows: jax.Array  # the members' rows, group after group
+    groups: jax.Array  # a work list whose ROW is an index into `rows`, and whose LENGTH is the shared keys
 
 
 @jax.tree_util.register_dataclass
@@ -39,6 +47,7 @@ class RaggedBatch:
     spans: jax.Array  # a work list of all other rows, cut every SPAN tokens, last first
     page_size: int = dataclasses.field(metadata={"static": True})
     max_query_len: int = dataclasses.field(metadata={"static": True})
+    shared: SharedPrefixes | None = None
 
     @property
     def num_tokens(self) -> int:

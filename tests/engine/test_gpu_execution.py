@@ -10,6 +10,7 @@ import pytest
 from accel import LLM, SamplingParams, StructuredOutputsParams
 from tests import mock_cuda
 from tests.engine.checks import assert_greedy, greedy, ids, output_logits, random_prompts
+from tests.engine.test_cascade import with_shared_prefix
 from tests.engine.test_not_finite import BAD, PREFIX, check_a_spoiled_prefix_is_not_reused, with_bad_token
 from tests.tiny_models import Reference, tiny_model
 
@@ -148,6 +149,12 @@ def test_an_eight_bit_cache_gives_what_it_does_on_a_cpu(tmp_path, cache):
     found = LLM(folder, kv_cache_dtype=cache, **SMALL).generate([PROMPT], params)[0].outputs[0]
     assert found.token_ids == expected.token_ids
     assert found.cumulative_logprob == pytest.approx(expected.cumulative_logprob, abs=1e-4)
+
+
+def test_cascade_attention(tmp_path):
+    folder = tiny_model(tmp_path, layers=1, max_positions=272)
+    llm = LLM(folder, cascade_attention=True, max_num_seqs=8, max_num_batched_tokens=128, num_pages=80)
+    assert_greedy(Reference(folder), llm.generate(with_shared_prefix(8), greedy(3)))
 
 
 def cost(llm, **settings):

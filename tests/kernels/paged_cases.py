@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from accel_kernels import KVPool, ragged_batch
+from accel_kernels import KVPool, ragged_batch, share_prefixes
 
 LAYERS, LAYER = 3, 1
 GARBAGE = np.array([-1, 2**31 - 1, -(2**31), 10**6], np.int32)
@@ -51,6 +51,7 @@ class Case:
     max_query_len: int | None = None
     columns: int | None = None
     pages: int | None = None
+    prefixes: tuple = ()  # (sequence, an earlier one, pages of its own that are that one's)
     seed: int = 0
 
     def __post_init__(self):
@@ -80,6 +81,10 @@ class Case:
         for s, count in enumerate(needed):
             for column in range(self.first_key(s) // self.page_size, count if self.is_live(s) else 0):
                 self.table[s, column] = next(free)
+        for s, source, pages in self.prefixes:
+            self.table[s, :pages] = self.table[source, :pages]
+            for stored in (self.keys, self.values, *(self.own_scales if self.scales_each_token else ())):
+                stored[s][: pages * self.page_size] = stored[source][: pages * self.page_size]
 
     def is_live(self, s):
         return self.new[s] > 0 and (self.enabled is None or self.enabled[s])
@@ -95,7 +100,8 @@ class Case:
 
     def batch(self):
         sizes = {"num_tokens": self.tokens, "page_size": self.page_size, "max_query_len": self.max_query_len}
-        return ragged_batch(self.table, self.new, self.cached, enabled=self.enabled, **sizes)
+        batch = ragged_batch(self.table, self.new, self.cached, enabled=self.enabled, **sizes)
+        return share_prefixes(batch) if self.prefixes else batch
 
     def paged(self, sequences, filling):
         """One of the pool's arrays, from a (length, kv_heads, ...) array for each sequence."""

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from accel_kernels import compile_for, make_pool, paged_attention, rope_append
+from accel_kernels import compile_for, make_pool, paged_attention, rope_append, settings
 from tests.kernels.paged_cases import LAYER, TOLERANCE, Case, every_backend, rounded, wide
 
 pytestmark = every_backend
@@ -13,8 +13,8 @@ MIXED = [(20, 1), (150, 70), (9, 0), (0, 2), (290, 1)]  # enough for the prefill
 
 
 def check(case, backend, *, deterministic=False, **options):
-    settings = {"window": case.window, "deterministic": deterministic, "return_lse": True, "backend": backend}
-    out, lse = paged_attention(case.q, case.pool(), case.batch(), layer=LAYER, **settings, **options)
+    chosen = {"window": case.window, "deterministic": deterministic, "return_lse": True, "backend": backend}
+    out, lse = paged_attention(case.q, case.pool(), case.batch(), layer=LAYER, **chosen, **options)
     want, want_lse = case.expected(**options)
     assert (out.dtype, lse.dtype) == (case.q.dtype, np.float32)
     tolerance = TOLERANCE[case.dtype]
@@ -134,6 +134,12 @@ def test_a_step_with_no_token(backend):
 
 def test_a_promise_of_pure_decoding(backend):
     check(Case([(70, 1), (5, 0), (0, 1)], padding=64, max_query_len=1, kv_heads=1), backend)
+
+
+@pytest.mark.parametrize("sizes", [{"window": 70, "page_size": 12}, {"page_size": 64, "v_head_dim": 24}])
+def test_values_that_are_multiplied_a_tile_late(backend, sizes):
+    with settings.override([{"kernel": "attention_prefill", "settings": {"overlap": 1, "block_keys": 32}}]):
+        check(Case(MIXED, dtype="float16", padding=2, **sizes), backend)
 
 
 def test_pages_that_hold_whole_tiles(backend):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import pytest
 
 import accel_kernels
-from accel_kernels import compile_for, make_pool, paged_attention, ragged_batch, rope_append
+from accel_kernels import compile_for, make_pool, paged_attention, ragged_batch, rope_append, share_prefixes
 from accel_kernels.hazards import has_partial_waits
 from accel_kernels.launch import compiled, register_hazards
 from accel_kernels.static import launches, machine_code, main_loop, resources
@@ -28,13 +28,14 @@ CASES = {
     "deterministic": {"deterministic": True},
     "deterministic-float32": {"deterministic": True, "dtype": "float32", "tokens": 1},
     "large-pages": {"size": 64, "page": 128},
+    "cascade": {"cascade": True},
     "256": {"size": 256},
     "512": {"size": 512, "heads": 8, "kv_heads": 1, "sequences": 1},
     "512-float32": {"size": 512, "dtype": "float32"},
     "512-deterministic": {"size": 512, "deterministic": True, "tokens": 1},
     "512-deterministic-float32": {"size": 512, "deterministic": True, "dtype": "float32", "tokens": 1},
 }
-WITH_SMALL_KERNELS = ("llama", "every-option", "fp8", "int8", "512")  # the other cases would repeat these
+WITH_SMALL_KERNELS = ("llama", "every-option", "fp8", "int8", "cascade", "512")  # the other cases would repeat these
 
 
 @pytest.fixture(autouse=True)
@@ -45,13 +46,14 @@ def defaults_only(tmp_path, monkeypatch):
 @functools.cache
 def traced(
     arch, heads=32, kv_heads=8, size=128, dtype="bfloat16", pool_dtype=None, page=16, tokens=512, sequences=16,
-    extras=False, deterministic=False, each_token=False,
+    extras=False, deterministic=False, each_token=False, cascade=False,
 ):  # fmt: skip
     def layer(table, lengths):
         scales = {"k_scale": 0.1, "v_scale": 0.1} if pool_dtype else {}
         scales = {"scales_each_token": True} if each_token else scales
         pool = make_pool(32, 4096, kv_heads, page, size, pool_dtype or dtype, **scales)
         batch = ragged_batch(table, lengths, lengths, num_tokens=tokens, page_size=page)
+        batch = share_prefixes(batch) if cascade else batch
         qkv, turns = jnp.zeros((tokens, (heads + 2 * kv_heads) * size), dtype), jnp.zeros((8192, size // 2), "float32")
         rotary = {"cos": turns, "sin": turns, "q_norm": jnp.ones(size, dtype), "k_norm": jnp.ones(size, dtype)}
         q, pool = rope_append(pool, batch, qkv, layer=0, num_heads=heads, interleaved=extras, **rotary)
@@ -100,7 +102,10 @@ def test_defaults_fit_and_use_the_hardware(name, arch):
             assert found.tensor_core is None and "tf32" not in compiled(call.build).asm["ptx"]
         else:
             tall = {90: "HGMMA", 100: "UTCHMMA"}.get(arch, "HMMA")
-            assert (found.products, found.scalar_products) == (2 + is_paired, 0)
+            assert (found.products, found.scalar_products) == (
+                2 + is_paired + dict(found.settings.values).get("overlap", 0),
+                0,
+            )
             assert found.tensor_core == (tall if found.settings["block_rows"] >= 64 else "HMMA")
         # Keys and values arrive by asynchronous copies. A token's scale is 32 bits, and 8-bit values that are not
         # paired come 64 bits at a time.
@@ -120,6 +125,13 @@ def test_decode_keeps_two_tiles_of_keys_and_values_in_flight():
     """Triton halves its pipeline's depth if it sees the page lookup as an indirection."""
     (call,) = [call for call in traced(90) if call.settings.kernel == "attention_decode"]
     assert compiled(call.build).metadata.shared >= 2 * 2 * call.settings["block_keys"] * 128 * 2
+
+
+@pytest.mark.lowering
+def test_hoppers_prefill_runs_its_softmax_while_a_product_is_in_flight():
+    (call,) = [call for call in traced(90) if call.settings.kernel == "attention_prefill"]
+    steps = re.findall(r"HGMMA|WARPGROUP\.DEPBAR|MUFU\.EX2", " ".join(map(str, main_loop(call))))
+    assert [step for step, _ in itertools.groupby(steps)] == ["HGMMA", "WARPGROUP.DEPBAR", "HGMMA", "MUFU.EX2"]
 
 
 @pytest.mark.parametrize("size", [64, 128])

@@ -17,6 +17,7 @@ from tests import mock_cuda
 from tests.kernels import (
     test_append,
     test_attention,
+    test_cascade,
     test_int4,
     test_logprobs,
     test_pointwise,
@@ -33,6 +34,10 @@ EACH_TOKEN = {"dtype": "bfloat16", "pool_dtype": "int8", "scales_each_token": Tr
 
 def attention(backend, *, deterministic=False, **sizes):
     test_attention.check(Case(MIXED, page_size=16, **sizes), backend, deterministic=deterministic)
+
+
+def cascade(backend):
+    test_attention.check(test_cascade.one_group(heads=7, kv_heads=1, head_dim=64, dtype="bfloat16"), backend)
 
 
 def append(backend, **types):
@@ -73,6 +78,7 @@ CHECKS = {
         partial(attention, dtype="float16", head_dim=128, deterministic=True),
         {"paged_attention"},
     ),
+    "attention-cascade-64": (cascade, ATTENTION),
     "append-bfloat16": (partial(append, dtype="bfloat16"), {"rope_append"}),
     "append-fp8": (partial(append, dtype="bfloat16", pool_dtype="float8_e4m3fn"), {"rope_append"}),
     "append-int8-each-token": (partial(append, **EACH_TOKEN), {"rope_append"}),

@@ -7,6 +7,7 @@ inputs=()
 while (($#)); do
   case $1 in
     --version) exec "$real" --version ;;
+    --verbose) exec "$real" "${arguments[@]}" ;; # accel itself, which wants machine code to check for races
     -o)
       output=$2
       shift

@@ -1,5 +1,6 @@
 """Paged attention over one ragged batch of prefill chunks and decode tokens."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -69,6 +70,9 @@ def paged_attention(
         check_array("query_scale", query_scale, (tokens,), FLOATS)
     if window is not None and check_count("window", window) >= batch.block_table.shape[1] * batch.page_size:
         window = None  # no sequence can outgrow it
+
+    if window is not None or bias is not None or deterministic:
+        batch = dataclasses.replace(batch, shared=None)
 
     options = Options(
         sinks,

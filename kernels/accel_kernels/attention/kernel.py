@@ -3,6 +3,8 @@
 The rows of a tile are (token, query head) pairs that share a key/value head, so keys are read once for a whole group
 and any group size fills the tile. Key tiles start at multiples of BLOCK_KEYS of the position in the sequence,
 whatever the page size, and a tile that a row cannot see changes none of its bits.
+
+For a shared prefix the tokens of a tile come from different sequences, and the decode launch adds their own keys.
 """
 # ruff: noqa: ANN001, ANN201, ANN202
 
@@ -11,83 +13,54 @@ import math
 import triton
 import triton.language as tl
 
-from accel_kernels import ragged
 from accel_kernels.attention import options
+from accel_kernels.attention.keys import (
+    COUNT,
+    FIELDS,
+    ITEMS,
+    LOAD_BITS,
+    MMA_BITS,
+    ROW,
+    SEQUENCE,
+    between,
+    load_tile,
+    own_part,
+    pages_of,
+    place_of,
+    split_keys,
+    visible,
+)
 from accel_kernels.eight_bit import decode, decode_pairs
 
-ROW, COUNT, SEQUENCE = tl.constexpr(ragged.ROW), tl.constexpr(ragged.COUNT), tl.constexpr(ragged.SEQUENCE)
-POSITION, LENGTH = tl.constexpr(ragged.POSITION), tl.constexpr(ragged.LENGTH)
-ITEMS, KEYS, FIELDS = tl.constexpr(ragged.ITEMS), tl.constexpr(ragged.KEYS), tl.constexpr(ragged.FIELDS)
 FLOOR, LOG2E = tl.constexpr(options.FLOOR), tl.constexpr(math.log2(math.e))
 LIFT = tl.constexpr(128.0)  # keeps a weight times a token's scale clear of float16's subnormals
-# The bits of a key's offset in its tile that come from the thread, in a load and in a tensor core's result. Kept apart
-# from those, the other bits are immediates. Together they pin a register for each key, and the largest tiles spill.
-_LOAD, _MMA = tl.constexpr(0b1111), tl.constexpr(0b110)
 
 
 @triton.jit
-def _between(offset, low, high, window, THREAD_BITS: tl.constexpr):
-    """`low <= offset < high`. Without a window there is no lower bound."""
-    own, shared = offset & ~THREAD_BITS, offset & THREAD_BITS
-    inside = own < high - shared
-    if window is not None:
-        inside &= own >= low - shared
-    return inside
+def _add_shared(weighted, peak, total, partial_ptr, stats_ptr, place, splits, real, channel, V_DIM: tl.constexpr):
+    """Takes in the pieces that the group's launch has left for these rows."""
+    for split in range(splits):
+        piece = place * splits + split
+        stored = real[:, None] & (channel < V_DIM)[None, :]
+        partial = tl.load(partial_ptr + piece[:, None] * V_DIM + channel[None, :], mask=stored, other=0.0)
+        other_peak = tl.load(stats_ptr + 2 * piece, mask=real, other=0.0)
+        other_total = tl.load(stats_ptr + 2 * piece + 1, mask=real, other=0.0)
+        top = tl.maximum(peak, other_peak)
+        own, other = tl.exp(peak - top), tl.exp(other_peak - top)
+        weighted, peak, total = (
+            weighted * own[:, None] + partial * other[:, None],
+            top,
+            total * own + other_total * other,
+        )
+    return weighted, peak, total
 
 
 @triton.jit
-def _visible(position, length, window, bias_keys, CAUSAL: tl.constexpr):
-    """The first key that a query sees, and one past the last."""
-    low = position * 0 if window is None else tl.maximum(position + 1 - window, 0)
-    high = tl.minimum(position + 1, length) if CAUSAL else position * 0 + length
-    if bias_keys is not None:
-        high = tl.minimum(high, bias_keys)
-    return low, high
-
-
-@triton.jit
-def _split(item, low, high, window, splits, shares, BLOCK_KEYS: tl.constexpr):
-    """How many pieces the keys of a one-token item are cut into, and the keys in a piece.
-
-    No piece is smaller than an even share of the whole batch's keys. So a batch that fills the GPU is not split at
-    all, and a long sequence among short ones is.
-    """
-    keys = tl.load(item + KEYS)
-    if window is not None:
-        keys = tl.minimum(keys.to(tl.int64), tl.load(item + ITEMS).to(tl.int64) * window).to(tl.int32)
-    tiles = tl.maximum(tl.cdiv(high, BLOCK_KEYS) - low // BLOCK_KEYS, 1)
-    pieces = tl.minimum(tl.cdiv(tiles, keys // BLOCK_KEYS // shares + 1), splits)
-    return pieces, tl.cdiv(tiles, pieces) * BLOCK_KEYS
-
-
-@triton.jit
-def _place(start, PAGE: tl.constexpr, BLOCK_KEYS: tl.constexpr):
-    """The column of the block table and the slot in the page of each key of the tile at `start`."""
-    offset = tl.arange(0, BLOCK_KEYS)[:, None]
-    if PAGE % BLOCK_KEYS == 0:
-        column, slot = start // PAGE, start % PAGE + offset  # one column for the whole tile
-    elif BLOCK_KEYS % PAGE == 0:
-        column, slot = start // PAGE + offset // PAGE, offset % PAGE
-    else:
-        column, slot = (start + offset) // PAGE, (start + offset) % PAGE
-    return column, slot
-
-
-@triton.jit
-def _pages(table_ptr, start, high, PAGE: tl.constexpr, BLOCK_KEYS: tl.constexpr):
-    """The pages of the tile at `start`. Those of keys that nobody sees may be garbage."""
-    column, _ = _place(start, PAGE, BLOCK_KEYS)
-    return tl.load(table_ptr + column, mask=column < tl.cdiv(high, PAGE), other=0)
-
-
-@triton.jit
-def _tile(head_ptr, page, slot, wanted, PAGE_ROWS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr):
-    """(keys, BLOCK) of one head. What is not wanted is not read: it may be NaN, and 0 * NaN is NaN."""
-    channel = tl.arange(0, BLOCK)[None, :]
-    if SIZE < BLOCK:
-        wanted = wanted & (channel < SIZE)
-    rows = head_ptr + page.to(tl.int64) * (PAGE_ROWS * SIZE)
-    return tl.load(rows + ((slot & _LOAD) * SIZE + channel) + (slot & ~_LOAD) * SIZE, mask=wanted, other=0.0)
+def _copied(x, PTX: tl.constexpr):
+    """16-bit `x` in registers of its own. Triton waits at once for a product whose operand the loop carries."""
+    if PTX:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=2)
+    return x
 
 
 @triton.jit
@@ -142,12 +115,16 @@ def _finish(
 def paged_attention(
     q_ptr, k_pool_ptr, v_pool_ptr, k_scale_ptr, v_scale_ptr, k_token_scale_ptr, v_token_scale_ptr,
     layer_ptr, table_ptr, work_ptr, sinks_ptr, bias_ptr, query_scale_ptr,
+    members_ptr,  # makes this the launch for shared prefixes, which leaves all its pieces by row
+    shared_keys_ptr, shared_partial_ptr, shared_stats_ptr,  # for the decode launch after that one
     out_ptr, lse_ptr,
     partial_ptr, stats_ptr,  # (items, heads, splits, V_DIM or 2); None if keys are never split
-    layers, pages, columns, scale, softcap, window, bias_keys, bias_row_stride, bias_head_stride, splits, shares,
+    layers, pages, columns, scale, softcap, window, bias_keys, bias_row_stride, bias_head_stride,
+    splits, shares, shared_splits,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, V_DIM: tl.constexpr, PAGE: tl.constexpr,
     CAUSAL: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, PTX: tl.constexpr,
     SPAN: tl.constexpr,  # the most tokens in an item of the work list
+    OVERLAP: tl.constexpr,  # multiply by a tile's values during the next tile's softmax; only for 16-bit pools
     BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_HEAD: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
     """Grid: (tasks, splits). A task is a tile of an item's rows for one key/value head."""
@@ -168,24 +145,29 @@ def paged_attention(
         first = (TILES - 1 - task // KV_HEADS % TILES) * BLOCK_ROWS  # later rows see more keys, so they start first
         item = work_ptr + index * FIELDS
         first_row, count, sequence = tl.load(item + ROW), tl.load(item + COUNT), tl.load(item + SEQUENCE)
-        position, length = tl.load(item + POSITION), tl.load(item + LENGTH)
+        position, length, shared = own_part(item, shared_keys_ptr)
         last = tl.minimum(first + BLOCK_ROWS, count * GROUP) - 1
 
         # Some row sees each key from `low` to `high`, and every row sees those from `all_low` to `all_high`.
-        low, all_high = _visible(position + first // GROUP, length, window, bias_keys, CAUSAL)
-        all_low, high = _visible(position + last // GROUP, length, window, bias_keys, CAUSAL)
+        low, all_high = visible(position + first // GROUP, length, window, bias_keys, CAUSAL)
+        all_low, high = visible(position + last // GROUP, length, window, bias_keys, CAUSAL)
         begin, pieces = low // BLOCK_KEYS * BLOCK_KEYS, 1
         if partial_ptr is not None:
-            pieces, piece_keys = _split(item, low, high, window, splits, shares, BLOCK_KEYS)
+            if members_ptr is None:
+                pieces, piece_keys = split_keys(item, low, high, window, splits, shares, BLOCK_KEYS)
+            else:
+                pieces, piece_keys = splits, tl.cdiv(high, splits * BLOCK_KEYS) * BLOCK_KEYS
             begin += tl.program_id(1) * piece_keys
             high = tl.minimum(high, begin + piece_keys)
 
         if (first <= last) & (tl.program_id(1) < pieces):
-            table = table_ptr + sequence.to(tl.int64) * columns
-            page = _pages(table, begin, high, PAGE, BLOCK_KEYS)
+            table = table_ptr + sequence.to(tl.int64) * columns + shared // PAGE
+            page = pages_of(table, begin, high, PAGE, BLOCK_KEYS)
             lane = first + tl.arange(0, BLOCK_ROWS)
             real, token, head = lane <= last, lane // GROUP, kv_head * GROUP + lane % GROUP
             row, channel = (first_row + token).to(tl.int64), tl.arange(0, BLOCK_HEAD)
+            if members_ptr is not None:
+                row = tl.load(members_ptr + row, mask=real, other=0).to(tl.int64)
             q_tile = q_ptr + ((row * (KV_HEADS * GROUP) + head) * HEAD_DIM)[:, None] + channel[None, :]
             q = tl.load(q_tile, mask=real[:, None] & (channel < HEAD_DIM)[None, :], other=0.0)
 
@@ -208,22 +190,34 @@ def paged_attention(
             weighted = tl.zeros([BLOCK_ROWS, BLOCK_V // WIDTH], tl.float32)
             if PAIRED:
                 v_head, odd = v_head.to(tl.pointer_type(tl.uint16)), weighted
+            if OVERLAP:
+                late, decay = tl.zeros([BLOCK_ROWS, BLOCK_KEYS], DTYPE), tl.zeros([BLOCK_ROWS], tl.float32)
+                late_page = page.to(tl.uint32)
 
             for start in range(begin, high, BLOCK_KEYS):
                 offset = tl.arange(0, BLOCK_KEYS)
-                wanted = _between(offset[:, None], low - start, high - start, window, _LOAD)
-                _, slot = _place(start, PAGE, BLOCK_KEYS)
+                wanted = between(offset[:, None], low - start, high - start, window, LOAD_BITS)
+                _, slot = place_of(start, PAGE, BLOCK_KEYS)
                 safe = tl.minimum(page.to(tl.uint32), pages.to(tl.uint32) - 1)  # a wrong table must not fault the GPU
-                k = _tile(k_head, safe, slot, wanted, KV_HEADS * PAGE, HEAD_DIM, BLOCK_HEAD)
-                v = _tile(v_head, safe, slot, wanted, KV_HEADS * PAGE, V_DIM // WIDTH, BLOCK_V // WIDTH)
+                k = load_tile(k_head, safe, slot, wanted, KV_HEADS * PAGE, HEAD_DIM, BLOCK_HEAD)
+                if OVERLAP:
+                    filled = start > begin  # a tile that is not the last is whole, but for the window's start
+                    if window is not None:
+                        filled &= offset[:, None] >= low - (start - BLOCK_KEYS)
+                    _, late_slot = place_of(start - BLOCK_KEYS, PAGE, BLOCK_KEYS)
+                    v = load_tile(v_head, late_page, late_slot, filled, KV_HEADS * PAGE, V_DIM, BLOCK_V)
+                else:
+                    v = load_tile(v_head, safe, slot, wanted, KV_HEADS * PAGE, V_DIM // WIDTH, BLOCK_V // WIDTH)
                 if k_token_scale_ptr is not None:
                     places = head_row + safe.to(tl.int64) * (KV_HEADS * PAGE) + slot
                     k_scales = tl.trans(tl.load(k_token_scale_ptr + places, mask=wanted, other=0.0))
                     v_scales = tl.trans(tl.load(v_token_scale_ptr + places, mask=wanted, other=0.0))
                 # Fetched a turn ahead by hand. Triton would spend half of its pipeline's depth on the indirection.
-                page = _pages(table, start + BLOCK_KEYS, high, PAGE, BLOCK_KEYS)
+                page = pages_of(table, start + BLOCK_KEYS, high, PAGE, BLOCK_KEYS)
 
                 scores = tl.dot(q, tl.trans(decode(k, DTYPE, PTX)), input_precision=PRECISION)
+                if OVERLAP:
+                    weighted = tl.dot(_copied(late, PTX), v, weighted * decay[:, None])
                 if k_token_scale_ptr is not None:
                     scores *= k_scales
                 if not PLAIN:
@@ -239,8 +233,9 @@ def paged_attention(
                     else:
                         scores = tl.where(bias != 0, scores, float("-inf"))
                 if (start < all_low) | (start + BLOCK_KEYS > all_high):
-                    row_low, row_high = _visible(position + token, length, window, bias_keys, CAUSAL)
-                    seen = _between(offset[None, :], row_low[:, None] - start, row_high[:, None] - start, window, _MMA)
+                    row_low, row_high = visible(position + token, length, window, bias_keys, CAUSAL)
+                    row_low, row_high = row_low[:, None] - start, row_high[:, None] - start
+                    seen = between(offset[None, :], row_low, row_high, window, MMA_BITS)
                     scores = tl.where(seen, scores, float("-inf"))
 
                 top = tl.maximum(peak, tl.max(scores, 1))
@@ -255,29 +250,44 @@ def paged_attention(
                 if PAIRED:
                     v, odd_v = decode_pairs(v, STORED, DTYPE, PTX)
                     odd = tl.dot(weights.to(DTYPE), odd_v, odd * decay[:, None], PRECISION)
-                weighted = tl.dot(weights.to(DTYPE), decode(v, DTYPE, PTX), weighted * decay[:, None], PRECISION)
+                if OVERLAP:
+                    late, late_page = weights.to(DTYPE), safe
+                else:
+                    weighted = tl.dot(weights.to(DTYPE), decode(v, DTYPE, PTX), weighted * decay[:, None], PRECISION)
 
+            if OVERLAP:
+                end = begin + tl.maximum(high - 1 - begin, 0) // BLOCK_KEYS * BLOCK_KEYS
+                rest = between(tl.arange(0, BLOCK_KEYS)[:, None], low - end, high - end, window, LOAD_BITS)
+                _, last_slot = place_of(end, PAGE, BLOCK_KEYS)
+                last_v = load_tile(v_head, late_page, last_slot, rest, KV_HEADS * PAGE, V_DIM, BLOCK_V)
+                weighted = tl.dot(late, last_v, weighted * decay[:, None])
             if PAIRED:
                 weighted = tl.interleave(weighted, odd)
             if v_token_scale_ptr is not None:
                 weighted *= 1 / LIFT
-            value = tl.arange(0, BLOCK_V)
-            if pieces == 1:
+            value, peak = tl.arange(0, BLOCK_V), peak * unit
+            if shared_keys_ptr is not None:
+                weighted, peak, total = _add_shared(
+                    weighted, peak, total, shared_partial_ptr, shared_stats_ptr, row * (KV_HEADS * GROUP) + head,
+                    tl.where((shared > 0) & (tl.program_id(1) == 0), shared_splits, 0), real, value, V_DIM,
+                )  # fmt: skip
+            if members_ptr is None and pieces == 1:
                 _finish(
-                    out_ptr, lse_ptr, sinks_ptr, v_scale_ptr, scale_row, weighted, peak * unit, total,
+                    out_ptr, lse_ptr, sinks_ptr, v_scale_ptr, scale_row, weighted, peak, total,
                     row, head, real, length > 0, value, KV_HEADS * GROUP, V_DIM,
                 )  # fmt: skip
             elif partial_ptr is not None:
-                piece = (index * (KV_HEADS * GROUP) + head).to(tl.int64) * splits + tl.program_id(1)
+                owner = index if members_ptr is None else row
+                piece = (owner * (KV_HEADS * GROUP) + head).to(tl.int64) * splits + tl.program_id(1)
                 stored = real[:, None] & (value < V_DIM)[None, :]
                 tl.store(partial_ptr + piece[:, None] * V_DIM + value[None, :], weighted, mask=stored)
-                tl.store(stats_ptr + 2 * piece, peak * unit, mask=real)
+                tl.store(stats_ptr + 2 * piece, peak, mask=real)
                 tl.store(stats_ptr + 2 * piece + 1, total, mask=real)
 
 
 @triton.jit
 def merge_splits(
-    partial_ptr, stats_ptr, v_scale_ptr, layer_ptr, work_ptr, sinks_ptr, out_ptr, lse_ptr,
+    partial_ptr, stats_ptr, v_scale_ptr, layer_ptr, work_ptr, sinks_ptr, shared_keys_ptr, out_ptr, lse_ptr,
     layers, window, bias_keys, splits, shares,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, V_DIM: tl.constexpr, CAUSAL: tl.constexpr,
     BLOCK_KEYS: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
@@ -285,9 +295,10 @@ def merge_splits(
     """Finishes the items whose keys were split. Grid: (items, query heads)."""
     index, head = tl.program_id(0), tl.program_id(1)
     item = work_ptr + index * FIELDS
-    row, length = tl.load(item + ROW), tl.load(item + LENGTH)
-    low, high = _visible(tl.load(item + POSITION), length, window, bias_keys, CAUSAL)
-    pieces, _ = _split(item, low, high, window, splits, shares, BLOCK_KEYS)
+    row = tl.load(item + ROW)
+    position, length, _shared = own_part(item, shared_keys_ptr)
+    low, high = visible(position, length, window, bias_keys, CAUSAL)
+    pieces, _ = split_keys(item, low, high, window, splits, shares, BLOCK_KEYS)
     if pieces > 1:
         lane, value = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_V)
         used, piece = lane < pieces, (index * (KV_HEADS * GROUP) + head).to(tl.int64) * splits + lane

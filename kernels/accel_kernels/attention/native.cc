@@ -4,6 +4,10 @@
 // - Prefill puts a query in each vector lane. Both products then broadcast elements of the pool, and the softmax needs
 //   no sum across lanes. Lanes never meet and blocks start at multiples of their size, so this form is deterministic.
 // - A decode token has too few queries to fill the lanes, which hold a head's channels instead.
+// - The decode tokens of sequences that share a prefix fill the lanes together. They go through the prefix first, in
+//   the prefill form, and leave partial sums from which each then continues over its own keys.
+
+#include <memory>
 
 #include "native/threads.h"
 
@@ -13,11 +17,13 @@ constexpr int BLOCK = 64;  // keys
 constexpr int WIDEST = REGISTERS / 8;  // vectors of queries in a prefill tile
 constexpr int TOGETHER = 4;  // keys, or channels of the values, whose sums a tile keeps in registers
 constexpr int MAX_HEAD_DIM = 512;
+constexpr int PIECE = 8 * BLOCK;  // shared keys in an item, so that one long prefix has work for many threads
+enum { ROW, COUNT, SEQUENCE, POSITION, LENGTH, ITEMS, KEYS, FIELDS };  // as in ragged.py
 constexpr float FLOOR = -1e30f;  // as in options.py
 
 struct Problem {
   Tensor q, k, v, k_scale, v_scale, table, starts, lengths, sinks, bias, query_scale, k_token_scale, v_token_scale;
-  Tensor out, lse;
+  Tensor shared_keys, members, groups, out, lse;
   int64_t layer, heads, kv_heads, group, window;
   float scale, softcap;
   bool causal;
@@ -26,6 +32,7 @@ struct Problem {
       : q(call.input(0)), k(call.input(1)), v(call.input(2)), k_scale(call.input(3)), v_scale(call.input(4)),
         table(call.input(5)), starts(call.input(6)), lengths(call.input(7)), sinks(call.input(8)), bias(call.input(9)),
         query_scale(call.input(10)), k_token_scale(call.input(12)), v_token_scale(call.input(13)),
+        shared_keys(call.input(14)), members(call.input(15)), groups(call.input(16)),
         out(call.output(0)), lse(call.output(1)),
         layer(call.input(11).index_below(k.shape[0])), heads(q.shape[1]), kv_heads(k.shape[2]), group(heads / kv_heads),
         window(call.setting("window")), scale(call.setting<float>("scale")), softcap(call.setting<float>("softcap")),
@@ -36,6 +43,29 @@ struct Problem {
 struct Item {
   int sequence, kv_head, first, count;
   bool decodes;
+  const int32_t* members = nullptr;  // for a piece of a shared prefix, the rows that stand for the new tokens
+  int piece = 0;
+};
+
+// What the pieces of shared prefixes leave for each query: its weighted values, their peak and their total.
+class Partials {
+ public:
+  explicit Partials(const Problem& p) : heads_(p.heads), size_(p.v.shape[4] + 2), starts_(p.q.shape[0] + 1) {
+    for (int row = 0; row < p.shared_keys.size; row++) {
+      starts_[row + 1] = starts_[row] + ceil_div(p.shared_keys.ints()[row], PIECE);
+    }
+    sums_.reset(new float[starts_.back() * heads_ * size_]);
+  }
+
+  int pieces(int64_t row) const { return starts_[row + 1] - starts_[row]; }
+  float* at(int64_t row, int64_t head, int piece) const {
+    return sums_.get() + (starts_[row] * heads_ + head * pieces(row) + piece) * size_;
+  }
+
+ private:
+  int64_t heads_, size_;
+  std::vector<int64_t> starts_;
+  std::unique_ptr<float[]> sums_;
 };
 
 struct Query {
@@ -46,20 +76,24 @@ struct Query {
 // An item's place in the problem, and the steps that both forms share.
 struct Work {
   const Problem& p;
+  const Partials& partials;
   Item item;
   int head_dim, v_head_dim, k_width, v_width;  // the widths are whole vectors
 
-  Work(const Problem& p, Item item)
-      : p(p), item(item), head_dim(p.k.shape[4]), v_head_dim(p.v.shape[4]),
+  Work(const Problem& p, const Partials& partials, Item item)
+      : p(p), partials(partials), item(item), head_dim(p.k.shape[4]), v_head_dim(p.v.shape[4]),
         k_width(round_up(head_dim, LANES)), v_width(round_up(v_head_dim, LANES)) {}
 
   Query query(int index) const {
-    const int64_t flat = item.first + index, row = p.starts.ints()[item.sequence] + flat / p.group;
+    const int64_t flat = item.first + index, head = item.kv_head * p.group + flat % p.group;
+    const int64_t row = item.members ? item.members[flat / p.group] : p.starts.ints()[item.sequence] + flat / p.group;
+    const int shared = p.shared_keys ? p.shared_keys.ints()[row] : 0;
+    if (item.members) return {row, head, item.piece * PIECE, std::min(shared, (item.piece + 1) * PIECE)};
     const int64_t length = p.lengths.ints()[item.sequence];
     const int64_t next = length - p.starts.ints()[item.sequence + 1] + row + 1;  // its position, plus one
     const int64_t high = std::min(p.causal ? next : length, p.bias ? p.bias.shape[2] : length);
-    const int64_t low = p.window ? std::max<int64_t>(next - p.window, 0) : 0;
-    return {row, item.kv_head * p.group + flat % p.group, int(low), int(high)};
+    const int64_t low = p.window ? std::max<int64_t>(next - p.window, 0) : shared;
+    return {row, head, int(low), int(high)};
   }
 
   // With every factor of its scores folded in.
@@ -116,6 +150,18 @@ struct Work {
 
   // `weighted` and `total` are relative to exp(peak).
   void finish(Query query, float* weighted, float peak, float total) const {
+    if (item.members) {
+      float* const end = std::copy_n(weighted, v_head_dim, partials.at(query.row, query.head, item.piece));
+      end[0] = peak, end[1] = total;
+      return;
+    }
+    for (int piece = 0; piece < partials.pieces(query.row); piece++) {
+      const float* const sums = partials.at(query.row, query.head, piece);
+      const float higher = std::max(peak, sums[v_head_dim]);
+      const float own = std::exp(peak - higher), other = std::exp(sums[v_head_dim] - higher);
+      for (int d = 0; d < v_head_dim; d++) weighted[d] = weighted[d] * own + sums[d] * other;
+      peak = higher, total = total * own + sums[v_head_dim + 1] * other;
+    }
     float factor = 1;
     if (p.sinks) {
       const float sink = p.sinks.floats()[query.head], higher = std::max(peak, sink);
@@ -316,6 +362,23 @@ void decode(const Work& work, const Work& next) {
   for (int g = 0; g < group; g++) work.finish(work.query(g), weighted + g * v_width, peak[g], total[g]);
 }
 
+std::vector<Item> shared_items(const Problem& p) {
+  std::vector<Item> items;
+  for (int index = 0; p.groups && index < p.groups.ints()[ITEMS]; index++) {
+    const int32_t* const group = p.groups.ints() + index * FIELDS;
+    const int queries = group[COUNT] * p.group, size = WIDEST * LANES;
+    for (int kv_head = 0; kv_head < p.kv_heads; kv_head++) {
+      for (int piece = 0; piece * PIECE < group[LENGTH]; piece++) {
+        for (int first = 0; first < queries; first += size) {
+          const int count = std::min(size, queries - first);
+          items.push_back({group[SEQUENCE], kv_head, first, count, false, p.members.ints() + group[ROW], piece});
+        }
+      }
+    }
+  }
+  return items;
+}
+
 void run(Call call) {
   const Problem p(call);
   const bool deterministic = call.setting("deterministic");
@@ -336,10 +399,15 @@ void run(Call call) {
       }
     }
   }
-  Team::get().run(items.size(), [&](int64_t index) {
-    const Work work(p, items[index]), next(p, items[(index + 1) % items.size()]);
-    work.item.decodes ? decode(work, next) : prefill<WIDEST>(work);
-  });
+  const Partials partials(p);
+  const auto run_all = [&](const std::vector<Item>& list) {
+    Team::get().run(list.size(), [&](int64_t index) {
+      const Work work(p, partials, list[index]), next(p, partials, list[(index + 1) % list.size()]);
+      work.item.decodes ? decode(work, next) : prefill<WIDEST>(work);
+    });
+  };
+  if (p.groups) run_all(shared_items(p));
+  run_all(items);
 }
 
 }  // namespace attention

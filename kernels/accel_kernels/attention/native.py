@@ -34,6 +34,7 @@ def attend(
             *extras,
             layer,
             *pool.token_scales,
+            *(batch.shared or (None, None, None)),
         ],
         scale=options.scale,
         window=options.window,

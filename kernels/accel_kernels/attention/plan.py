@@ -1,8 +1,9 @@
 """Which launches make up one call of `paged_attention`. Only static sizes decide; lengths stay on the device.
 
 1. Prefill: tall tiles over `batch.spans`. Left out when the batch is small or promises pure decoding.
-2. Decode: short tiles over `batch.singles`, or over every token when the batch is small.
-3. Merge: only if the decode launch is too small to fill the GPU, and so may split its keys.
+2. Shared prefixes: tall tiles over `batch.shared.groups`, if the batch went through `share_prefixes`.
+3. Decode: short tiles over `batch.singles`, or over every token when the batch is small.
+4. Merge: only if the decode launch is too small to fill the GPU, and so may split its keys.
 """
 
 from typing import Any
@@ -19,7 +20,9 @@ from accel_kernels.backend import Backend, target
 from accel_kernels.eight_bit import pool_view
 from accel_kernels.launch import launch
 from accel_kernels.pool import KVPool
-from accel_kernels.ragged import SPAN, RaggedBatch
+from accel_kernels.ragged import SPAN, RaggedBatch, SharedPrefixes
+
+MAX_SHARED_SPLITS = 8  # a row's pieces of a shared prefix, which its decode program reads one after another
 
 
 def attend(
@@ -44,16 +47,22 @@ def attend(
 
     large = tokens > decode["max_tokens"]
     work = batch.singles if large else batch.tokens
-    sizes: dict[str, Any]
+    tall = {"SPAN": SPAN, "BLOCK_ROWS": prefill["block_rows"], "BLOCK_KEYS": prefill["block_keys"]}
+    is_16_bit = pool.dtype.itemsize == product_dtype(q, pool).itemsize == 2
+    tall["OVERLAP"] = is_16_bit and not options.deterministic and prefill["overlap"] > 0
     if batch.max_query_len > 1 and large:
-        rows = prefill["block_rows"]
         # A program for each task of one long prompt, and a wave more for the ragged ends of many.
-        programs = triton.cdiv(tokens, SPAN) * triton.cdiv(SPAN * group, rows) * kv_heads + multiprocessors
-        sizes = {"SPAN": SPAN, "BLOCK_ROWS": rows, "BLOCK_KEYS": prefill["block_keys"]}
-        run(kernel.paged_attention, (programs,), prefill, work_ptr=batch.spans, **sizes)
+        programs = (
+            triton.cdiv(tokens, SPAN) * triton.cdiv(SPAN * group, prefill["block_rows"]) * kv_heads + multiprocessors
+        )
+        run(kernel.paged_attention, (programs,), prefill, work_ptr=batch.spans, **tall)
+
+    if batch.shared is not None:
+        arguments |= _attend_to_shared(batch.shared, pool, arguments | tall, prefill, backend)
 
     lanes = triton.cdiv(group, decode["block_rows"]) * kv_heads  # tasks for one token
-    sizes = {"SPAN": 1, "BLOCK_ROWS": decode["block_rows"], "BLOCK_KEYS": decode["block_keys"], "work_ptr": work}
+    sizes: dict[str, Any] = {"SPAN": 1, "BLOCK_ROWS": decode["block_rows"], "BLOCK_KEYS": decode["block_keys"]}
+    sizes["work_ptr"] = work
     most_keys = options.window if options.window and options.causal else batch.block_table.shape[1] * batch.page_size
     splits = 1
     if not options.deterministic:
@@ -71,6 +80,26 @@ def attend(
         sizes |= {"partial_ptr": pieces[0], "stats_ptr": pieces[1], "BLOCK_SPLITS": block_splits}
         run(kernel.merge_splits, (len(work), heads), merge, **sizes)
     return results["out_ptr"], results.get("lse_ptr")
+
+
+def _attend_to_shared(
+    shared: SharedPrefixes, pool: KVPool, arguments: dict[str, Any], tiles: settings.Settings, backend: Backend
+) -> dict[str, Any]:
+    """Launches on the shared prefixes. Returns the arguments with which the decode launch continues from them."""
+    rows, multiprocessors = arguments["q_ptr"].shape[:2], target().multiprocessors
+    tasks = triton.cdiv(len(shared.rows) * arguments["GROUP"], tiles["block_rows"]) * arguments["KV_HEADS"]
+    splits = min(max(multiprocessors // tasks, 1), MAX_SHARED_SPLITS)  # enough to fill the GPU with one group
+    own: dict[str, Any] = {"work_ptr": shared.groups, "members_ptr": shared.rows, "splits": splits, "out_ptr": None}
+    own["partial_ptr"] = jax.ShapeDtypeStruct((*rows, splits, arguments["V_DIM"]), jnp.float32)
+    own["stats_ptr"] = jax.ShapeDtypeStruct((*rows, splits, 2), jnp.float32)
+    grid = max(tasks, multiprocessors // splits), splits
+    partial, stats = launch(kernel.paged_attention, grid, backend, tiles, view=pool_view(pool), **(arguments | own))
+    return {
+        "shared_keys_ptr": shared.keys,
+        "shared_partial_ptr": partial,
+        "shared_stats_ptr": stats,
+        "shared_splits": splits,
+    }
 
 
 def _padded(size: int) -> int:
@@ -116,7 +145,8 @@ def _arguments(q: jax.Array, pool: KVPool, batch: RaggedBatch, layer: jax.Array,
         "sinks_ptr": options.sinks,
         "bias_ptr": bias,
         "query_scale_ptr": options.query_scale,
-        **dict.fromkeys(("lse_ptr", "partial_ptr", "stats_ptr", "splits", "shares")),
+        **dict.fromkeys(("lse_ptr", "partial_ptr", "stats_ptr", "splits", "shares", "members_ptr")),
+        **dict.fromkeys(("shared_keys_ptr", "shared_partial_ptr", "shared_stats_ptr", "shared_splits")),
         "layers": layers,
         "pages": pages,
         "columns": batch.block_table.shape[1],
@@ -131,6 +161,7 @@ def _arguments(q: jax.Array, pool: KVPool, batch: RaggedBatch, layer: jax.Array,
         "HEAD_DIM": head_dim,
         "V_DIM": pool.v.shape[4],
         "PAGE": page_size,
+        "OVERLAP": False,
         "CAUSAL": options.causal,
         "DTYPE": getattr(tl, dtype.name),
         "PRECISION": "tf32" if options.allow_tf32 else "ieee",
