@@ -168,10 +168,9 @@ def main() -> int:
     args = parser.parse_args()
     os.environ.update(JAX_PLATFORMS="cpu", HF_DATASETS_OFFLINE="1")
 
-    from huggingface_hub import snapshot_download
+    from accel.package import locate
 
-    patterns = ["*.json", "*.txt", "*.jinja", "*.safetensors"]
-    checkpoint = args.model if os.path.isdir(args.model) else snapshot_download(args.model, allow_patterns=patterns)
+    checkpoint = str(locate(args.model).folder)
     with tempfile.TemporaryDirectory() as scratch:
         tasks, export = Path(scratch) / "tasks", args.genai_export or Path(scratch) / "genai"
         tasks.mkdir()

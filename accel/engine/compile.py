@@ -18,6 +18,8 @@ CACHE_THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
 NO_REMATERIALIZATION = {"xla_disable_hlo_passes": "rematerialization"}
 # XLA's own products would split a decode step's sums, and spend a launch on joining each.
 CUBLAS = {"xla_gpu_enable_triton_gemm": False}
+# The only sort is that of a rare page collection. CUB's would need a GPU to be compiled.
+OWN_SORT = {"xla_gpu_enable_cub_radix_sort": False}
 # Puts the loops, and not only their bodies, into one CUDA graph.
 WHOLE_LOOP = {
     "xla_gpu_enable_command_buffer": "FUSION,DYNAMIC_SLICE_FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
@@ -28,6 +30,8 @@ WHOLE_LOOP = {
 def compiler_options(model: Model, capture_loop: bool = False) -> dict[str, Any]:
     """XLA's options for a program that runs `model`."""
     options: dict[str, Any] = dict(NO_REMATERIALIZATION)
+    if model.backend == "triton":
+        options |= OWN_SORT
     if model.backend == "triton" and not model.deterministic:
         options |= CUBLAS
     if capture_loop:
