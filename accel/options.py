@@ -74,8 +74,10 @@ class EngineOptions:
         check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         if self._given_dtype not in ("auto", *DTYPES):
             raise RequestError(f"dtype must be auto, float32, float16 or bfloat16, not {self.dtype!r}")
-        if self.kv_cache_dtype not in ("auto", *CACHE_DTYPES):
+        if not isinstance(self.kv_cache_dtype, str) or self.kv_cache_dtype not in ("auto", *CACHE_DTYPES):
             raise RequestError(f"kv_cache_dtype must be auto, fp8 or int8, not {self.kv_cache_dtype!r}")
+        if self.cascade_attention not in (True, False, None):
+            raise RequestError(f"cascade_attention must be True, False or None, not {self.cascade_attention!r}")
         try:
             resolve(self.backend)
         except ValueError as error:

@@ -14,7 +14,7 @@ from accel.convert import cached_conversion
 from accel.engine import Engine
 from accel.engine.memory import gpu_memory, size_pools
 from accel.engine.sizes import choose_sizes
-from accel.errors import PackageError, UnsupportedError
+from accel.errors import PackageError, RequestError
 from accel.model import Model, plan_model
 from accel.options import CACHE_DTYPES, EngineOptions
 from accel.package import Decoder, Package, locate, open_package
@@ -76,7 +76,7 @@ def _with_cascade(model: Model, wanted: bool | None) -> Model:
     """On a GPU it costs a launch in each layer even when nothing is shared, so there it has to be asked for."""
     obstacle = why_no_cascade(model)
     if wanted and obstacle:
-        raise UnsupportedError(f"cascade_attention is not possible: {obstacle}")
+        raise RequestError(f"cascade_attention is not possible: {obstacle}")
     return replace(model, cascades=(model.backend == "native" and not obstacle) if wanted is None else wanted)
 
 

@@ -62,10 +62,10 @@ def plan_model(
             model = build_paged(decoder, read_tape(decoder, limit, reason), backend, dtype, mesh, deterministic)
             model = model.with_cache_dtype(cache_dtype)
         except NotPageable as error:
+            if cache_dtype is not None:
+                raise RequestError(f"kv_cache_dtype needs pages, and {graph.source} has none: {error}") from None
             if not dense:
                 raise UnsupportedError(f"its decoder cannot be paged: {error}") from None
-            if cache_dtype is not None:
-                raise UnsupportedError(f"kv_cache_dtype needs pages, and {graph.source} has none: {error}") from None
             if max_len is None and limit > DENSE_LIMIT:
                 limit, reason = DENSE_LIMIT, "the dense path's default; max_model_len raises it"
             model = _dense(decoder, backend, limit, reason, str(error))

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import accel_kernels as kernels
 from accel import LLM, RequestError
 from accel.api import loading
 from accel.api.inspection import inspect_package
-from accel.errors import UnsupportedError
 from accel.evaluate import perplexity
 from accel.options import EngineOptions
 from tests.conftest import SMOL
@@ -90,10 +90,23 @@ def test_the_pool_is_half_as_large(folder, dtype, stored, share):
     assert narrow["memory"]["cache_bytes"] == pytest.approx(share * wide["memory"]["cache_bytes"], rel=0.03)
 
 
+@pytest.mark.parametrize("backend", ["native", "xla", "interpret"])
+@pytest.mark.parametrize("half", [0, 1])
+def test_int8_does_not_hide_a_value_that_is_not_finite(backend, half):
+    pool = kernels.make_pool(1, 1, 1, 16, 16, "int8", scales_each_token=True, backend=backend)
+    batch = kernels.ragged_batch([[0]], [1], [0], num_tokens=1, page_size=16)
+    qkv = np.ones((3, 1, 1, 16), np.float32)
+    qkv[1 + half, ..., 3] = np.nan
+    q, pool = kernels.rope_append(pool, batch, *qkv, layer=0, backend=backend)
+    assert np.isnan(kernels.paged_attention(q, pool, batch, layer=0, backend=backend)).any()
+
+
 def test_what_cannot_have_it_is_refused(folder, tmp_path):
     with pytest.raises(RequestError, match="kv_cache_dtype must be auto, fp8 or int8, not 'fp8_e5m2'"):
         LLM(folder, kv_cache_dtype="fp8_e5m2")
-    with pytest.raises(UnsupportedError, match="kv_cache_dtype needs pages"):
+    with pytest.raises(RequestError, match="kv_cache_dtype must be"):
+        LLM(folder, kv_cache_dtype=np.dtype("int8"))
+    with pytest.raises(RequestError, match="kv_cache_dtype needs pages"):
         LLM(tiny_model(tmp_path, form="primitives", quirk="alibi"), kv_cache_dtype="fp8")
 
 

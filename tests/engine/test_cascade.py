@@ -4,7 +4,7 @@ import jax
 import pytest
 
 import accel_kernels
-from accel import LLM, UnsupportedError
+from accel import LLM, RequestError, Workflow
 from tests.engine.checks import assert_greedy, greedy, random_prompts
 from tests.tiny_models import Reference, tiny_model
 
@@ -40,5 +40,15 @@ def test_a_cpu_forms_groups_by_default(folder, monkeypatch):
     ("options", "cause"), [({"deterministic": True}, "deterministic"), ({"backend": "xla"}, "the xla backend")]
 )
 def test_it_is_refused_where_it_cannot_run(folder, options, cause):
-    with pytest.raises(UnsupportedError, match=f"cascade_attention is not possible: .*{cause}"):
+    with pytest.raises(RequestError, match=f"cascade_attention is not possible: .*{cause}"):
         LLM(folder, cascade_attention=True, **options)
+
+
+def test_a_workflow_refuses_it_too_and_does_not_take_the_literal_path(shared):
+    with pytest.raises(RequestError, match="cascade_attention is not possible"):
+        Workflow(shared / "conformance" / "decoder-gqa", cascade_attention=True, deterministic=True)
+
+
+def test_a_word_is_not_a_flag(folder):
+    with pytest.raises(RequestError, match="cascade_attention must be True, False or None, not 'false'"):
+        LLM(folder, cascade_attention="false")

@@ -136,7 +136,7 @@ def test_a_promise_of_pure_decoding(backend):
     check(Case([(70, 1), (5, 0), (0, 1)], padding=64, max_query_len=1, kv_heads=1), backend)
 
 
-@pytest.mark.parametrize("sizes", [{"window": 70, "page_size": 12}, {"page_size": 64, "v_head_dim": 24}])
+@pytest.mark.parametrize("sizes", [{"window": 70, "page_size": 12}, {"page_size": 64, "v_head_dim": 32}])
 def test_values_that_are_multiplied_a_tile_late(backend, sizes):
     with settings.override([{"kernel": "attention_prefill", "settings": {"overlap": 1, "block_keys": 32}}]):
         check(Case(MIXED, dtype="float16", padding=2, **sizes), backend)

@@ -29,6 +29,7 @@ CASES = {
     "deterministic-float32": {"deterministic": True, "dtype": "float32", "tokens": 1},
     "large-pages": {"size": 64, "page": 128},
     "cascade": {"cascade": True},
+    "96": {"size": 96},
     "256": {"size": 256},
     "512": {"size": 512, "heads": 8, "kv_heads": 1, "sequences": 1},
     "512-float32": {"size": 512, "dtype": "float32"},
@@ -68,7 +69,7 @@ def traced(
 def compiled_pairs():
     """Each case with the GPUs that it is compiled for."""
     for name, small_arch in zip(CASES, itertools.cycle(SMALL_ARCHS)):
-        archs = {"llama": ARCHS + SMALL_ARCHS, "large-pages": (90,)}.get(name, (*ARCHS, small_arch))
+        archs = {"llama": ARCHS + SMALL_ARCHS, "large-pages": (90,), "96": (90,)}.get(name, (*ARCHS, small_arch))
         yield from ((name, arch) for arch in archs)
 
 
@@ -103,7 +104,7 @@ def test_defaults_fit_and_use_the_hardware(name, arch):
         else:
             tall = {90: "HGMMA", 100: "UTCHMMA"}.get(arch, "HMMA")
             assert (found.products, found.scalar_products) == (
-                2 + is_paired + dict(found.settings.values).get("overlap", 0),
+                2 + is_paired + dict(call.build.constants)["OVERLAP"],
                 0,
             )
             assert found.tensor_core == (tall if found.settings["block_rows"] >= 64 else "HMMA")

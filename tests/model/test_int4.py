@@ -65,14 +65,17 @@ def test_a_product_that_cannot_be_repacked_is_named(tmp_path, caplog):
     assert "Some quantised products take a slower kernel" in caplog.text
 
 
-def test_two_devices_hold_half_each_and_give_the_logits_of_one(tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize(("heads", "matrices"), [({}, 8), ({"num_attention_heads": 16, "head_dim": 10}, None)])
+def test_two_devices_hold_half_each_and_give_the_logits_of_one(tmp_path, heads, matrices):
+    """With heads of 10, K and V do not end where the packed matrix can be cut."""
     shape = CONFIG | {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "initializer_range": 0.1}
-    (tmp_path / "shape.json").write_text(json.dumps(shape))  # with biases, and with Q, K and V in one matrix
+    (tmp_path / "shape.json").write_text(json.dumps(shape | heads))  # with biases, and with Q, K and V in one matrix
     quantize.main(convert(tmp_path / "shape.json", tmp_path / "float", dtype="float32"), folder := tmp_path / "int4")
     command = [sys.executable, "-c", SHARDED, str(folder), json.dumps(OPTIONS), json.dumps(PROMPT)]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     logits, shares = json.loads(done.stdout)
-    assert shares == [0.5] * 8
+    assert matrices is None or shares == [0.5] * matrices
     assert_close(logits, folder)

@@ -14,6 +14,7 @@ from accel.model.probe.values import Traced
 from accel.model.program import Program
 from accel.model.weights import Weight
 from accel.package.graph import Node
+from accel_kernels.int4.layout import STRIP
 
 
 def separate_linears(program: Program) -> Program:
@@ -23,9 +24,11 @@ def separate_linears(program: Program) -> Program:
     for node in filter(is_attention, program.nodes):
         spec, fused = node.attributes["spec"], node.inputs[0]
         product = producers.get(fused, node)
+        widths = tuple(heads * spec.head_dim for heads in (spec.heads, spec.kv_heads, spec.kv_heads))
+        if "int4" in product.attributes and any(width % STRIP for width in widths):
+            continue  # a repacked matrix can be cut only between its strips
         if spec.fused_qkv and is_linear(product) and product.outputs == (fused,) and readers[fused] == [node]:
             names = tuple(f"{fused}/{part}" for part in "qkv")
-            widths = tuple(heads * spec.head_dim for heads in (spec.heads, spec.kv_heads, spec.kv_heads))
             for name, width in zip(names, widths, strict=True):
                 shapes[name] = Traced((*shapes[fused].shape[:-1], width), shapes[fused].dtype)
             changed[product] = linear(product, product.inputs, names, widths)

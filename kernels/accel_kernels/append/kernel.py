@@ -43,14 +43,14 @@ def _normed(x, factor, weight_ptr, START: tl.constexpr, STOP: tl.constexpr):
 @triton.jit
 def _own_scale(largest, token_scale_ptr, heads):
     """As `pool.scale_of`, from each head's largest magnitude. Stores it too."""
-    scale = tl.maximum(largest * (1.0 / 127), SMALLEST_SCALE)
+    scale = tl.maximum(largest * (1.0 / 127), SMALLEST_SCALE) + largest * 0  # int8 has no NaN, so the scale keeps it
     tl.store(token_scale_ptr, scale, mask=heads)
     return scale
 
 
 @triton.jit
 def _largest(x):
-    return tl.max(tl.abs(x), 1, keep_dims=True)
+    return tl.max(tl.where(x == x, tl.abs(x), float("inf")), 1, keep_dims=True)
 
 
 @triton.jit

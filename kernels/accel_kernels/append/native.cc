@@ -35,10 +35,11 @@ void normalise(float* head, int size, Tensor weight, float epsilon) {
 }
 
 // Divides a head by the scale at which its largest magnitude becomes 127, and returns that.
+// int8 has no NaN, so a head that is not finite has one for its scale.
 float rescale(float* head, int size) {
-  float largest = 0;
-  for (int i = 0; i < size; i++) largest = std::max(largest, std::abs(head[i]));
-  const float scale = std::max(largest * (1.0f / 127), SMALLEST_SCALE);
+  float largest = 0, spoiled = 0;
+  for (int i = 0; i < size; i++) largest = std::max(largest, std::abs(head[i])), spoiled += head[i] * 0;
+  const float scale = std::max(largest * (1.0f / 127), SMALLEST_SCALE) + spoiled;
   for (int i = 0; i < size; i++) head[i] /= scale;
   return scale;
 }

@@ -49,7 +49,8 @@ def attend(
     work = batch.singles if large else batch.tokens
     tall = {"SPAN": SPAN, "BLOCK_ROWS": prefill["block_rows"], "BLOCK_KEYS": prefill["block_keys"]}
     is_16_bit = pool.dtype.itemsize == product_dtype(q, pool).itemsize == 2
-    tall["OVERLAP"] = is_16_bit and not options.deterministic and prefill["overlap"] > 0
+    is_unpadded = all(x.shape[4] == _padded(x.shape[4]) for x in (pool.k, pool.v))  # else its masks would spill
+    tall["OVERLAP"] = is_16_bit and is_unpadded and not options.deterministic and prefill["overlap"] > 0
     if batch.max_query_len > 1 and large:
         # A program for each task of one long prompt, and a wave more for the ragged ends of many.
         programs = (

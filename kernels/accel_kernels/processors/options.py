@@ -18,7 +18,7 @@ class Processors(NamedTuple):
     presence_penalty: jax.Array  # float32 (S,); off at 0
     frequency_penalty: jax.Array  # float32 (S,); off at 0
     bias_ids: jax.Array  # int32 (S, K)
-    bias: jax.Array  # float32 (S, K)
+    bias: jax.Array  # float32 (S, K), finite
     min_tokens: jax.Array  # int32 (S,) of output, before which `stop_ids` are held back
     stop_ids: jax.Array  # int32 (S, M), each at most once
     automaton: jax.Array  # int32 (S,) its row of `Constraints`; -1 for free text
