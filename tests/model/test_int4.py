@@ -77,5 +77,9 @@ def test_two_devices_hold_half_each_and_give_the_logits_of_one(tmp_path, heads, 
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     logits, shares = json.loads(done.stdout)
-    assert matrices is None or shares == [0.5] * matrices
-    assert_close(logits, folder)
+    if matrices:
+        assert shares == [0.5] * matrices
+        assert_close(logits, folder)
+    else:  # onnxruntime has no such head size
+        expected = LLM(folder, backend="xla").sequence(PROMPT).logits
+        np.testing.assert_allclose(logits, expected, atol=8 * 2**-11 * np.abs(expected).max())
