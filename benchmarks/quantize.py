@@ -48,4 +48,7 @@ def main(package: Path, out: Path) -> None:
 
 
 if __name__ == "__main__":
+    from usage_reports import switch_off_for_benchmarks
+
+    switch_off_for_benchmarks()
     main(*map(Path, sys.argv[1:]))

@@ -27,7 +27,10 @@ def folder(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("model"), head_size=HEAD)
 
 
-@pytest.fixture(scope="module", params=["fp8-native", "int8-native", "int8-xla", "fp8-interpret", "int8-interpret"])
+INTERPRETED = [pytest.param(f"{dtype}-interpret", marks=pytest.mark.slow) for dtype in ("fp8", "int8")]
+
+
+@pytest.fixture(scope="module", params=["fp8-native", "int8-native", "int8-xla", *INTERPRETED])
 def llm(request, folder):
     dtype, backend = request.param.split("-")
     return LLM(folder, kv_cache_dtype=dtype, backend=backend, **SIZES)

@@ -40,6 +40,7 @@ def test_expected_tokens_with_and_without_copied_files(shared, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", INTERPRETED)
+@pytest.mark.slow
 def test_expected_tokens_through_the_triton_kernels(shared, name):
     folder = shared / "exports" / name
     dtype = "float16" if name.endswith("fp16") else "auto"

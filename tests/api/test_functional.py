@@ -68,6 +68,7 @@ def test_a_step_with_weight_decay_leaves_the_rotary_tables_alone(tiny_llm, pure)
     assert not any(x.any() for x in gradient.values())
 
 
+@pytest.mark.slow
 def test_jax_keys_are_seeds(pure):
     params, key = SamplingParams(max_tokens=6, ignore_eos=True), jax.random.key(5)
     generate = jax.jit(lambda seeds: pure.generate(pure.weights, TOKENS[[0, 0, 0]], params, seeds))
@@ -95,6 +96,7 @@ def test_generate_is_the_engines_loop(tiny, tiny_llm, pure, other):
     assert generate._cache_size() == 1
 
 
+@pytest.mark.slow
 def test_sampling_params_are_a_static_argument(tiny, pure):
     def params(bias):
         return SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, stop_token_ids=[1], logit_bias=bias)

@@ -120,7 +120,7 @@ def test_pinned_pages_are_neither_written_nor_counted_on(tiny, short):
 
     def pin(*counts):
         state = engine.borrow()
-        engine.give_back(state._replace(pages=(state.pages[0]._replace(pinned=np.array(counts, np.int32)),)))
+        engine.give_back(state.cache, [state.pages[0]._replace(pinned=np.array(counts, np.int32))])
         return np.array(engine.state.cache[0].k[:, 0])
 
     before = pin(1, 0)

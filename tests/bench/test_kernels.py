@@ -75,6 +75,7 @@ def test_reports_rates_against_measured_peaks(tmp_path):
     assert row["seconds_p20"] <= row["seconds"] <= row["seconds_p80"] and row["repeats"] == 3
 
 
+@pytest.mark.slow
 def test_the_plot_has_a_panel_for_each_kernel(tmp_path):
     pytest.importorskip("matplotlib")
     chosen = "--shape", NORM, "--shape", "matmul_nbits:rows=2,hidden=32,ffn=8"
@@ -98,6 +99,7 @@ def test_a_sweep_is_drawn_as_a_line_for_each_implementation():
     assert lines == {"ours": [[1, 1], [8, 8]], "theirs": [[1, 0.5], [8, 4]]}
 
 
+@pytest.mark.slow
 def test_the_worked_example_is_right_and_compiles(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.chdir(Path(__file__).parents[2] / "benchmarks")

@@ -62,6 +62,7 @@ def converted(tmp_path_factory):
 
 @needs_cuda_plugin
 @pytest.mark.lowering
+@pytest.mark.slow
 def test_a_decode_step_is_one_graph_of_few_launches(converted):
     engine, arguments, compiled, listing = compile_loop(converted)
     report = step_report(engine, arguments, compiled, listing)
@@ -77,6 +78,7 @@ def test_a_decode_step_is_one_graph_of_few_launches(converted):
 
 @needs_cuda_plugin
 @pytest.mark.lowering
+@pytest.mark.slow
 def test_a_round_touches_the_pools_records_and_the_tables_only_by_scatters(tmp_path):
     (tmp_path / "shape.json").write_text(
         json.dumps(SHAPE | {"max_position_embeddings": 32_768, "num_hidden_layers": 1})
@@ -97,6 +99,7 @@ def test_a_round_touches_the_pools_records_and_the_tables_only_by_scatters(tmp_p
 
 @needs_cuda_plugin
 @pytest.mark.parametrize("batch", [1, 256])
+@pytest.mark.slow
 def test_so_it_is_for_one_request_and_for_a_full_batch_with_biases(tmp_path, batch):
     wide = {"model_type": "qwen2", "hidden_size": 896, "num_attention_heads": 14, "intermediate_size": 2048}
     (tmp_path / "shape.json").write_text(json.dumps(SHAPE | wide))  # wide enough for XLA to split its sums
@@ -123,11 +126,13 @@ def test_the_gpus_form_of_the_loop_keeps_prompts_out_of_its_decode_budgets(tmp_p
 
 @needs_cuda_plugin
 @pytest.mark.parametrize("name", ["gemma4-mobius", "llama-dynamo-opset23", "llama-mobius-static", "llama-optimum"])
+@pytest.mark.slow
 def test_every_attention_form_compiles(shared, name):
     compile_loop(shared / "exports" / name)
 
 
 @needs_cuda_plugin
+@pytest.mark.slow
 def test_a_packages_own_policy_graphs_compile_as_one_captured_loop(shared):
     engine, _, _, listing = compile_loop(shared / "conformance" / "decoder-gqa", capture_loop=True)
     assert not engine.program.is_builtin
@@ -137,6 +142,7 @@ def test_a_packages_own_policy_graphs_compile_as_one_captured_loop(shared):
 
 @needs_cuda_plugin
 @pytest.mark.lowering
+@pytest.mark.slow
 def test_a_pool_that_fills_the_card_costs_no_launch_and_no_warning(tmp_path, capfd):
     long = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 32_768}
     (tmp_path / "shape.json").write_text(json.dumps(SHAPE | long))
@@ -151,6 +157,7 @@ def test_a_pool_that_fills_the_card_costs_no_launch_and_no_warning(tmp_path, cap
 
 @needs_cuda_plugin
 @pytest.mark.lowering
+@pytest.mark.slow
 def test_the_program_for_two_gpus_sums_twice_a_layer_and_moves_no_weight(converted, monkeypatch):
     mesh = jax.sharding.Mesh(offline.h100s(2), (AXIS,))
     monkeypatch.setattr("accel.model.plan._mesh", lambda devices: mesh)

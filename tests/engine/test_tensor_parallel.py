@@ -36,6 +36,7 @@ CONFIG = {
 
 
 @pytest.mark.parametrize(("devices", "backend"), [(2, "xla"), (4, "xla")])
+@pytest.mark.slow
 def test_several_devices_give_the_tokens_of_one(tmp_path, devices, backend):
     (tmp_path / "shape.json").write_text(json.dumps(CONFIG))
     folder, prompts = convert(tmp_path / "shape.json", tmp_path / "model"), random_prompts(0, [1, 5, 19])

@@ -37,6 +37,7 @@ def test_sigkill_at_twenty_seeded_moments_changes_no_result(sampled_job, tmp_pat
     assert read_results(output) == expected
 
 
+@pytest.mark.slow
 def test_signals_and_a_full_disk_stop_it_cleanly(sampled_job, tmp_path):
     arguments, expected = sampled_job(400)
     arguments += [*TINY_FLAGS, "-o", output := tmp_path / "out.jsonl"]

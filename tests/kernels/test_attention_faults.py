@@ -13,6 +13,7 @@ from tests.kernels.test_attention import check
 
 @pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize(("head_dim", "v_head_dim"), [(512, 16), (16, 512)], ids=["keys", "values"])
+@pytest.mark.slow
 def test_offsets_past_32_bits(backend, head_dim, v_head_dim):
     """vllm-project/vllm#50427. One half of the pool has just over 2^31 elements, and we use its last page."""
     rng = np.random.default_rng(0)
