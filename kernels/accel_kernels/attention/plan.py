@@ -47,19 +47,16 @@ def attend(
 
     large = tokens > decode["max_tokens"]
     work = batch.singles if large else batch.tokens
-    tall = {"SPAN": SPAN, "BLOCK_ROWS": prefill["block_rows"], "BLOCK_KEYS": prefill["block_keys"]}
-    is_16_bit = pool.dtype.itemsize == product_dtype(q, pool).itemsize == 2
-    is_unpadded = all(x.shape[4] == _padded(x.shape[4]) for x in (pool.k, pool.v))  # else its masks would spill
-    tall["OVERLAP"] = is_16_bit and is_unpadded and not options.deterministic and prefill["overlap"] > 0
     if batch.max_query_len > 1 and large:
         # A program for each task of one long prompt, and a wave more for the ragged ends of many.
         programs = (
             triton.cdiv(tokens, SPAN) * triton.cdiv(SPAN * group, prefill["block_rows"]) * kv_heads + multiprocessors
         )
-        run(kernel.paged_attention, (programs,), prefill, work_ptr=batch.spans, **tall)
+        run(kernel.paged_attention, (programs,), prefill, work_ptr=batch.spans, **_tall(q, pool, options, prefill))
 
     if batch.shared is not None:
-        arguments |= _attend_to_shared(batch.shared, pool, arguments | tall, prefill, backend)
+        _, tiles = _tile_settings(q, pool, batch, options, gathers_rows=True)
+        arguments |= _attend_to_shared(batch.shared, pool, arguments | _tall(q, pool, options, tiles), tiles, backend)
 
     lanes = triton.cdiv(group, decode["block_rows"]) * kv_heads  # tasks for one token
     sizes: dict[str, Any] = {"SPAN": 1, "BLOCK_ROWS": decode["block_rows"], "BLOCK_KEYS": decode["block_keys"]}
@@ -81,6 +78,14 @@ def attend(
         sizes |= {"partial_ptr": pieces[0], "stats_ptr": pieces[1], "BLOCK_SPLITS": block_splits}
         run(kernel.merge_splits, (len(work), heads), merge, **sizes)
     return results["out_ptr"], results.get("lse_ptr")
+
+
+def _tall(q: jax.Array, pool: KVPool, options: Options, tiles: settings.Settings) -> dict[str, Any]:
+    """The constants of a launch whose tiles hold many tokens."""
+    is_16_bit = pool.dtype.itemsize == product_dtype(q, pool).itemsize == 2
+    is_unpadded = all(x.shape[4] == _padded(x.shape[4]) for x in (pool.k, pool.v))  # else its masks would spill
+    overlap = is_16_bit and is_unpadded and not options.deterministic and tiles["overlap"] > 0
+    return {"SPAN": SPAN, "BLOCK_ROWS": tiles["block_rows"], "BLOCK_KEYS": tiles["block_keys"], "OVERLAP": overlap}
 
 
 def _attend_to_shared(
@@ -108,12 +113,13 @@ def _padded(size: int) -> int:
 
 
 def _tile_settings(
-    q: jax.Array, pool: KVPool, batch: RaggedBatch, options: Options
+    q: jax.Array, pool: KVPool, batch: RaggedBatch, options: Options, gathers_rows: bool = False
 ) -> tuple[settings.Settings, settings.Settings]:
     """For the decode launch and for the prefill launch."""
     # These need more registers or shared memory for each score, so the largest tiles do not fit.
     extras = any(option is not None for option in (options.bias, options.softcap, options.query_scale))
     extras |= pool.page_size.bit_count() > 1
+    extras |= gathers_rows and target().arch < 90  # there the operands of a product take registers too
     shape = {
         "head_dim": _padded(max(pool.k.shape[4], pool.v.shape[4])),
         "itemsize": product_dtype(q, pool).itemsize,
