@@ -54,6 +54,7 @@ class EngineOptions:
         False, bool, "rounding", "Run a package's standard sampler as written, with its sorts."
     )
     kv_cache_dtype: str = _option("auto", str, "results", "auto, or fp8 or int8 for a cache of one byte a value.")
+    activation_dtype: str = _option("auto", str, "results", "auto, or int8 for a CPU's quantised products.")
     cascade_attention: bool | None = _option(
         None, bool, "rounding", "Read a long shared prefix once for all its requests; on by default on a CPU."
     )
@@ -78,6 +79,8 @@ class EngineOptions:
             raise RequestError(f"kv_cache_dtype must be auto, fp8 or int8, not {self.kv_cache_dtype!r}")
         if self.cascade_attention not in (True, False, None):
             raise RequestError(f"cascade_attention must be True, False or None, not {self.cascade_attention!r}")
+        if self.activation_dtype not in ("auto", "int8"):
+            raise RequestError(f"activation_dtype must be auto or int8, not {self.activation_dtype!r}")
         try:
             resolve(self.backend)
         except ValueError as error:

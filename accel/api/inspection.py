@@ -72,6 +72,7 @@ def inspect_package(package: Package, options: EngineOptions, check: bool = Fals
     if check:
         windows = [group.window for group in model.groups if group.window]
         exact = replace(model, groups=tuple(replace(group, narrow_dtype=None) for group in model.groups))
+        exact = replace(exact, int8_activations=False)
         result = verify(decoder, exact, min(VERIFIED_TOKENS + max(windows, default=0), LONGEST_VERIFIED))
         report["verify"] = asdict(result) | {"passed": result.passed}
     return report

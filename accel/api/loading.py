@@ -16,6 +16,7 @@ from accel.engine.memory import gpu_memory, size_pools
 from accel.engine.sizes import choose_sizes
 from accel.errors import PackageError, RequestError
 from accel.model import Model, plan_model
+from accel.model.paged import uses_panels
 from accel.options import CACHE_DTYPES, EngineOptions
 from accel.package import Decoder, Package, locate, open_package
 from accel.package.source import locate_tokenizer
@@ -63,6 +64,7 @@ def plan(package: Package, decoder: Decoder, options: EngineOptions, dense: bool
         dense=dense,
     )
     model = _with_cascade(model, options.cascade_attention)
+    model = _with_int8_activations(model) if options.activation_dtype == "int8" else model
     if on_cpu() and model.backend != "native" and options.dtype_name == "float16":
         log.warning("float16 products are several times slower than float32 on a CPU; dtype='auto' avoids them")
     if options.backend == "auto" and (reason := why_not_faster()):
@@ -70,6 +72,14 @@ def plan(package: Package, decoder: Decoder, options: EngineOptions, dense: bool
     for caveat in slower_products(model):
         log.warning("%s", caveat[0].upper() + caveat[1:])
     return model
+
+
+def _with_int8_activations(model: Model) -> Model:
+    if not uses_panels(model.backend, model.mesh):
+        raise UnsupportedError("activation_dtype='int8' needs the native backend, on one device")
+    if not model.is_quantised:
+        raise UnsupportedError("activation_dtype='int8' needs MatMulNBits weights in a decoder that can be paged")
+    return replace(model, int8_activations=True)
 
 
 def _with_cascade(model: Model, wanted: bool | None) -> Model:
@@ -107,6 +117,8 @@ def slower_products(model: Model) -> list[str]:
             "some quantised products take a slower kernel: the fast one needs 4 bits, blocks of 32 or more, "
             "whole zero points and a multiple of 8 outputs"
         )
+    if model.allows_int8 and uses_panels(model.backend, model.mesh) and not model.int8_activations:
+        reasons.append("quantised products are in float32; the graph allows activation_dtype='int8', which is faster")
     if (device := gpu()) and device.arch < 80 and model.dtype == jnp.bfloat16:
         reasons.append("this GPU has no bfloat16 instructions, so products are widened; dtype='float16' avoids that")
     return reasons

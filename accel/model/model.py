@@ -56,6 +56,8 @@ class Model(ABC):
     max_len_reason: str
     widest: int = 0  # elements in the largest value that the trunk computes for a token
     is_quantised: bool = False  # some quantised weights are multiplied in ONNX's own layout
+    allows_int8: bool = False  # the graph lets all their activations be rounded to int8
+    int8_activations: bool = False
 
     @property
     def stores(self) -> tuple[Store, ...]:

@@ -27,6 +27,7 @@ from accel.model.weights import FLOAT, HALVES
 from accel.package import Decoder
 from accel_kernels.backend import TRITON, Backend, on_cpu
 
+INT8_ACCURACY = 4  # of MatMulNBits
 KEEP_IDS = frozenset({"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Cast"})
 
 
@@ -39,6 +40,8 @@ class PagedModel(Model):
     partition: dict[str, PartitionSpec]
 
     def without_panels(self) -> PagedModel:
+        if self.int8_activations:
+            raise UnsupportedError("pure functions need activation_dtype='auto': they use no packed weights")
         return replace(self, program=roll_layers(self.source)) if uses_panels(self.backend, self.mesh) else self
 
     def with_cache_dtype(self, dtype: np.dtype | None) -> PagedModel:
@@ -49,6 +52,7 @@ class PagedModel(Model):
         tape = read_tape(self.decoder, self.max_len, self.max_len_reason, names)
         model = build_paged(self.decoder, tape, self.backend, self.dtype, self.mesh, self.deterministic)
         model = replace(model.with_cache_dtype(self.groups[0].narrow_dtype), cascades=self.cascades)
+        model = replace(model, int8_activations=self.int8_activations)
         assert model.stores == self.stores, "keeping a value must not change the pools"
         return model, model.load_weights(weights)
 
@@ -162,6 +166,7 @@ def build_paged(
     if on_cpu() and mesh is None:
         program = roll_layers(program)
     computed = jax.tree.leaves([program.shapes.get(name) for node in program.trunk for name in node.outputs])
+    quantised = [node for node in source.nodes if node.kind == QUANTISED_LINEAR]
     return PagedModel(
         decoder=decoder,
         reason=f"all {len(calls)} attention calls are causal or windowed, and tokens meet nowhere else",
@@ -175,7 +180,8 @@ def build_paged(
         max_len=tape.limit,
         max_len_reason=tape.limit_reason,
         widest=max(math.prod(value.shape) for value in computed if value.from_tokens),
-        is_quantised=any(node.kind == QUANTISED_LINEAR for node in source.nodes),
+        is_quantised=bool(quantised),
+        allows_int8={node.attributes.get("accuracy_level") for node in quantised} == {INT8_ACCURACY},
         program=program,
         source=source,
         partition={} if mesh is None else shard.partition(source, mesh.size),

@@ -142,6 +142,12 @@ def test_values_that_are_multiplied_a_tile_late(backend, sizes):
         check(Case(MIXED, dtype="float16", padding=2, **sizes), backend)
 
 
+@pytest.mark.parametrize("window", [None, 700])
+def test_the_heads_of_a_lone_long_sequence(backend, window):
+    """Which are too few for a GPU, or for a CPU's threads, so that the keys are split."""
+    check(Case([(1100, 1)], heads=2, kv_heads=1, window=window), backend, sinks=np.float32([0, 9]))
+
+
 def test_pages_that_hold_whole_tiles(backend):
     check(Case([(250, 140), (600, 1)], page_size=256, heads=3, kv_heads=1, dtype="bfloat16", window=300), backend)
 

@@ -77,6 +77,49 @@ def test_quantised_matches_onnxruntime(rows, depth, bits, block_size, zeros):
     assert_matches(found, arrays, bits, block_size)
 
 
+def in_int8(x, group):
+    """The numbers that `x` stands for once each `group` of a row is rounded."""
+    groups = np.pad(x, ((0, 0), (0, -x.shape[1] % group))).reshape(len(x), -1, group)
+    peak = np.abs(groups).max(-1, keepdims=True).clip(1e-30)
+    return (np.rint(groups * (127 / peak)) * (peak / 127)).reshape(len(x), -1)[:, : x.shape[1]]
+
+
+@pytest.mark.parametrize("rows", [1, 7, 150])
+@pytest.mark.parametrize(
+    ("depth", "bits", "block_size", "zeros"),
+    [(300, 4, 32, None), (700, 4, 256, "packed"), (96, 2, 16, "packed"), (170, 2, 64, None), (40, 8, 32, "packed")],
+)
+def test_int8_activations_give_onnxruntimes_product_of_the_rounded_ones(rows, depth, bits, block_size, zeros):
+    arrays = operands(rows, depth, 70, bits, block_size, zeros)
+    matrix = panels.pack_quantised(arrays["codes"], arrays["scales"], arrays["zero_points"], bits)
+    found = panels.matmul(arrays["x"], [matrix], 70, bits=bits, block_size=block_size, int8_activations=True)
+    assert_matches(found, arrays | {"x": in_int8(arrays["x"], min(block_size, 32))}, bits, block_size)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_the_largest_integer_sums_do_not_overflow(bits):
+    matrix = panels.pack_quantised(np.full((3, 2, 4 * bits), 255, np.uint8), np.ones((3, 2)), None, bits)
+    x = np.float32([[127], [-127], [0]]).repeat(64, 1)
+    found = panels.matmul(x, [matrix], 3, bits=bits, block_size=32, int8_activations=True)
+    np.testing.assert_array_equal(found, x[:, :3] * 64 * (2 ** (bits - 1) - 1))
+
+
+def test_an_int8_rows_bits_are_its_own_and_what_is_not_finite_stays_so():
+    arrays = operands(40, 200, 130, 4, 32, None)
+    x, matrix = np.array(arrays["x"]), panels.pack_quantised(arrays["codes"], arrays["scales"], None, 4)
+    x[[10, 11, 12], [0, 77, 199]] = np.nan, np.inf, -np.inf
+
+    def product(x, **options):
+        return np.asarray(panels.matmul(x, [matrix], 130, bits=4, block_size=32, int8_activations=True, **options))
+
+    alone = np.concatenate([product(row[None]) for row in x])
+    assert np.flatnonzero(np.isnan(alone).any(1)).tolist() == [10, 11, 12] and np.isnan(alone[10:13]).all()
+    for live in (0, 2, 3, 5, 40):
+        found = product(x, live_rows=live)
+        np.testing.assert_array_equal(found[:live], alone[:live])
+        assert not found[live:].any()
+
+
 def test_a_traced_index_picks_the_matrix_and_never_leaves_the_list():
     x, matrices = np.eye(4, dtype=np.float32), rounded(normal(3, 4, 9), "bfloat16")
     packed = [

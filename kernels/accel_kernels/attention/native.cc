@@ -6,6 +6,7 @@
 // - A decode token has too few queries to fill the lanes, which hold a head's channels instead.
 // - The decode tokens of sequences that share a prefix fill the lanes together. They go through the prefix first, in
 //   the prefill form, and leave partial sums from which each then continues over its own keys.
+// - When decode tokens are too few to occupy the threads, their keys are cut into pieces that leave partial sums too.
 
 #include <memory>
 
@@ -17,7 +18,8 @@ constexpr int BLOCK = 64;  // keys
 constexpr int WIDEST = REGISTERS / 8;  // vectors of queries in a prefill tile
 constexpr int TOGETHER = 4;  // keys, or channels of the values, whose sums a tile keeps in registers
 constexpr int MAX_HEAD_DIM = 512;
-constexpr int PIECE = 8 * BLOCK;  // shared keys in an item, so that one long prefix has work for many threads
+constexpr int PIECE = 8 * BLOCK;  // keys of an item that leaves partial sums
+constexpr int BUSY_ITEMS = 4;  // for each further thread, with which no keys need to be cut
 enum { ROW, COUNT, SEQUENCE, POSITION, LENGTH, ITEMS, KEYS, FIELDS };  // as in ragged.py
 constexpr float FLOOR = -1e30f;  // as in options.py
 
@@ -43,23 +45,30 @@ struct Problem {
 struct Item {
   int sequence, kv_head, first, count;
   bool decodes;
+  int piece = -1;                    // of the keys that are done first; -1 for the item that finishes its queries
   const int32_t* members = nullptr;  // for a piece of a shared prefix, the rows that stand for the new tokens
-  int piece = 0;
 };
 
-// What the pieces of shared prefixes leave for each query: its weighted values, their peak and their total.
+struct Keys {
+  int low = 0, high = 0;
+
+  int pieces() const { return ceil_div(high - low, PIECE); }
+  Keys piece(int index) const { return {low + index * PIECE, std::min(low + (index + 1) * PIECE, high)}; }
+};
+
+// What the pieces of each row's `early` keys leave for a query: its weighted values, their peak and their total.
 class Partials {
  public:
-  explicit Partials(const Problem& p) : heads_(p.heads), size_(p.v.shape[4] + 2), starts_(p.q.shape[0] + 1) {
-    for (int row = 0; row < p.shared_keys.size; row++) {
-      starts_[row + 1] = starts_[row] + ceil_div(p.shared_keys.ints()[row], PIECE);
-    }
+  const std::vector<Keys> early;
+
+  Partials(const Problem& p, std::vector<Keys> keys)
+      : early(std::move(keys)), heads_(p.heads), size_(p.v.shape[4] + 2), starts_(early.size() + 1) {
+    for (size_t row = 0; row < early.size(); row++) starts_[row + 1] = starts_[row] + early[row].pieces();
     sums_.reset(new float[starts_.back() * heads_ * size_]);
   }
 
-  int pieces(int64_t row) const { return starts_[row + 1] - starts_[row]; }
   float* at(int64_t row, int64_t head, int piece) const {
-    return sums_.get() + (starts_[row] * heads_ + head * pieces(row) + piece) * size_;
+    return sums_.get() + (starts_[row] * heads_ + head * early[row].pieces() + piece) * size_;
   }
 
  private:
@@ -67,6 +76,14 @@ class Partials {
   std::vector<int64_t> starts_;
   std::unique_ptr<float[]> sums_;
 };
+
+// The keys that the token in `row` sees.
+Keys visible(const Problem& p, int sequence, int64_t row) {
+  const int64_t length = p.lengths.ints()[sequence];
+  const int64_t next = length - p.starts.ints()[sequence + 1] + row + 1;  // its position, plus one
+  const int64_t high = std::min(p.causal ? next : length, p.bias ? p.bias.shape[2] : length);
+  return {int(p.window ? std::max<int64_t>(next - p.window, 0) : 0), int(high)};
+}
 
 struct Query {
   int64_t row, head;
@@ -87,13 +104,9 @@ struct Work {
   Query query(int index) const {
     const int64_t flat = item.first + index, head = item.kv_head * p.group + flat % p.group;
     const int64_t row = item.members ? item.members[flat / p.group] : p.starts.ints()[item.sequence] + flat / p.group;
-    const int shared = p.shared_keys ? p.shared_keys.ints()[row] : 0;
-    if (item.members) return {row, head, item.piece * PIECE, std::min(shared, (item.piece + 1) * PIECE)};
-    const int64_t length = p.lengths.ints()[item.sequence];
-    const int64_t next = length - p.starts.ints()[item.sequence + 1] + row + 1;  // its position, plus one
-    const int64_t high = std::min(p.causal ? next : length, p.bias ? p.bias.shape[2] : length);
-    const int64_t low = p.window ? std::max<int64_t>(next - p.window, 0) : shared;
-    return {row, head, int(low), int(high)};
+    const Keys early = partials.early[row];
+    const Keys keys = item.piece < 0 ? visible(p, item.sequence, row) : early.piece(item.piece);
+    return {row, head, item.piece < 0 ? std::max(keys.low, early.high) : keys.low, keys.high};
   }
 
   // With every factor of its scores folded in.
@@ -150,12 +163,12 @@ struct Work {
 
   // `weighted` and `total` are relative to exp(peak).
   void finish(Query query, float* weighted, float peak, float total) const {
-    if (item.members) {
+    if (item.piece >= 0) {
       float* const end = std::copy_n(weighted, v_head_dim, partials.at(query.row, query.head, item.piece));
       end[0] = peak, end[1] = total;
       return;
     }
-    for (int piece = 0; piece < partials.pieces(query.row); piece++) {
+    for (int piece = 0; piece < partials.early[query.row].pieces(); piece++) {
       const float* const sums = partials.at(query.row, query.head, piece);
       const float higher = std::max(peak, sums[v_head_dim]);
       const float own = std::exp(peak - higher), other = std::exp(sums[v_head_dim] - higher);
@@ -371,12 +384,25 @@ std::vector<Item> shared_items(const Problem& p) {
       for (int piece = 0; piece * PIECE < group[LENGTH]; piece++) {
         for (int first = 0; first < queries; first += size) {
           const int count = std::min(size, queries - first);
-          items.push_back({group[SEQUENCE], kv_head, first, count, false, p.members.ints() + group[ROW], piece});
+          items.push_back({group[SEQUENCE], kv_head, first, count, false, piece, p.members.ints() + group[ROW]});
         }
       }
     }
   }
   return items;
+}
+
+// The pieces of each long decode item, whose keys all become `early` ones.
+std::vector<Item> split_items(const Problem& p, const std::vector<Item>& items, std::vector<Keys>& early) {
+  std::vector<Item> pieces;
+  for (Item item : items) {
+    const int64_t row = p.starts.ints()[item.sequence];
+    const Keys keys = visible(p, item.sequence, row);
+    if (!item.decodes || keys.pieces() < 2) continue;
+    early[row] = keys;
+    for (item.piece = 0; item.piece < keys.pieces(); item.piece++) pieces.push_back(item);
+  }
+  return pieces;
 }
 
 void run(Call call) {
@@ -399,14 +425,21 @@ void run(Call call) {
       }
     }
   }
-  const Partials partials(p);
+
+  std::vector<Keys> early(p.q.shape[0]);
+  for (int row = 0; row < p.shared_keys.size; row++) early[row].high = p.shared_keys.ints()[row];
+  std::vector<Item> pieces = shared_items(p);
+  const bool has_idle_threads = int(items.size()) < BUSY_ITEMS * (Team::get().size() - 1);
+  if (pieces.empty() && has_idle_threads) pieces = split_items(p, items, early);
+
+  const Partials partials(p, std::move(early));
   const auto run_all = [&](const std::vector<Item>& list) {
     Team::get().run(list.size(), [&](int64_t index) {
       const Work work(p, partials, list[index]), next(p, partials, list[(index + 1) % list.size()]);
       work.item.decodes ? decode(work, next) : prefill<WIDEST>(work);
     });
   };
-  if (p.groups) run_all(shared_items(p));
+  run_all(pieces);
   run_all(items);
 }
 

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 KERNELS = (
     "panel_matmul",
+    "panel_matmul_int8",
     "panel_columns",
     "rope_append",
     "paged_attention",

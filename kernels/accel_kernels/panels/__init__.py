@@ -1,4 +1,4 @@
-"""Products with weights that were laid out once for the `native` backend. Arithmetic is float32 in every format."""
+"""Products with weights that were laid out once for the `native` backend."""
 
 from collections.abc import Sequence
 
@@ -23,6 +23,7 @@ def matmul(
     live_rows: int | jax.Array | None = None,
     bits: int = 0,
     block_size: int = 0,
+    int8_activations: bool = False,
 ) -> jax.Array:
     """`x @ matrices[index]` as float32 (rows, width). A row's bits do not depend on the other rows.
 
@@ -30,15 +31,20 @@ def matmul(
         matrices: packed, and of one shape. The kernel picks one, so a loop over layers copies no weight.
         live_rows: rows from this one on cost nothing, and get zeros.
         bits, block_size: those of quantised matrices.
+        int8_activations: for quantised matrices, round each 32 values of a row (16 in blocks of 16) to int8 by their
+            largest magnitude, and multiply in integers. Otherwise all arithmetic is float32.
     """
     resolve("native")
     check_array("x", x, ("rows", "depth"), FLOATS)
+    if int8_activations and any(matrix.dtype != np.uint32 for matrix in matrices):
+        raise TypeError("int8_activations needs quantised matrices")
     rows, depth = x.shape
     (padded,) = {_checked_depth(matrix, depth, width, bits, block_size) for matrix in matrices}
     x = x.astype(jnp.float32) if padded == depth else jnp.pad(x.astype(jnp.float32), ((0, 0), (0, padded - depth)))
     scalars = (jnp.asarray(value, jnp.int32) for value in (rows if live_rows is None else live_rows, index))
     result = jax.ShapeDtypeStruct((rows, len(matrices[0]) * COLUMNS), jnp.float32)
-    return native.call("panel_matmul", result, [x, *scalars, *matrices], bits=bits, block_size=block_size)[:, :width]
+    kernel = "panel_matmul_int8" if int8_activations else "panel_matmul"
+    return native.call(kernel, result, [x, *scalars, *matrices], bits=bits, block_size=block_size)[:, :width]
 
 
 def columns(matrix: jax.Array, shape: tuple[int, int], ids: jax.Array) -> jax.Array:
