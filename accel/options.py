@@ -13,6 +13,7 @@ from numbers import Integral, Real
 from typing import Any, Literal, TypeVar
 
 from accel.errors import RequestError, UnsupportedError
+from accel.speculation import Speculation, read_speculation
 
 DTYPES = {"float32": "float32", "float": "float32", "float16": "float16", "half": "float16", "bfloat16": "bfloat16"}
 CACHE_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "int8": "int8"}
@@ -55,6 +56,7 @@ class EngineOptions:
     )
     kv_cache_dtype: str = _option("auto", str, "results", "auto, or fp8 or int8 for a cache of one byte a value.")
     activation_dtype: str = _option("auto", str, "results", "auto, or int8 for a CPU's quantised products.")
+    speculative_config: Any = _option(None, str, "rounding", "JSON that turns on speculative decoding.")  # noqa: RUF009
     cascade_attention: bool | None = _option(
         None, bool, "rounding", "Read a long shared prefix once for all its requests; on by default on a CPU."
     )
@@ -81,10 +83,16 @@ class EngineOptions:
             raise RequestError(f"cascade_attention must be True, False or None, not {self.cascade_attention!r}")
         if self.activation_dtype not in ("auto", "int8"):
             raise RequestError(f"activation_dtype must be auto or int8, not {self.activation_dtype!r}")
+        if self.speculation and self.deterministic:
+            raise UnsupportedError("speculative_config needs steps of several sizes, and deterministic has only one")
         try:
             resolve(self.backend)
         except ValueError as error:
             raise RequestError(str(error)) from None
+
+    @property
+    def speculation(self) -> Speculation | None:
+        return read_speculation(self.speculative_config)
 
     @property
     def _given_dtype(self) -> str:

@@ -137,5 +137,9 @@ def builtin_loop(package: Package, decoder: Decoder, model: Model) -> RowProgram
 
 
 def build_engine(model: Model, program: RowProgram, options: EngineOptions) -> Engine:
+    if options.speculation and not model.can_share:
+        raise UnsupportedError("speculative_config needs a decoder whose state is all in pages, to undo a wrong guess")
+    if options.speculation and not program.uses_our_sampler:
+        raise UnsupportedError("speculative_config needs accel's sampler, and this package's own graph samples")
     sizes = size_pools(choose_sizes(model, options), model, options, gpu_memory())
     return Engine(model, program, sizes, options)

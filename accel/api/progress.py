@@ -43,4 +43,4 @@ def summary(engine: Engine, seconds: float) -> str:
         f"({stats.sampled_rows / seconds:,.0f}/s); batch occupancy {occupancy:.0%} of {sizes.slots} slots; "
         f"at most {stats.peak_pages:,} of {sum(sizes.pages):,} pages in use; "
         f"{stats.prefix_hit_tokens:,} tokens from the prefix cache; {stats.preemptions:,} preemptions"
-    )
+    ) + (f"; {stats.accepted_tokens:,} of {stats.guessed_tokens:,} guesses accepted" if sizes.speculation else "")

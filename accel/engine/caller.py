@@ -41,6 +41,8 @@ class Stats:
     preemptions: int = 0
     peak_pages: int = 0
     rounds: int = 0
+    guessed_tokens: int = 0
+    accepted_tokens: int = 0
 
     def add(self, counters: Counters) -> None:
         """Counts one device call."""

@@ -8,11 +8,13 @@ from typing import Any
 from accel.errors import RequestError
 from accel.model import Model
 from accel.options import EngineOptions
+from accel.speculation import Speculation
 from accel_kernels.backend import on_cpu
 
 MAX_LOGPROBS = 20
 MAX_LOGIT_BIAS = 300
 ROUND_STEPS = 16  # a round of the scheduler admits prompts for this many of the largest step
+FREE_ROWS = 8  # on any device, a step of up to this many takes little longer than a step of one
 SMALL_STEP = 64  # rows; up to here a GPU treats every token as a decode token anyway
 
 
@@ -27,6 +29,18 @@ class Sizes:
     max_chunk: int
     steps: int  # of one device call, at most; returns keep progress and Ctrl-C live
     decode_budgets: tuple[int, ...] = ()  # those that take no prompt chunk, and so launch no prefill kernel
+    guess_budgets: tuple[int, ...] = ()  # those whose spare rows take guesses
+    speculation: Speculation | None = None
+
+    @property
+    def guesses(self) -> int:
+        """The most for one request in one step."""
+        return self.speculation.num_speculative_tokens if self.speculation else 0
+
+    @property
+    def headroom(self) -> int:
+        """The most tokens that a request makes in one device call."""
+        return self.steps * (1 + self.guesses)
 
     @property
     def columns(self) -> int:
@@ -67,10 +81,20 @@ def choose_sizes(model: Model, options: EngineOptions) -> Sizes:
         raise RequestError(f"page_size must be a power of two, not {page_size}")
 
     budgets = _budgets(model, slots, rows, options.deterministic)
+    guessing: tuple[int, ...] = ()
+    if speculation := options.speculation:
+        budgets, guessing = _with_guesses(budgets, speculation)
     chunk = min(budgets[-1], model.max_chunk or budgets[-1])
     windows = tuple(group.window for group in model.groups)
     decoding = () if on_cpu() else tuple(size for size in budgets[:-1] if SMALL_STEP < size <= slots)
-    return Sizes(slots, budgets, page_size, (), windows, model.max_len, chunk, steps, decoding)
+    return Sizes(slots, budgets, page_size, (), windows, model.max_len, chunk, steps, decoding, guessing, speculation)
+
+
+def _with_guesses(budgets: tuple[int, ...], speculation: Speculation) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """All budgets, and those that guess: the ones so small that a row costs little beside reading the weights."""
+    least = min(max(FREE_ROWS, 1 + speculation.num_speculative_tokens), budgets[-1])
+    budgets = least, *(size for size in budgets if size > least)
+    return budgets, tuple(size for size in budgets if size <= (least if on_cpu() else SMALL_STEP))
 
 
 def _budgets(model: Model, slots: int, most: int, deterministic: bool) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from tests import mock_cuda
 from tests.engine.checks import assert_greedy, greedy, ids, output_logits, random_prompts
 from tests.engine.test_cascade import with_shared_prefix
 from tests.engine.test_not_finite import BAD, PREFIX, check_a_spoiled_prefix_is_not_reused, with_bad_token
+from tests.engine.test_speculation import NGRAM
 from tests.tiny_models import Reference, tiny_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")]
@@ -155,6 +156,19 @@ def test_cascade_attention(tmp_path):
     folder = tiny_model(tmp_path, layers=1, max_positions=272)
     llm = LLM(folder, cascade_attention=True, max_num_seqs=8, max_num_batched_tokens=128, num_pages=80)
     assert_greedy(Reference(folder), llm.generate(with_shared_prefix(8), greedy(3)))
+
+
+def test_speculation(folder, reference):
+    llm = LLM(folder, **SMALL, speculative_config=NGRAM)
+    assert_greedy(reference, llm.generate([PROMPT * 2], greedy(6)))
+    assert llm.stats.guessed_tokens
+    if mock_cuda.active():
+        waits = []
+        for tokens in (12, 12, 6):
+            mock_cuda.counts()
+            llm.generate([PROMPT * 2], greedy(tokens))
+            waits.append(mock_cuda.counts().host_waits - llm.stats.steps)
+        assert waits[1] == waits[2], "a step waits once"
 
 
 def cost(llm, **settings):

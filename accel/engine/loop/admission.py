@@ -45,6 +45,7 @@ def take_from_queue(sizes: Sizes, slots: Slots, queue: Queue, taken: jax.Array) 
     return slots._replace(
         request_id=put(queue.first_id + index, slots.request_id),
         failed=slots.failed & ~arrives,
+        unguessable=slots.unguessable & ~arrives,
         num_tokens=put(header["prompt_len"], slots.num_tokens),
         request=put(request, slots.request),
         tokens=slots.tokens.at[columns.slot[:, None], positions].set(tokens, mode="drop"),

@@ -12,16 +12,16 @@ import jax.numpy as jnp
 from jax import lax
 
 import accel_kernels as kernels
-from accel.engine.loop.logits import as_of_now, processors_of
+from accel.engine.loop.draw import commit, draw
+from accel.engine.loop.guesses import guess, settle
+from accel.engine.loop.logits import processors_of
 from accel.engine.loop.packing import choose_budget, pack, share_budget
 from accel.engine.loop.scheduler import is_due, schedule
-from accel.engine.loop.state import HEADER, NOT_FINITE, Counters, Log, Queue, Slots, State, empty_log
-from accel.engine.sizes import MAX_LOGPROBS, Sizes
+from accel.engine.loop.state import Counters, Log, Queue, Slots, State, empty_log
+from accel.engine.sizes import Sizes
 from accel.engine.step import run_model
 from accel.model import Model
-from accel.model.ops.base import on_every_device
 from accel.workflow.served import RowProgram
-from accel.workflow.served.rows import Outcome
 from accel_kernels.backend import on_cpu
 from accel_kernels.ragged import owner, running_total
 
@@ -81,9 +81,12 @@ class Loop:
         def goes_on(budgets: tuple[int, ...], carry: _Carry) -> jax.Array:
             return jnp.any(carry.budget == jnp.array(budgets)) & (_steps(carry) < last_step)
 
-        for budgets in [sizes.budgets] if on_cpu() else [(rows,) for rows in reversed(sizes.budgets)]:
+        plain = tuple(rows for rows in sizes.budgets if rows not in sizes.guess_budgets)
+        for budgets in [plain] if plain and on_cpu() else [(rows,) for rows in reversed(plain)]:
             step = partial(self._step, budgets, weights, queue, processors)
             carry = lax.while_loop(partial(goes_on, budgets), step, carry)
+        for rows in reversed(sizes.guess_budgets):
+            carry = lax.while_loop(partial(goes_on, (rows,)), partial(self._guessing_step, rows, weights, queue), carry)
         # The next call begins with a round. Where none may follow, one more here publishes the last requests' pages.
         is_over = (_steps(carry) >= queue.max_steps) & jnp.any(carry.state.slots.active)
         return again | ((_steps(carry) > counters.steps) & ~is_over), carry
@@ -115,8 +118,8 @@ class Loop:
                 row = place - 1 - start
                 row = jnp.where(sampled & (row >= 0) & (row < len(logits)), row, -1)
                 requests = jnp.where(rows < place[-1], picked[rows], -1)
-                slots, entry = self._advance(processors, queue.constraints, slots, logits, requests, row)
-                return slots, Log(*map(partial(_record, _steps(carry), start), log, entry))
+                drawn = draw(self.model, self.program, processors, queue.constraints, slots, logits, requests)
+                return commit(slots, drawn, requests, row), _record(carry, start, log, drawn.log)
 
         if carry.logits is None:
             cache, logits, failed = forward(budgets[0], state.cache)
@@ -141,77 +144,53 @@ class Loop:
             )
 
         added = Counters(1, carry.budget, counts.sum(), place[-1], state.slots.active.sum())
+        return self._after_step(queue, carry._replace(log=log, logits=scratch), cache, slots, added)
+
+    def _guessing_step(self, rows: int, weights: Any, queue: Queue, carry: _Carry) -> _Carry:
+        """A step whose spare rows check guessed tokens."""
+        sizes, state = self.sizes, carry.state
+        assert sizes.speculation is not None
+        with jax.named_scope("guess"):
+            counts = share_budget(sizes, state.slots, carry.budget)
+            slots = state.slots._replace(cached=state.slots.cached + counts)
+            sampled, spare = (counts > 0) & (slots.cached == slots.num_tokens), rows - counts.sum()
+            slots, guesses = guess(sizes.speculation, self.program, queue.constraints, slots, sampled, spare, rows)
+            first_rows = running_total(counts + guesses.counts) - 1 - guesses.counts
+            live = guesses.slot >= 0
+        with jax.named_scope("model"):
+            guessing = state._replace(slots=state.slots._replace(tokens=slots.tokens))
+            batch = pack(guessing, counts + guesses.counts, rows)
+            wanted = jnp.where(live, first_rows[guesses.slot] + guesses.depth, 0)
+            output = run_model(
+                self.model, weights, state.cache, batch._replace(logit_rows=wanted, num_logits=live.sum())
+            )
+        with jax.named_scope("sample"):
+            slots = slots._replace(failed=slots.failed | output.failed)
+            assumed = guesses.assumed._replace(failed=slots.failed[guesses.slot])
+            own = jnp.where(live, jnp.arange(rows), -1)
+            drawn = draw(
+                self.model, self.program, processors_of(assumed), queue.constraints, assumed, output.logits, own
+            )
+            slots, entry, kept = settle(slots, guesses, drawn, state.slots.cached)
+
+        added = Counters(1, carry.budget, batch.counts.sum(), kept.sum(), state.slots.active.sum())
+        added = added._replace(guessed_tokens=guesses.counts.sum(), accepted_tokens=(kept & (guesses.depth > 0)).sum())
+        return self._after_step(
+            queue, carry._replace(log=_record(carry, 0, carry.log, entry)), output.cache, slots, added
+        )
+
+    def _after_step(self, queue: Queue, carry: _Carry, cache: Any, slots: Slots, added: Counters) -> _Carry:
         counters = carry.counters + jnp.stack(added)
-        due = is_due(sizes, slots, queue, Counters(*counters), carry.blocked)
-        budget = jnp.where(due, 0, choose_budget(sizes, slots))
-        return _Carry(state._replace(cache=cache, slots=slots), counters, log, carry.blocked, budget, scratch)
-
-    def _advance(
-        self,
-        processors: kernels.Processors,
-        constraints: kernels.Constraints,
-        slots: Slots,
-        logits: jax.Array,
-        picked: jax.Array,
-        row_of: jax.Array,
-    ) -> tuple[Slots, Log]:
-        """Hands row r's logits to slot `picked[r]`, unless that is -1. `row_of` is the inverse, with -1 likewise."""
-        live = picked >= 0
-        request = slots.request[picked]
-        num_tokens = slots.num_tokens[picked]
-        header = HEADER.unpack(request)
-        prompts = jnp.where(jnp.arange(self.sizes.width) < header["prompt_len"][:, None], slots.tokens[picked], 0)
-        row = jax.tree.map(lambda x: x[picked], slots.row)
-
-        process = self._kernel(kernels.process_logits)
-        logits, raw = process(logits, picked, as_of_now(processors, slots), constraints)
-        sampler = self._kernel(_sample)
-        row, outcome = self.program.advance(sampler, live, request[:, HEADER.size :], prompts, row, logits)
-        scores = self._kernel(partial(kernels.top_logprobs, most=MAX_LOGPROBS))(raw, outcome.token)
-        failed = slots.failed[picked] | _failed_draws(logits, outcome)
-        goes_on = outcome.goes_on & (num_tokens < header["limit"]) & ~failed
-
-        def update(new: jax.Array, old: jax.Array) -> jax.Array:
-            return jnp.where((row_of >= 0).reshape(-1, *[1] * (old.ndim - 1)), new[row_of], old)
-
-        token = jnp.where(outcome.emits, outcome.token, -1)
-        trips = jnp.where(goes_on, -1, row.trips)
-        events = [jnp.where(live, slots.request_id[picked], -1), jnp.where(failed, NOT_FINITE, token), trips]
-        words = scores.rank[:, None], scores.ids, lax.bitcast_convert_type(scores.logprobs, jnp.int32)
-        before = slots.constraint_state[picked]
-        after = jnp.where(outcome.emits, constraints.after(header["constraint"], before, token), before)
-        fed_slot = jnp.where(live & goes_on, picked, self.sizes.slots)
-        return slots._replace(
-            tokens=slots.tokens.at[fed_slot, num_tokens].set(outcome.fed, mode="drop"),
-            num_tokens=update(num_tokens + goes_on, slots.num_tokens),
-            done=update(~goes_on, slots.done),
-            failed=update(failed, slots.failed),
-            constraint_state=update(after, slots.constraint_state),
-            row=jax.tree.map(update, row, slots.row),
-        ), Log(jnp.stack(events, -1), jnp.concatenate(words, -1))
-
-    def _kernel(self, function: Any) -> Any:
-        return on_every_device(partial(function, backend=self.model.backend), self.model.mesh)
-
-
-def _sample(logits: jax.Array, *settings: jax.Array, backend: kernels.Backend) -> jax.Array:
-    names = "temperature", "top_k", "top_p", "min_p", "seed", "counter"
-    return kernels.sample(logits, **dict(zip(names, settings, strict=True)), backend=backend)
-
-
-def _failed_draws(logits: jax.Array, outcome: Outcome) -> jax.Array:
-    """(rows,) whether the logit of the token that was drawn is not finite.
-
-    That needs no pass over the logits. A NaN before the head makes all of them NaN, and a sampler always draws a +inf.
-    """
-    token = jnp.where(outcome.emits, outcome.token, outcome.fed)
-    logit = jnp.take_along_axis(logits, token[:, None], 1, mode="clip")[:, 0]
-    return ~jnp.isfinite(logit) & (outcome.emits | outcome.goes_on)
+        due = is_due(self.sizes, slots, queue, Counters(*counters), carry.blocked)
+        budget = jnp.where(due, 0, choose_budget(self.sizes, slots))
+        return carry._replace(state=carry.state._replace(cache=cache, slots=slots), counters=counters, budget=budget)
 
 
 def _steps(carry: _Carry) -> jax.Array:
     return carry.counters[Counters._fields.index("steps")]
 
 
-def _record(step: jax.Array, start: Any, column: jax.Array, rows: jax.Array) -> jax.Array:
-    return lax.dynamic_update_slice(column, rows[None], (step, start, 0))
+def _record(carry: _Carry, start: Any, log: Log, entry: Log) -> Log:
+    """Writes the step's rows from `start` on."""
+    place = _steps(carry), start, 0
+    return Log(*(lax.dynamic_update_slice(old, new[None], place) for old, new in zip(log, entry, strict=True)))

@@ -25,12 +25,16 @@ def choose_budget(sizes: Sizes, slots: Slots) -> jax.Array:
     total = wanted.sum()
     decoding = (wanted == 1).sum()
 
+    with_guesses = total
+    if sizes.guess_budgets:
+        with_guesses = jnp.maximum(total, jnp.minimum(total + sizes.guesses * decoding, sizes.guess_budgets[-1]))
+
     def among(budgets: jax.Array) -> jax.Array:
-        index = jnp.minimum((budgets < total).sum(), len(budgets) - 1)
+        index = jnp.minimum((budgets < with_guesses).sum(), len(budgets) - 1)
         below = budgets[index - 1]
         # Stepping down must leave prompts a fair share, and not cut one into many small steps.
         down = (index > 0) & (total < FULL_ENOUGH * budgets[index]) & (below >= 2 * decoding) & (4 * below >= total)
-        return budgets[index - down]
+        return budgets[index - (down & (with_guesses == total))]
 
     rows = among(jnp.array(sizes.budgets))
     for_prompts = [size for size in sizes.budgets if size not in sizes.decode_budgets]

@@ -45,7 +45,7 @@ def schedule(sizes: Sizes, state: State, queue: Queue, counters: Counters) -> Ro
     incumbent = slots.running
     slots, groups, follows = start_waiting(sizes, slots, groups, clock)
 
-    plan = _Plan(slots.running, groups, jnp.int32(sizes.steps))
+    plan = _Plan(slots.running, groups, jnp.int32(sizes.headroom))
     if groups:  # a loop of one turn at most, since a `cond` would copy the tables
         plan = lax.while_loop(
             lambda plan: _is_short(sizes, slots._replace(running=plan.running), plan),
@@ -150,7 +150,7 @@ def _collect(sizes: Sizes, slots: Slots, groups: tuple[Group, ...], incumbent: j
     slots = slots._replace(running=fits)
     free = [holder > fits.sum() for holder in holders]
     headroom = jnp.int32(0)
-    for more in sorted({min(sizes.page_size, sizes.steps), sizes.steps}):
+    for more in sorted({min(sizes.page_size, sizes.steps), sizes.steps, sizes.headroom}):
         pairs = zip(free, _missing(sizes, slots, groups, more), strict=True)
         is_ample = jnp.all(jnp.array([missing.sum() <= is_free.sum() for is_free, missing in pairs]))
         headroom = jnp.where(is_ample, more, headroom)
@@ -160,7 +160,7 @@ def _collect(sizes: Sizes, slots: Slots, groups: tuple[Group, ...], incumbent: j
 
 
 def _allocate(sizes: Sizes, slots: Slots, plan: _Plan) -> tuple[Slots, tuple[Group, ...]]:
-    most = sizes.round_pages + sizes.slots * (1 + ceil_div(sizes.steps, sizes.page_size))
+    most = sizes.round_pages + sizes.slots * (1 + ceil_div(sizes.headroom, sizes.page_size))
     pairs = zip(plan.groups, _missing(sizes, slots, plan.groups, plan.headroom), strict=True)
     groups = tuple(allocator.extend(group, missing, most) for group, missing in pairs)
     capacity = jnp.full_like(slots.capacity, sizes.width)

@@ -49,6 +49,7 @@ class Slots(NamedTuple):
     running: Array
     done: Array
     failed: Array  # its prompt gave values that are not finite; it shares no page, and ends at its first logits
+    unguessable: Array  # a step with guesses has failed for it
     num_tokens: Array  # of the prompt and the output so far
     cached: Array  # tokens whose keys and values are in the pools
     capacity: Array  # tokens that the slot's pages can hold
@@ -119,11 +120,13 @@ class Counters(NamedTuple):
     preemptions: Array = 0
     peak_pages: Array = 0  # of all groups together
     rounds: Array = 0  # of the scheduler
+    guessed_tokens: Array = 0
+    accepted_tokens: Array = 0  # of those
     unfinished: Array = 0  # requests that are left in the slots
 
 
 class Log(NamedTuple):
-    """What each step's sampled rows did: (steps, slots, ...) arrays."""
+    """What each step's sampled rows did: (steps, rows, ...) arrays."""
 
     # (..., 3): the request id, or -1 where no row was sampled; the token, or -1 if it emitted none, or NOT_FINITE;
     # and the trips that its loop made if that has ended, else -1
@@ -152,6 +155,7 @@ def empty_slots(sizes: Sizes, program: RowProgram) -> Slots:
         running=zeros(dtype=bool),
         done=zeros(dtype=bool),
         failed=zeros(dtype=bool),
+        unguessable=zeros(dtype=bool),
         num_tokens=zeros(),
         cached=zeros(),
         capacity=zeros(),
@@ -180,7 +184,8 @@ def empty_queue(sizes: Sizes, program: RowProgram, constraints: Constraints) -> 
 
 
 def empty_log(sizes: Sizes) -> Log:
-    return Log(*(jnp.full((sizes.steps, sizes.slots, words), -1, jnp.int32) for words in (3, SCORES.size)))
+    rows = max((sizes.slots, *sizes.guess_budgets))
+    return Log(*(jnp.full((sizes.steps, rows, words), -1, jnp.int32) for words in (3, SCORES.size)))
 
 
 def queue_capacity(sizes: Sizes, program: RowProgram) -> int:
