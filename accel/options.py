@@ -84,7 +84,7 @@ class EngineOptions:
         if self.activation_dtype not in ("auto", "int8"):
             raise RequestError(f"activation_dtype must be auto or int8, not {self.activation_dtype!r}")
         if self.speculation and self.deterministic:
-            raise UnsupportedError("speculative_config needs steps of several sizes, and deterministic has only one")
+            raise RequestError("speculative_config needs steps of several sizes, and deterministic has only one")
         try:
             resolve(self.backend)
         except ValueError as error:

@@ -76,9 +76,9 @@ def plan(package: Package, decoder: Decoder, options: EngineOptions, dense: bool
 
 def _with_int8_activations(model: Model) -> Model:
     if not uses_panels(model.backend, model.mesh):
-        raise UnsupportedError("activation_dtype='int8' needs the native backend, on one device")
+        raise RequestError("activation_dtype='int8' needs the native backend, on one device")
     if not model.is_quantised:
-        raise UnsupportedError("activation_dtype='int8' needs MatMulNBits weights in a decoder that can be paged")
+        raise RequestError("activation_dtype='int8' needs MatMulNBits weights in a decoder that can be paged")
     return replace(model, int8_activations=True)
 
 
@@ -138,8 +138,8 @@ def builtin_loop(package: Package, decoder: Decoder, model: Model) -> RowProgram
 
 def build_engine(model: Model, program: RowProgram, options: EngineOptions) -> Engine:
     if options.speculation and not model.can_share:
-        raise UnsupportedError("speculative_config needs a decoder whose state is all in pages, to undo a wrong guess")
+        raise RequestError("speculative_config needs a decoder whose state is all in pages, to undo a wrong guess")
     if options.speculation and not program.uses_our_sampler:
-        raise UnsupportedError("speculative_config needs accel's sampler, and this package's own graph samples")
+        raise RequestError("speculative_config needs accel's sampler, and this package's own graph samples")
     sizes = size_pools(choose_sizes(model, options), model, options, gpu_memory())
     return Engine(model, program, sizes, options)

@@ -22,8 +22,10 @@ PARAMS = [
     SamplingParams(max_tokens=30, seed=1, top_p=0.9, repetition_penalty=1.3, ignore_eos=True),
     SamplingParams(max_tokens=35, seed=2, top_k=5, frequency_penalty=0.5, presence_penalty=0.4, ignore_eos=True),
     SamplingParams(max_tokens=30, seed=3, min_tokens=9, stop_token_ids=list(range(1, 25)), logit_bias={7: 3.0}),
-    SamplingParams(max_tokens=30, seed=4, structured_outputs=StructuredOutputsParams(regex="[a-f]{9}[0-9]{6}")),
-    SamplingParams(max_tokens=30, seed=5, stop=["a", "e", "o"], ignore_eos=True),
+    SamplingParams(
+        max_tokens=30, seed=4, structured_outputs=StructuredOutputsParams(regex="(t[1-4][0-9]t[5-8][0-9]){7}")
+    ),
+    SamplingParams(max_tokens=30, seed=5, stop=["7t"], ignore_eos=True),
     greedy(1),
     greedy(2),
 ]
@@ -50,7 +52,11 @@ class Oracle:
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tiny_model(tmp_path_factory.mktemp("model"), window=(None, 10), eos=0)
+    folder = tiny_model(tmp_path_factory.mktemp("model"), window=(None, 10), eos=0)
+    decoder = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}  # which a constraint needs
+    path = folder / "tokenizer.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"decoder": decoder}))
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -137,7 +143,8 @@ def test_a_guess_that_is_not_finite_costs_the_request_nothing(tmp_path):
 
 @pytest.mark.slow
 def test_a_packages_own_loop(shared):
-    folder, params = shared / "conformance" / "decoder-gqa", SamplingParams(max_tokens=12, seed=3, temperature=0.7)
+    folder = shared / "conformance" / "decoder-gqa"
+    params = SamplingParams(max_tokens=12, seed=3, temperature=0.7, ignore_eos=True)
     expected = ids(LLM(folder).generate([[1, 2, 3]], params))
     llm, oracle = with_oracle(folder)
     oracle.texts = [[1, 2, 3, *expected[0]]]
