@@ -38,7 +38,13 @@ from accel_kernels.backend import on_cpu
 
 HERE = Path(__file__).parent
 WORKLOADS = "single", "uniform", "ragged", "shared-prefix", "labelling", "long-context"
-MODULES = {"onnxruntime-genai": "onnxruntime_genai", "transformers": "transformers", "vllm": "vllm"}
+MODULES = {
+    "openvino-genai": "openvino_genai",
+    "onnxruntime-genai": "onnxruntime_genai",
+    "transformers": "transformers",
+    "vllm": "vllm",
+}
+UNBATCHED = "accel", "openvino-genai", "vllm"  # they take all requests at once
 BUILDER_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int4": "int4"}
 FULL = "float32-full"  # weights that need all 32 bits, so that accel cannot hold them in 16
 
@@ -79,12 +85,25 @@ def model_for(engine: str, checkpoint: Path, precision: str) -> Path:
         return checkpoint
     if engine == "llama.cpp":
         return write_gguf(checkpoint, folder.with_suffix(".gguf"))
+    if engine == "openvino-genai":
+        return openvino_export(checkpoint, folder.with_name(f"{folder.name}-openvino"), precision)
     if precision == FULL and not folder.exists():
         with_low_bits(model_for(engine, checkpoint, "float32"), folder)
     if not (folder / "genai_config.json").exists():
         provider = "cpu" if on_cpu() and precision in ("float32", "int4") else "cuda"
         options = ["-i", checkpoint, "-o", folder, "-p", BUILDER_TYPES[precision], "-e", provider, "-c", folder / "tmp"]
         subprocess.run([sys.executable, "-m", "onnxruntime_genai.models.builder", *map(str, options)], check=True)
+    return folder
+
+
+def openvino_export(checkpoint: Path, folder: Path, precision: str) -> Path:
+    """Weights in 16 bits, as accel holds these, or in 4 with the blocks that onnxruntime-genai's builder uses."""
+    if not (folder / "openvino_model.xml").exists():
+        if not shutil.which("optimum-cli"):
+            raise SystemExit("openvino-genai needs `optimum-cli` on PATH, from optimum-intel[openvino]")
+        weights = "int4 --group-size 32 --ratio 1.0 --sym" if precision == "int4" else "fp16"
+        command = f"optimum-cli export openvino --task text-generation-with-past --weight-format {weights}"
+        subprocess.run([*command.split(), "--model", str(checkpoint), str(folder)], check=True)
     return folder
 
 
@@ -103,7 +122,7 @@ def with_low_bits(export: Path, folder: Path) -> None:
 
 def best_batch(worker: Worker, job: dict[str, Any], sizes: list[int]) -> tuple[int, dict[str, Any] | None]:
     """The fastest of `sizes` on the whole workload, and that run."""
-    if len(sizes) == 1 or worker.engine in ("accel", "vllm"):
+    if len(sizes) == 1 or worker.engine in UNBATCHED:
         return sizes[-1], None
     runs = {size: worker.run(job | {"batch": size}) for size in sizes}
     return min(runs.items(), key=lambda pair: pair[1]["seconds"])
@@ -130,8 +149,8 @@ def measure(workers: dict[str, Worker], job: dict[str, Any], repeats: int, sizes
             "tokens_per_second": sum(job["lengths"]) / statistics.median(run["seconds"] for run in own),
             "accel_ratio": [min(ratios), statistics.median(ratios), max(ratios)],
             "requests_with_accels_tokens": None if job["temperature"] else [agreeing, len(job["lengths"])],
-            "batch": None if name in ("accel", "vllm") else chosen[name][0],
-            "batches_tried": None if name in ("accel", "vllm") else sizes,
+            "batch": None if name in UNBATCHED else chosen[name][0],
+            "batches_tried": None if name in UNBATCHED else sizes,
             "peak_mb_so_far": round(own[-1]["peak_mb"]),
             "first_token_seconds": round(workers[name].first_token_seconds, 2),
         }
@@ -151,7 +170,8 @@ def main() -> None:
     checkpoint, precision = locate(arguments.model).folder, arguments.precision
     config = json.loads((checkpoint / "config.json").read_text())
     peers = [name for name in arguments.peers if precision == "float32" or name != "llama.cpp"]
-    peers = [name for name in peers if precision not in ("int4", FULL) or name == "onnxruntime-genai"]
+    peers = [name for name in peers if precision not in ("int4", FULL) or name.endswith("-genai")]
+    peers = [name for name in peers if precision in ("float32", "int4") or name != "openvino-genai"]
     output = HERE / "results" / f"compare-{'cpu' if on_cpu() else 'gpu'}.json"
     report = json.loads(output.read_text()) if output.exists() else {}
     if (report.get("hardware"), report.get("model")) != (hardware(), arguments.model):
@@ -161,7 +181,7 @@ def main() -> None:
     with ExitStack() as stack:
         workers = {}
         for name in ("accel", *peers):
-            dtype = "auto" if name == "accel" and precision in ("int4", "float16", FULL) else precision
+            dtype = "auto" if name == "accel" and precision in ("float16", FULL) else precision
             workers[name] = Worker(name, model_for(name, checkpoint, precision), dtype)
             stack.callback(workers[name].close)
         for name in arguments.workloads:

@@ -12,6 +12,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -35,6 +36,7 @@ from accel_kernels.backend import on_cpu
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FIRST_TOKEN = "import accel, sys; accel.LLM(sys.argv[1]).generate(['Once'], accel.SamplingParams(max_tokens=1))"
+STATUS = "\nprint(open('/proc/self/status').read())"  # since `ru_maxrss` would start from this process's peak
 # Fills the whole pool, since a page takes no memory before it is written.
 FULL_POOL = """
 import accel, sys
@@ -100,13 +102,11 @@ def policies(arguments: argparse.Namespace) -> dict[str, Any]:
         return {batch.name: in_turn(llms, batch, 5 * arguments.repeats) for batch in batches}
 
 
-def process(command: list[str], cache: str) -> tuple[float, float]:
-    """The seconds and peak megabytes of a new interpreter."""
+def process(command: list[str], cache: str) -> tuple[float, str]:
+    """The seconds and the output of a new interpreter."""
     began, environment = time.perf_counter(), os.environ | {"ACCEL_CACHE": cache}
-    child = subprocess.Popen([sys.executable, *command], env=environment, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    assert status == 0, command
-    return time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e6
+    output = subprocess.check_output([sys.executable, *command], env=environment, text=True)
+    return time.perf_counter() - began, output
 
 
 def start_up(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -132,7 +132,8 @@ def memory(arguments: argparse.Namespace) -> dict[str, Any]:
     export = str(model_for("accel", locate(MODEL).folder, "float32"))
     command = [sys.executable, "-m", "accel", "inspect", export, "--json"]
     sizes = json.loads(subprocess.check_output(command))["memory"]
-    peaks = [process(["-c", script, export], "")[1] for script in (FIRST_TOKEN, FIRST_TOKEN, FULL_POOL)]
+    statuses = [process(["-c", script + STATUS, export], "")[1] for script in (FIRST_TOKEN, FIRST_TOKEN, FULL_POOL)]
+    peaks = [int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) * 1024 / 1e6 for status in statuses]
     weights, pool = sizes["weights_bytes"] / 1e6, sizes["cache_bytes"] / 1e6
     results = {"weights": weights, "pool": pool, "allowed": 1.2 * weights + pool + 600}
     return {name: round(value) for name, value in (results | {"one prompt": peaks[1], "full pool": peaks[2]}).items()}
@@ -151,9 +152,8 @@ def main() -> None:
 
     output = HERE / "results" / f"overheads-{'cpu' if on_cpu() else 'gpu'}.json"
     report = json.loads(output.read_text()) if output.exists() else {}
-    report = report if report.get("hardware") == hardware() else {"hardware": hardware()}
     for name in chosen:
-        results = report.setdefault(f"jax {version('jax')}", {})[name] = parts[name](arguments)
+        results = report.setdefault(f"{hardware()}; jax {version('jax')}", {})[name] = parts[name](arguments)
         print(name, json.dumps(results), flush=True)
         output.write_text(json.dumps(report, indent=1) + "\n")
 

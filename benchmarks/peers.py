@@ -1,6 +1,6 @@
 """One engine in a process of its own, for compare.py: it reads a job as a line of JSON and answers with another.
 
-Each engine is a function that loads a model and returns `run(job) -> tokens for each request`.
+Each engine is a function that loads a model and returns an `Engine`.
 """
 
 from __future__ import annotations
@@ -8,18 +8,26 @@ from __future__ import annotations
 import json
 import os
 import re
-import resource
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from usage_reports import switch_off_for_benchmarks
 
 Job = dict[str, Any]  # prompts, lengths, temperature, batch; and texts, if the prompts must be tokenized
-Run = Callable[[Job], list[list[int]]]
 THREADS = len(os.sched_getaffinity(0))
+
+
+class Engine(NamedTuple):
+    run: Callable[[Job], list[list[int]]]  # the tokens of each request
+    reset: Callable[[], object] = lambda: None  # empties its prefix cache, before the clock starts
+
+
+def shares_a_prefix(job: Job) -> bool:
+    return len(job["prompts"]) > 1 and job["prompts"][0][:32] == job["prompts"][-1][:32]
 
 
 def padded_batches(job: Job, prompts: list[list[int]]) -> Iterator[list[int]]:
@@ -29,20 +37,19 @@ def padded_batches(job: Job, prompts: list[list[int]]) -> Iterator[list[int]]:
         yield order[start : start + job["batch"]]
 
 
-def accel(model: str, dtype: str) -> Run:
+def accel(model: str, dtype: str) -> Engine:
     from accel import LLM, SamplingParams
 
-    llm = LLM(model, dtype=dtype)
+    llm = LLM(model, activation_dtype="int8") if dtype == "int4" else LLM(model, dtype=dtype)
 
     def run(job: Job) -> list[list[int]]:
         params = [SamplingParams(max_tokens=n, temperature=job["temperature"], ignore_eos=True) for n in job["lengths"]]
-        llm.reset_prefix_cache()
         return [result.outputs[0].token_ids for result in llm.generate(job.get("texts") or job["prompts"], params)]
 
-    return run
+    return Engine(run, llm.reset_prefix_cache)
 
 
-def onnxruntime_genai(model: str, dtype: str) -> Run:
+def onnxruntime_genai(model: str, dtype: str) -> Engine:
     import numpy as np
     import onnxruntime_genai as og
 
@@ -73,10 +80,51 @@ def onnxruntime_genai(model: str, dtype: str) -> Run:
                 results[index] = generator.get_sequence(row)[width:][: job["lengths"][index]].tolist()
         return results
 
-    return run
+    return Engine(run)
 
 
-def transformers(model: str, dtype: str) -> Run:
+def openvino_genai(model: str, dtype: str) -> Engine:
+    """It pages its cache, batches continuously and shares prefixes, as accel does."""
+    import numpy as np
+    import openvino
+    import openvino_genai as og
+
+    scheduler = og.SchedulerConfig()
+    scheduler.enable_prefix_caching, scheduler.max_num_batched_tokens, scheduler.cache_size = True, 256, 1
+    settings: dict[str, Any] = {"INFERENCE_NUM_THREADS": THREADS}
+    if dtype == "float32":  # by default it rounds the cache, and uses bfloat16 where the processor has it
+        settings |= {
+            "INFERENCE_PRECISION_HINT": "f32",
+            "KV_CACHE_PRECISION": "f32",
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        }
+    pipeline: Any = None
+
+    def generate(prompts: list[list[int]], lengths: list[int], temperature: float = 0) -> list[list[int]]:
+        sampling = {"do_sample": True, "temperature": temperature} if temperature else {}
+        configs = [og.GenerationConfig(max_new_tokens=n, ignore_eos=True, **sampling) for n in lengths]
+        tensors = [openvino.Tensor(np.array([prompt], np.int64)) for prompt in prompts]
+        return [list(result.m_generation_ids[0]) for result in pipeline.generate(tensors, configs)]
+
+    def reset() -> None:
+        """Only a new pipeline has an empty prefix cache."""
+        nonlocal pipeline
+        pipeline = None
+        pipeline = og.ContinuousBatchingPipeline(model, scheduler, "CPU", settings)
+        generate([[100] * 40] * 8, [2] * 8)
+
+    def run(job: Job) -> list[list[int]]:
+        prompts, encode = job["prompts"], pipeline.get_tokenizer().encode
+        if job.get("texts"):
+            prompts = [encode(text).input_ids.data[0].tolist() for text in job["texts"]]
+        if shares_a_prefix(job):  # it shares only the prefixes that it has finished
+            generate(prompts[:1], [1])
+        return generate(prompts, job["lengths"], job["temperature"])
+
+    return Engine(run, reset)
+
+
+def transformers(model: str, dtype: str) -> Engine:
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -99,10 +147,10 @@ def transformers(model: str, dtype: str) -> Run:
                 results[index] = row[inputs.input_ids.shape[1] :][: job["lengths"][index]].tolist()
         return results
 
-    return run
+    return Engine(run)
 
 
-def llama_cpp(model: str, dtype: str) -> Run:
+def llama_cpp(model: str, dtype: str) -> Engine:
     """Through llama-server on a loopback port, which batches continuously and reuses prefixes."""
     import atexit
     import socket
@@ -128,10 +176,7 @@ def llama_cpp(model: str, dtype: str) -> Run:
         def complete(prompt: Any, length: int) -> list[int]:
             body = {"prompt": prompt, "n_predict": length, "temperature": job["temperature"], "ignore_eos": True}
             # Its prompt cache outlives a run, so it is on only where a workload has a prefix to share.
-            body |= {
-                "return_tokens": True,
-                "cache_prompt": job["prompts"][0][:32] == job["prompts"][-1][:32] and len(job["prompts"]) > 1,
-            }
+            body |= {"return_tokens": True, "cache_prompt": shares_a_prefix(job)}
             request = urllib.request.Request(f"http://127.0.0.1:{port}/completion", json.dumps(body).encode())
             with client.open(request) as response:
                 return json.load(response)["tokens"]
@@ -139,10 +184,10 @@ def llama_cpp(model: str, dtype: str) -> Run:
         with ThreadPoolExecutor(job["batch"]) as pool:
             return list(pool.map(complete, job.get("texts") or job["prompts"], job["lengths"]))
 
-    return run
+    return Engine(run)
 
 
-def vllm(model: str, dtype: str) -> Run:
+def vllm(model: str, dtype: str) -> Engine:
     from vllm import LLM, SamplingParams
 
     llm = LLM(model, dtype=dtype, gpu_memory_utilization=0.4)  # it shares the device with the other engines
@@ -150,25 +195,24 @@ def vllm(model: str, dtype: str) -> Run:
     def run(job: Job) -> list[list[int]]:
         params = [SamplingParams(max_tokens=n, temperature=job["temperature"], ignore_eos=True) for n in job["lengths"]]
         prompts = job.get("texts") or [{"prompt_token_ids": prompt} for prompt in job["prompts"]]
-        llm.reset_prefix_cache()
         return [list(result.outputs[0].token_ids) for result in llm.generate(prompts, params, use_tqdm=False)]
 
-    return run
+    return Engine(run, llm.reset_prefix_cache)
 
 
 def peak_megabytes() -> float:
-    """Of this process and the servers that it has started."""
-    with open(f"/proc/self/task/{os.getpid()}/children") as listing:
-        statuses = [open(f"/proc/{child}/status").read() for child in listing.read().split()]  # noqa: SIM115
-    children = sum(int(found) for status in statuses for found in re.findall(r"VmHWM:\s+(\d+)", status))
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + children) * 1024 / 1e6
+    """Of this process and the servers that it has started. Unlike `ru_maxrss`, `VmHWM` is not inherited."""
+    children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
+    statuses = "".join(Path(f"/proc/{process}/status").read_text() for process in ("self", *children))
+    return sum(map(int, re.findall(r"VmHWM:\s+(\d+)", statuses))) * 1024 / 1e6
 
 
 def main(engine: str, model: str, dtype: str) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # libraries print too
-    run = globals()[re.sub(r"\W", "_", engine)](model, dtype)
+    run, reset = globals()[re.sub(r"\W", "_", engine)](model, dtype)
     for line in sys.stdin:
+        reset()
         job, began = json.loads(line), time.perf_counter()
         tokens = run(job)
         print(

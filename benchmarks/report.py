@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,21 @@ def _pairs(report: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, dict[s
         yield from ((row, name, result) for name, result in row["engines"].items() if name != "accel")
 
 
+def _fastest(report: dict[str, Any]) -> list[tuple[dict[str, Any], str, dict[str, Any]]]:
+    """For each workload and precision, the pair in which accel's ratio is the lowest."""
+    cases = defaultdict(list)
+    for row, name, peer in _pairs(report):
+        cases[row["workload"], row["precision"]].append((row, name, peer))
+    return [min(pairs, key=lambda pair: pair[2]["accel_ratio"][1]) for pairs in cases.values()]
+
+
 def table(report: dict[str, Any]) -> str:
     lines = ["| Workload | Precision | Peer (batch) | accel | Peer | Ratio (range) | Same tokens | Share of limit |"]
     lines.append("|---" * 8 + "|")
     for row, name, peer in _pairs(report):
         (low, ratio, high), same = peer["accel_ratio"], peer["requests_with_accels_tokens"]
         cells = (
-            *(row["workload"], row["precision"], f"{name} ({peer['batch']})"),
+            *(row["workload"], row["precision"], f"{name} ({peer['batch']})" if peer["batch"] else name),
             *(f"{engine['tokens_per_second']:,.1f}" for engine in (row["engines"]["accel"], peer)),
             *(f"{ratio:.2f} ({low:.2f} to {high:.2f})", f"{same[0]}/{same[1]}" if same else "sampled"),
             f"{row['share_of_limit']:.0%}",
@@ -30,7 +39,7 @@ def table(report: dict[str, Any]) -> str:
 def draw_chart(report: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    pairs = sorted(_pairs(report), key=lambda pair: pair[1] != "onnxruntime-genai")
+    pairs = _fastest(report)
     figure = Figure(figsize=(8, 1.2 + 0.3 * len(pairs)), layout="constrained")
     axes = figure.subplots()
     for colour, peer in enumerate(dict.fromkeys(name for _, name, _ in pairs)):
@@ -47,7 +56,7 @@ def draw_chart(report: dict[str, Any], path: Path) -> None:
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(x=0.1)
-    axes.set_xlabel("accel's output tokens per second over the peer's (median and range)")
+    axes.set_xlabel("accel's output tokens per second over the fastest peer's (median and range)")
     axes.set_title(f"{report['model'].rpartition('/')[2]} on {report['hardware']}")
     if pairs:
         axes.legend()

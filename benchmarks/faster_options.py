@@ -1,0 +1,108 @@
+"""What the options that trade for speed gain, as ratios to accel without them, and what int8 activations cost.
+
+    python benchmarks/faster_options.py [speculation] [int8]
+
+Results are merged into benchmarks/results/faster-options.json, under the machine's name.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+from compare import HERE, model_for
+from overheads import MODEL, compiled, in_turn
+from usage_reports import switch_off_for_benchmarks
+
+from accel.bench.generate import hardware, timed_run
+from accel.bench.workloads import Workload, draw_workload
+from accel.package import locate
+from accel_kernels.backend import on_cpu
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
+CODE = '''def summarise(path, limit):
+    """Returns the commonest words of a file, with their counts."""
+    counts = {}
+    with open(path, encoding="utf-8") as file:
+        for line in file:
+            for word in line.lower().split():
+                counts[word] = counts.get(word, 0) + 1
+    ranked = sorted(counts.items(), key=lambda pair: pair[1], reverse=True)
+    return ranked[:limit]
+'''
+REQUESTS = {
+    "edit": f"Rename the function to top_words, and change nothing else.\n\n```python\n{CODE}```",
+    "question": "Why is the sky blue? Explain it at length.",
+}
+PERPLEXITY_TOKENS = 1024  # of each of three chapters of Python's manual
+
+
+def speculation() -> dict[str, Any]:
+    folder = locate(MODEL).folder
+    llms = {"plain": compiled(folder), "ngram": compiled(folder, speculative_config=NGRAM)}
+    workloads = [draw_workload("uniform", 49_152, on_cpu())]
+    for name, text in REQUESTS.items():
+        (result,) = llms["plain"].chat([{"role": "user", "content": text}], use_tqdm=False)
+        workloads.append(Workload(name, [list(result.prompt_token_ids)], [112], 0.0, False, 0))
+
+    results = {}
+    for workload in workloads:
+        plain, guessed = (timed_run(llm, workload, workload.output_lengths)[1] for llm in llms.values())
+        stats = llms["ngram"].stats
+        results[workload.name] = {"same_tokens": plain == guessed, "guessed": stats.guessed_tokens}
+        results[workload.name] |= {"accepted": stats.accepted_tokens}
+        results[workload.name] |= in_turn(llms, workload, 3 if len(workload.prompts) > 1 else 7)
+    return results
+
+
+def int8() -> dict[str, Any]:
+    """Perplexities of one 4-bit export, whose `accuracy_level` makes onnxruntime round its activations."""
+    export = model_for("accel", locate(MODEL).folder, "int4")
+    llms = {"accel, float32": compiled(export), "accel, int8": compiled(export, activation_dtype="int8")}
+    encode = llms["accel, int8"].get_tokenizer().encode
+    texts = [encode(" ".join(topics[name].split()))[:PERPLEXITY_TOKENS] for name in ("objects", "naming", "compound")]
+    logprobs = {
+        name: [x for scored in llm.score([(ids[:1], ids[1:]) for ids in texts]) for x in scored.token_logprobs]
+        for name, llm in llms.items()
+    }
+    logprobs["onnxruntime, int8"] = [x for ids in texts for x in onnxruntime_logprobs(export, ids)]
+    return {name: round(float(np.exp(-statistics.fmean(values))), 4) for name, values in logprobs.items()}
+
+
+def onnxruntime_logprobs(export: Path, ids: list[int]) -> list[float]:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(export / "model.onnx")
+    decoder = json.loads((export / "genai_config.json").read_text())["model"]["decoder"]
+    empty = np.zeros((1, decoder["num_key_value_heads"], 0, decoder["head_size"]), np.float32)
+    given = {"input_ids": np.array([ids]), "attention_mask": np.ones((1, len(ids)), np.int64)}
+    (logits,) = session.run(["logits"], {port.name: given.get(port.name, empty) for port in session.get_inputs()})
+    return [
+        row[token] - np.logaddexp.reduce(row.astype(np.float64)) for row, token in zip(logits[0], ids[1:], strict=False)
+    ]
+
+
+def main() -> None:
+    parts = {"speculation": speculation, "int8": int8}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}")
+    chosen = parser.parse_args().parts or list(parts)
+    if set(chosen) - set(parts):
+        parser.error(f"the parts are {', '.join(parts)}")
+
+    output = HERE / "results" / "faster-options.json"
+    report = json.loads(output.read_text()) if output.exists() else {}
+    for name in chosen:
+        results = report.setdefault(hardware(), {})[name] = parts[name]()
+        print(name, json.dumps(results), flush=True)
+        output.write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    switch_off_for_benchmarks()
+    main()
