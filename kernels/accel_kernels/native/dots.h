@@ -33,7 +33,12 @@ class Dots {
 
  private:
   using Halves = int16_t __attribute__((vector_size(4 * LANES)));
-  INLINE void add_halves(Halves halves) { sum_ = Ints(Halves(sum_) + halves); }
+  INLINE void add_halves(Halves halves) {
+    sum_ = Ints(Halves(sum_) + halves);
+#if defined(__AVX2__)
+    asm("" : "+v"(sum_));  // or GCC regroups the additions, and runs out of registers
+#endif
+  }
 
   Ints sum_{};
 };
