@@ -81,7 +81,7 @@ def _follow(
     prompts, live = prompts_of(slots.tokens, header["prompt_len"]), jnp.ones(len(proposed), bool)
     no_logits = jnp.zeros((len(proposed), program.logits.shape[-1]))
 
-    def step(before: _Progress, token: jax.Array) -> tuple[_Progress, tuple[_Progress, jax.Array]]:
+    def step(before: _Progress, token: jax.Array) -> Any:
         row, outcome = program.advance(lambda *_: jnp.maximum(token, 0), live, requests, prompts, before.row, no_logits)
         after = _Progress(row, constraint_after(constraints, header["constraint"], before.constraint_state, outcome))
         return after, (after, (token >= 0) & outcome.goes_on & (after.constraint_state >= 0))
