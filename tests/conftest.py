@@ -64,6 +64,8 @@ def private_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ACCEL_CACHE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"))
+        # A test that patches accel's code would meet a plan made without the patch. Other processes do keep theirs.
+        patch.setattr("accel.cache.keys.key_of", lambda *parts: None)
         yield
 
 

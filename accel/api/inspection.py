@@ -121,7 +121,7 @@ def _engine(package: Package, engine: Engine) -> dict[str, Any]:
         "page_size": sizes.page_size,
         "groups": groups,
         "cache_tokens": _cache_tokens(engine),
-        "memory": {"weights_bytes": _bytes(weights), "cache_bytes": _bytes(state.cache)},
+        "memory": {"weights_bytes": _bytes(weights), "cache_bytes": _bytes((state.cache, state.draft))},
     }
 
 

@@ -19,6 +19,7 @@ from accel.model import Model, plan_model
 from accel.model.paged import uses_panels
 from accel.options import CACHE_DTYPES, EngineOptions
 from accel.package import Decoder, Package, locate, open_package
+from accel.package.identity import opened_identity
 from accel.package.source import locate_tokenizer
 from accel.text import Tokenizer
 from accel.tracer import check_supported
@@ -62,6 +63,7 @@ def plan(package: Package, decoder: Decoder, options: EngineOptions, dense: bool
         devices=options.tensor_parallel_size,
         deterministic=options.deterministic,
         dense=dense,
+        identity=opened_identity(package, decoder),
     )
     model = _with_cascade(model, options.cascade_attention)
     model = _with_int8_activations(model) if options.activation_dtype == "int8" else model
@@ -142,4 +144,10 @@ def build_engine(model: Model, program: RowProgram, options: EngineOptions) -> E
     if options.speculation and not program.uses_our_sampler:
         raise RequestError("speculative_config needs accel's sampler, and this package's own graph samples")
     sizes = size_pools(choose_sizes(model, options), model, options, gpu_memory())
-    return Engine(model, program, sizes, options)
+    identity = model.key and repr((model.key, model.draft and model.draft.key, program.is_builtin, _shaping(options)))
+    return Engine(model, program, sizes, options, identity)
+
+
+def _shaping(options: EngineOptions) -> EngineOptions:
+    """The options, less those that only the host reads."""
+    return replace(options, enable_prefix_caching=True, gpu_memory_utilization=1.0)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from accel.api import loading, machine
+from accel.api.drafts import with_draft
 from accel.api.requests import RequestMaker
 from accel.engine import Engine
 from accel.engine.planned.runner import Runner
@@ -81,7 +82,7 @@ def load_runtime(package: Package, options: EngineOptions, tokenizer: str | os.P
 
 def llm_engine(package: Package, decoder: Decoder, options: EngineOptions, dense: bool = True) -> Engine:
     """The engine of an `LLM`: paged if the decoder allows, else dense. Without `dense`, it is paged or raises."""
-    model = loading.plan(package, decoder, options, dense)
+    model = with_draft(package, loading.plan(package, decoder, options, dense), options)
     return loading.build_engine(model, _generation_loop(package, decoder, model, options), options)
 
 
@@ -94,7 +95,7 @@ def workflow_engine(package: Package, options: EngineOptions) -> tuple[Engine | 
     try:
         decoder = find_decoder(package)
         cut_loop(package.manifest.workflow, decoder, package.graph)  # refuses sooner than planning would
-        model = loading.plan(package, decoder, options, dense=False)
+        model = with_draft(package, loading.plan(package, decoder, options, dense=False), options)
         return loading.build_engine(model, loading.own_loop(package, decoder, model, options), options), model.reason
     except UnsupportedError as error:
         return None, str(error)

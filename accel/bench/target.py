@@ -34,6 +34,8 @@ def target_report(package: Package, options: EngineOptions, target: str) -> dict
         raise RequestError(f"there is no target '{target}'; the only one is h100")
     if not offline.can_compile():
         raise UnsupportedError('--target needs Triton and JAX\'s CUDA plugin: pip install ".[cuda]" in the checkout')
+    if options.speculation:
+        raise RequestError("--target reports on a full batch, which guesses nothing; drop speculative_config")
     batch = options.max_num_seqs or 256
     with compile_for(90), jax.enable_x64(False):
         engine = h100_engine(package, replace(options, max_num_seqs=batch, capture_loop=False))

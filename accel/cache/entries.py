@@ -12,7 +12,12 @@ from pathlib import Path
 from accel.errors import RequestError
 from accel_kernels.native import build
 
-KINDS = {"packages": "converted packages", "compiled": "compiled programs", "kernels": "CPU kernels"}  # by subfolder
+KINDS = {  # by subfolder
+    "packages": "converted packages",
+    "compiled": "compiled programs",
+    "kernels": "CPU kernels",
+    "plans": "plans and loops",
+}
 PACKAGE_RECORD = ".accel-verified"  # in a converted package: the state of its files when they were last found whole
 PROGRAMS_RECORD = ".accel-verified"  # the same for all compiled programs
 
@@ -21,6 +26,7 @@ _PACKAGE_LEFTOVER = re.compile(r"\.([0-9a-f]{24})\.(lock|partial-[0-9a-f]{8})")
 _PACKAGE_FILES = "model.onnx.data", "inference_metadata.yaml"
 _PROGRAM = re.compile(r".+-[0-9a-f]{64}-cache")  # as JAX names them
 _KERNELS = re.compile(r"([0-9a-f]{24})\.(so|sha256)")
+_PLAN = re.compile(r"[0-9a-f]{64}\.(plan|partial-[0-9a-f]{8})")
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ def package_lock(package: Path) -> Path:
 def list_entries(folder: Path) -> list[Entry]:
     """The entries of the cache in `folder`, least recently used first."""
     entries = [*_packages(folder / "packages"), *_programs(folder / "compiled"), *_kernels(folder / "kernels")]
+    entries += _plans(folder / "plans")
     return sorted(entries, key=lambda entry: entry.last_used)
 
 
@@ -87,6 +94,13 @@ def _kernels(folder: Path) -> Iterator[Entry]:
         library, digest = folder / f"{name}.so", folder / f"{name}.sha256"
         last_used = _last_written([library, digest])
         yield Entry("kernels", (library, digest), (digest,), _size([library, digest]), last_used)
+
+
+def _plans(folder: Path) -> Iterator[Entry]:
+    """One is read whole, and its time is set when it is used."""
+    for path in _children(folder):
+        for status in _statuses([path] if _PLAN.fullmatch(path.name) else []):
+            yield Entry("plans", (path,), (), status.st_size, status.st_mtime)
 
 
 def _children(folder: Path) -> list[Path]:

@@ -6,20 +6,23 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import jax
 import numpy as np
 
+from accel.cache import keys
 from accel.engine import memory
 from accel.engine.caller import Caller, Stats, Update
-from accel.engine.compile import compile_loop, compiler_options, is_donated, jit
+from accel.engine.compile import compiler_options, is_donated, jit
 from accel.engine.loop.automata import Automata
 from accel.engine.loop.loop import Loop
 from accel.engine.loop.state import Counters, Log, Queue, State, empty_queue, empty_state
 from accel.engine.pages import Pages, check_fit
 from accel.engine.request import Request, encode
+from accel.engine.saved_loop import prepare_loop
 from accel.engine.sizes import Sizes
 from accel.engine.turns import Turn
 from accel.model import Model
@@ -33,7 +36,11 @@ STOP_STRING_STEPS = 16  # of a device call, while the host may find a stop strin
 class Engine:
     """Serves one caller at a time, whose thread holds `turn`. Making one loads and compiles nothing."""
 
-    def __init__(self, model: Model, program: RowProgram, sizes: Sizes, options: EngineOptions) -> None:
+    def __init__(
+        self, model: Model, program: RowProgram, sizes: Sizes, options: EngineOptions, identity: str | None = None
+    ) -> None:
+        """With an `identity`, which must differ whenever the model or the program does, the loop is cached."""
+        self._identity = identity
         self.turn = Turn()
         self.model, self.program, self.sizes, self.options = model, program, sizes, options
         self.compiler_options = compiler_options(model, options.capture_loop)
@@ -43,6 +50,7 @@ class Engine:
         self.pinned = (0,) * len(sizes.pages)  # pages of each group that requests cannot have
         self._automata = Automata(model.vocab_size)
         self._weights: Any = None
+        self._draft_weights: Any = None
         self._compiled: Any = None
         self._no_words: jax.Array | None = None  # an empty queue's, which stay on the device
         self._state: State | None = None
@@ -123,19 +131,25 @@ class Engine:
             more=np.bool_(admit and (more or count < len(caller.waiting))),
             max_steps=np.int32(min(steps, self.sizes.steps)),
             constraints=self._automata.tables(self._place),  # with the automata that `fill_queue` has loaded
+            forced=self._forced(),
         )
         self._call = caller.call = self._worker.submit(self._execute, queue)
 
     def _execute(self, queue: Queue) -> tuple[Counters, Log]:
         state, self._state = self._state, None
         with jax.enable_x64(False):
-            state, counters, log = self._compiled(self._weights, state, queue)
+            state, counters, log = self._compiled(self._loop_weights, state, queue)
         counters = Counters(*np.asarray(counters).tolist())
         self._state = state
         return counters, log
 
     def _empty_queue(self) -> Queue:
-        return empty_queue(self.sizes, self.program, self._automata.tables(self._place))
+        queue = empty_queue(self.sizes, self.program, self._automata.tables(self._place))
+        return queue._replace(forced=self._forced())
+
+    def _forced(self) -> jax.Array | None:
+        """A draft model has no need of these: it samples under the constraint."""
+        return self._automata.forced(self._place) if self.sizes.speculation and not self.sizes.drafts else None
 
     def _begin_call(self) -> None:
         """Ends the caller that this thread has left unfinished, if any."""
@@ -174,7 +188,7 @@ class Engine:
         state = self._state
         assert state is not None
         groups = tuple(group.with_records(records) for group, records in zip(state.groups, pages, strict=True))
-        self._state = State(cache, groups, state.slots, np.int32(int(state.clock) + 1))
+        self._state = state._replace(cache=cache, groups=groups, clock=np.int32(int(state.clock) + 1))
         self.pinned = tuple(int(np.count_nonzero(records.pinned)) for records in pages)
 
     def reset_prefix_cache(self) -> None:
@@ -187,6 +201,14 @@ class Engine:
         if self._weights is None:
             self._weights = self.model.load_weights()
         return self._weights
+
+    @property
+    def _loop_weights(self) -> Any:
+        if self.model.draft is None or not self.sizes.drafts:
+            return self.weights
+        if self._draft_weights is None:
+            self._draft_weights = self.model.draft.load_weights()
+        return self.weights, self._draft_weights
 
     @property
     def state(self) -> State:
@@ -207,12 +229,12 @@ class Engine:
     def claim_weights(self) -> None:
         """On a GPU, loads the weights now, so that the pools of a model that runs first leave room for them."""
         if not on_cpu():
-            _ = self.weights
+            _ = self._loop_weights
 
     def claim_memory(self) -> None:
         """On a GPU, allocates the pools if that is still to do. From then on `sizes` is final."""
         if not self.epoch and not on_cpu():
-            _ = self.weights, self.state
+            _ = self._loop_weights, self.state
 
     def _place(self, tree: Any) -> Any:
         """Puts the host's arrays in `tree` on every device."""
@@ -227,7 +249,10 @@ class Engine:
     def arguments(self) -> tuple[Any, State, Queue]:
         """The shapes of the loop's arguments, to compile it for any device without allocating."""
         state = jax.eval_shape(lambda: empty_state(self.model, self.program, self.sizes))
-        return self.model.weight_shapes(), state, jax.eval_shape(lambda queue: queue, self._empty_queue())
+        weights: Any = self.model.weight_shapes()
+        if self.model.draft is not None and self.sizes.drafts:
+            weights = weights, self.model.draft.weight_shapes()
+        return weights, state, jax.eval_shape(lambda queue: queue, self._empty_queue())
 
     @property
     def is_compiled(self) -> bool:
@@ -238,13 +263,17 @@ class Engine:
         if self.is_compiled:
             return
         overlaps = on_cpu() and self.model.mesh is None
+        captures = self.options.capture_loop and not on_cpu()
         with jax.enable_x64(False):
-            arguments = self.arguments() if overlaps else (self.weights, self._place(self.state), self._empty_queue())
-            shardings = self.model.mesh and (jax.tree.map(lambda x: x.sharding, arguments[1]), None, None)
-            jitted = jit(self.loop, self.compiler_options, donate_argnums=1, out_shardings=shardings)
+            placed = None if overlaps else (self._loop_weights, self._place(self.state), self._empty_queue())
             began = time.perf_counter()
-            captures = self.options.capture_loop and not on_cpu()
-            compiling = self._worker.submit(compile_loop, jitted.lower(*arguments), captures)
-        _ = self.weights, self.state
-        self._compiled = compiling.result()
+            key = self._identity and keys.key_of("loop", self._identity, self.sizes)
+            compiling = self._worker.submit(prepare_loop(key, self.model, partial(self._lower, placed), captures))
+            _ = self._loop_weights, self.state
+            self._compiled = compiling.result() or self._lower(placed).compile()
         self.compile_seconds = time.perf_counter() - began
+
+    def _lower(self, placed: tuple[Any, State, Queue] | None) -> Any:
+        arguments = placed or self.arguments()
+        shardings = self.model.mesh and (jax.tree.map(lambda x: x.sharding, arguments[1]), None, None)
+        return jit(self.loop, self.compiler_options, donate_argnums=1, out_shardings=shardings).lower(*arguments)

@@ -50,7 +50,7 @@ def size_pools(sizes: Sizes, model: Model, options: EngineOptions, gpu: GpuMemor
     """`sizes` with the pages that `options` give on this GPU, or on a CPU if there is none."""
     sizes = replace(sizes, width=model.max_len)
     devices = model.mesh.size if model.mesh else 1
-    token_bytes = sum(group.token_bytes for group in model.groups) // devices
+    token_bytes = sum(model.token_bytes) // devices
     if options.num_pages is not None:
         pages = (options.num_pages,) * len(model.groups)
         if gpu is not None:
@@ -94,7 +94,8 @@ def _fit_pages(sizes: Sizes, model: Model, pool_bytes: int) -> tuple[int, ...]:
         return min(whole, sizes.slots * (ceil_div(window, size) + 2) + 2 * ceil_div(sizes.max_chunk, size))
 
     def bytes_at(length: int) -> int:
-        return sum(group_pages(group.window, length) * size * group.token_bytes for group in model.groups)
+        pairs = zip(sizes.windows, model.token_bytes, strict=True)
+        return sum(group_pages(window, length) * size * token_bytes for window, token_bytes in pairs)
 
     longest = bisect_right(range(1, sizes.columns * size + 1), pool_bytes, key=bytes_at)
     return tuple(group_pages(window, max(longest, 1)) for window in sizes.windows)
@@ -127,8 +128,8 @@ def gpu_memory(own_bytes: int = 0) -> GpuMemory | None:
 
 
 def weight_bytes(model: Model) -> int:
-    """What the weights take on each device. A weight that is not sharded counts whole."""
-    total = 0
+    """What the weights take on each device, with a draft model's. A weight that is not sharded counts whole."""
+    total = weight_bytes(model.draft) if model.draft else 0
     for weight in model.weight_shapes().values():
         shape = weight.shape if weight.sharding is None else weight.sharding.shard_shape(weight.shape)
         total += math.prod(shape) * weight.dtype.itemsize

@@ -38,6 +38,15 @@ class Sizes:
         return self.speculation.num_speculative_tokens if self.speculation else 0
 
     @property
+    def drafts(self) -> bool:
+        return self.speculation is not None and self.speculation.drafts
+
+    @property
+    def plain_budgets(self) -> tuple[int, ...]:
+        """Those of the step that guesses nothing. A lookup is so cheap that its step also serves with no guess."""
+        return tuple(rows for rows in self.budgets if self.drafts or rows not in self.guess_budgets)
+
+    @property
     def headroom(self) -> int:
         """The most tokens that a request makes in one device call."""
         return self.steps * (1 + self.guesses)
@@ -82,12 +91,24 @@ def choose_sizes(model: Model, options: EngineOptions) -> Sizes:
 
     budgets = _budgets(model, slots, rows, options.deterministic)
     guessing: tuple[int, ...] = ()
-    if speculation := options.speculation:
+    speculation = options.speculation
+    if speculation and speculation.drafts:
+        guessing = (_draft_budget(slots, rows, speculation),)
+    elif speculation:
         budgets, guessing = _with_guesses(budgets, speculation)
     chunk = min(budgets[-1], model.max_chunk or budgets[-1])
     windows = tuple(group.window for group in model.groups)
     decoding = () if on_cpu() else tuple(size for size in budgets[:-1] if SMALL_STEP < size <= slots)
     return Sizes(slots, budgets, page_size, (), windows, model.max_len, chunk, steps, decoding, guessing, speculation)
+
+
+def _draft_budget(slots: int, most: int, speculation: Speculation) -> int:
+    """The rows of a step that checks a draft model's tokens."""
+    each = 1 + speculation.num_speculative_tokens
+    if each > most:
+        raise RequestError(f"speculative_config needs max_num_batched_tokens of at least {each}, not {most}")
+    free = FREE_ROWS if on_cpu() else min(max(slots * each, FREE_ROWS), SMALL_STEP)
+    return min(max(free, each), most)
 
 
 def _with_guesses(budgets: tuple[int, ...], speculation: Speculation) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -58,10 +59,26 @@ class Model(ABC):
     is_quantised: bool = False  # some quantised weights are multiplied in ONNX's own layout
     allows_int8: bool = False  # the graph lets all their activations be rounded to int8
     int8_activations: bool = False
+    draft: Model | None = None  # a smaller model that guesses this one's tokens
+    key: str | None = None  # under which its plan is cached, and from which its loop's key is made
 
     @property
     def stores(self) -> tuple[Store, ...]:
         return *self.groups, *self.slot_stores
+
+    @property
+    def widest_group(self) -> int:
+        """The index of the cache group that keeps the most of a request's tokens."""
+        windows = [group.window or math.inf for group in self.groups]
+        return windows.index(max(windows))
+
+    @property
+    def token_bytes(self) -> tuple[int, ...]:
+        """What a token takes in each cache group. A draft model's pages go with those of the widest."""
+        sizes = [group.token_bytes for group in self.groups]
+        if self.draft is not None:
+            sizes[self.widest_group] += sum(self.draft.token_bytes)
+        return tuple(sizes)
 
     @property
     def can_share(self) -> bool:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
+from accel.cache import keys
 from accel.errors import RequestError, UnsupportedError
 from accel.model.dense import DenseModel, build_dense
 from accel.model.model import Model
-from accel.model.paged import build_paged
+from accel.model.paged import PagedModel, build_paged
 from accel.model.probe.run import longest_accepted, run_as_written
 from accel.model.probe.tape import read_tape
 from accel.model.probe.values import NotPageable
+from accel.model.saved import cached_plan
 from accel.model.stores import AXIS
 from accel.model.verify import verify, verify_padding
 from accel.package import Decoder
@@ -40,10 +43,12 @@ def plan_model(
     devices: int = 1,
     deterministic: bool = False,
     dense: bool = True,
+    identity: str | None = None,
 ) -> Model:
     """The paged model of a decoder if it has one, else the dense one, or without `dense` an error.
 
-    `declared_len` is the package's context limit, and `max_len` the caller's.
+    `declared_len` is the package's context limit, and `max_len` the caller's. Given an `identity`, which must
+    differ whenever the decoder does, a paged model is kept for the next start.
     """
     graph = decoder.graph
     check_supported(graph)
@@ -56,11 +61,14 @@ def plan_model(
         limit, reason = max_len, "max_model_len sets it"
     wanted, mesh = limit, _mesh(devices)
 
+    def paged() -> PagedModel:
+        return build_paged(decoder, read_tape(decoder, limit, reason), backend, dtype, mesh, deterministic)
+
+    key = identity and keys.key_of("plan", identity, limit, reason, backend, dtype, devices, deterministic)
     model: Model
     with jax.enable_x64(False):
         try:
-            model = build_paged(decoder, read_tape(decoder, limit, reason), backend, dtype, mesh, deterministic)
-            model = model.with_cache_dtype(cache_dtype)
+            model = cached_plan(key, decoder, mesh, paged).with_cache_dtype(cache_dtype)
         except NotPageable as error:
             if cache_dtype is not None:
                 raise RequestError(f"kv_cache_dtype needs pages, and {graph.source} has none: {error}") from None
@@ -74,6 +82,7 @@ def plan_model(
                     f"{graph.source} takes the dense path, which runs on one device in the graph's own type: {error}"
                 ) from None
             log.warning("%s takes the slow dense path: %s", graph.source, error)
+    model = replace(model, key=key)
     if uneven := [group.kv_heads for group in model.groups if group.kv_heads % devices]:
         raise RequestError(f"tensor_parallel_size {devices} does not divide the model's {uneven[0]} KV heads")
     if max_len is not None and max_len > model.max_len:

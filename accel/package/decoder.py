@@ -38,10 +38,13 @@ class Decoder:
     embedding: str | None = None  # the component that has been joined in ahead of `component`
 
 
-def find_decoder(package: Package) -> Decoder:
-    """Raises `UnsupportedError`, with the reason, unless the package has one decoder with no unknown input."""
+def find_decoder(package: Package, component: str | None = None) -> Decoder:
+    """Raises `UnsupportedError`, with the reason, unless the package has one decoder with no unknown input.
+
+    `component` chooses among several.
+    """
     workflow = package.manifest.workflow
-    component = _component(package)
+    component = component or _component(package)
     graph, embedding, values = _assembled(package, component)
     graph, constants = _without_first_call(graph)
     graph = with_plain_concats(graph)
@@ -102,6 +105,8 @@ def _component(package: Package) -> str:
             found.append(name)
     if not found and (len(graphs) == 1 or graphs.keys() == {bare.EMBEDDING, bare.DECODER}):
         return bare.DECODER if bare.DECODER in graphs else next(iter(graphs))
+    if (speculative := package.manifest.speculative) and set(found) == {speculative.proposer, speculative.target}:
+        return speculative.target
     if len(found) > 1:
         raise UnsupportedError(f"{source} has several decoders: {', '.join(found)}")
     if not found:

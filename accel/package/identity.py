@@ -6,11 +6,13 @@ import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from accel.errors import AccelError
+from accel.package.decoder import Decoder
 from accel.package.files import FileChangedError
 from accel.package.graph import Graph
 from accel.package.manifest import Onnx
@@ -49,6 +51,13 @@ def model_fingerprint(package: Package) -> str:
         large = {index: pool.submit(_digest, part) for index, part in enumerate(parts) if not isinstance(part, bytes)}
         digests = [large[index].result() if index in large else _digest([part]) for index, part in enumerate(parts)]
     return _digest(digests).hex()[:32]
+
+
+def opened_identity(package: Package, decoder: Decoder) -> str:
+    """Differs whenever the decoder or its workflow may: with any file, and with what the manifest or configs say."""
+    ports = replace(decoder, graph=Graph((), (), ()))
+    described = str(package.root.absolute()), _files_digest(package), package.manifest, package.max_model_len, ports
+    return hashlib.sha256(ascii(described).encode()).hexdigest()
 
 
 def _files_digest(package: Package) -> str:

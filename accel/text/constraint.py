@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from accel.errors import RequestError, UnsupportedError
 
 MAX_TABLE_ENTRIES = 1 << 23  # of all automata that the engine holds at one time
 MAX_CLASSES = 1 << 16  # of tokens in one automaton, so that the device keeps a token's class in 16 bits
+FORCED_STATES = 1 << 12  # the first states of an automaton, for which a forced token is looked for
 
 
 @dataclass(kw_only=True)
@@ -26,7 +27,7 @@ class StructuredOutputsParams:
     whitespace_pattern: str | None = None  # between the parts of JSON; by default, one optional space
 
     def __new__(cls, **options: Any) -> Self:
-        if unknown := sorted(options.keys() - {field.name for field in fields(cls)}):
+        if unknown := sorted(options.keys() - {option.name for option in fields(cls)}):
             raise UnsupportedError(
                 f"structured_outputs has no option {', '.join(unknown)}; use json, regex, choice or json_object"
             )
@@ -63,3 +64,5 @@ class Constraint:
 
     token_class: np.ndarray  # (vocabulary,) uint8 or uint16; tokens that act alike in every state share a class
     next_state: np.ndarray  # (states, classes) int32; -1 forbids the class
+    # For each of the first states, the longest allowed token if all the others are beginnings of it; else -1.
+    forced: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))

@@ -11,16 +11,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from accel.errors import RequestError
-from accel.text.constraint import MAX_CLASSES, MAX_TABLE_ENTRIES, Constraint
+from accel.text.constraint import FORCED_STATES, MAX_CLASSES, MAX_TABLE_ENTRIES, Constraint
 
 MAX_STATES = (1 << 16) - 2  # with the dead state, they fit 16 bits
 MAX_WORKING_ENTRIES = 4 * MAX_TABLE_ENTRIES  # the beginnings of tokens have functions too
 REFINEMENTS = 48
+MOST_BEGINNINGS = 32  # tokens that begin one forced text
 
 
 class TokenTables:
     def __init__(self, tokens: Sequence[bytes], eos_ids: Sequence[int]) -> None:
         self._eos_ids = [token for token in eos_ids if token < len(tokens)]
+        self._tokens = tokens
         self._data = np.frombuffer(b"".join(tokens), np.uint8)
         self._lengths = np.array([len(token) for token in tokens])
         self._starts = np.cumsum(self._lengths) - self._lengths
@@ -52,7 +54,22 @@ class TokenTables:
         if len(columns) > MAX_CLASSES:
             raise RequestError(f"its table has {len(columns):,} classes of tokens, and the most is {MAX_CLASSES:,}")
         narrow = merged.astype(np.min_scalar_type(len(columns) - 1))  # mostly a byte, so the cache holds more tables
-        return Constraint(narrow[token_class], np.ascontiguousarray(table[:, columns]))
+        token_class, table = narrow[token_class], np.ascontiguousarray(table[:, columns])
+        return Constraint(token_class, table, self._forced(token_class, table))
+
+    def _forced(self, token_class: np.ndarray, table: np.ndarray) -> np.ndarray:
+        """Where only one text can follow, a model nearly always writes it with the longest token."""
+        allowed = table[:FORCED_STATES] >= 0
+        sizes = np.bincount(token_class, minlength=allowed.shape[1])
+        members = np.split(np.argsort(token_class, kind="stable"), np.cumsum(sizes)[:-1])
+        forced = np.full(len(allowed), -1, np.int32)
+        for state in np.flatnonzero(allowed @ sizes <= MOST_BEGINNINGS):
+            ids = [token for kind in np.flatnonzero(allowed[state]) for token in members[kind].tolist()]
+            texts = [self._tokens[token] for token in ids]
+            longest = max(texts, key=len)
+            if set(ids).isdisjoint(self._eos_ids) and all(map(longest.startswith, texts)):
+                forced[state] = ids[texts.index(longest)]
+        return forced
 
     def _functions(self, table: np.ndarray, byte_class: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
         """The different functions, over the states and a last, dead one; and each token's. Function 0 only kills."""

@@ -56,10 +56,17 @@ def lookup(kernel: str, **shape: int | str) -> Settings:
     defaults = merged(_shipped()["entries"])
     if not defaults:
         raise ValueError(f"no tile settings for kernel {kernel!r} with {shape} on sm_{device.arch}")
-    chosen = merged(json.loads(_overrides.value) + read(user_table()))
-    if unknown := sorted(chosen.keys() - defaults.keys()):
+    own = merged(json.loads(_overrides.value) + read(user_table()))
+    if unknown := sorted(own.keys() - defaults.keys()):
         raise ValueError(f"kernel {kernel!r} has no setting {unknown[0]!r}; it has {', '.join(sorted(defaults))}")
-    return Settings(kernel, tuple(sorted(shape.items())), tuple(sorted((defaults | chosen).items())))
+    return Settings(kernel, tuple(sorted(shape.items())), tuple(sorted((defaults | own).items())))
+
+
+def chosen() -> tuple[str, bytes]:
+    """All that overrides the shipped settings now, unchecked, for the key of a cache."""
+    with contextlib.suppress(OSError):
+        return _overrides.value, user_table().read_bytes()
+    return _overrides.value, b""
 
 
 def search_space(kernel: str) -> dict[str, list[int]]:

@@ -158,10 +158,12 @@ def test_cascade_attention(tmp_path):
     assert_greedy(Reference(folder), llm.generate(with_shared_prefix(8), greedy(3)))
 
 
-def test_speculation(folder, reference):
-    llm = LLM(folder, **SMALL, speculative_config=NGRAM)
+@pytest.mark.parametrize("drafts", [False, True], ids=["lookup", "draft"])
+def test_speculation(folder, reference, drafts):
+    llm = LLM(folder, **SMALL, speculative_config={"model": folder, "num_speculative_tokens": 2} if drafts else NGRAM)
     assert_greedy(reference, llm.generate([PROMPT * 2], greedy(6)))
     assert llm.stats.guessed_tokens
+    assert not drafts or llm.stats.accepted_tokens == llm.stats.guessed_tokens
     if mock_cuda.active():
         waits = []
         for tokens in (12, 12, 6):

@@ -9,7 +9,8 @@ import pytest
 
 from accel import LLM, AccelError, SamplingParams, StructuredOutputsParams
 from accel.engine.loop import ngram
-from accel.speculation import Speculation
+from accel.speculation import read_speculation
+from accel.text.token_table import TokenTables
 from tests.engine.checks import assert_greedy, greedy, ids, random_prompts, watching
 from tests.engine.test_not_finite import BAD, healthy, with_bad_token
 from tests.tiny_models import VOCAB, Reference, tiny_model
@@ -129,6 +130,25 @@ def test_ngram_guesses(folder, plain, backend):
     assert llm.stats.guessed_tokens == 0, "a full step has no spare row"
 
 
+def test_a_forced_text_is_guessed(guided, folder):
+    llm, oracle = guided
+    oracle.spoil = lambda guesses: np.full_like(guesses, -1)
+    text = "t41t52t63t74t85t16t27"
+    params = SamplingParams(max_tokens=30, seed=1, structured_outputs=StructuredOutputsParams(choice=[text]))
+    assert llm.generate([[1]], params)[0].outputs[0].text == text
+    assert llm.stats.steps <= 3
+    assert llm.stats.accepted_tokens == llm.stats.guessed_tokens >= 5
+
+
+def test_which_tokens_are_forced():
+    tokens = [b"", b"a", b"ab", b"abc", b"b", b"c", b"d", b"e"]
+    by_byte = np.full((5, 256), -1)  # abc, then d or e, or the end
+    for state, byte, after in [(0, "a", 1), (1, "b", 2), (2, "c", 3), (3, "d", 4), (3, "e", 4)]:
+        by_byte[state, ord(byte)] = after
+    constraint = TokenTables(tokens, [0]).build(by_byte, np.arange(5) >= 3)
+    assert constraint.forced.tolist() == [3, 4, 5, -1, -1, -1]
+
+
 def test_a_guess_that_is_not_finite_costs_the_request_nothing(tmp_path):
     llm, oracle = with_oracle(with_bad_token(tmp_path), **SIZES)
     oracle.spoil = lambda guesses: np.full_like(guesses, BAD)
@@ -164,14 +184,15 @@ def test_a_packages_own_loop(shared):
 )
 def test_what_the_lookup_proposes(history, expected):
     tokens = np.array([history + (history * 20)[: 20 - len(history)]], np.int32)  # with stale tokens after the end
-    assert ngram.propose(Speculation("ngram", 3, 2, 3), tokens, np.array([len(history)])).tolist() == [expected]
+    config = read_speculation(NGRAM | {"prompt_lookup_min": 2})
+    assert ngram.propose(config, tokens, np.array([len(history)])).tolist() == [expected]
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"speculative_config": NGRAM | {"method": "eagle"}}, "'eagle'"),
-        ({"speculative_config": NGRAM | {"model": "small"}}, "unknown field `model`"),
+        ({"speculative_config": NGRAM | {"model": "small"}}, "ngram takes no model"),
         ({"speculative_config": NGRAM | {"prompt_lookup_min": 4}}, "must not exceed"),
         ({"speculative_config": {"method": "ngram"}}, "num_speculative_tokens"),
         ({"speculative_config": "{method: ngram}"}, "JSON is malformed"),

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from accel.engine.compile import jit
-from accel.text.constraint import MAX_TABLE_ENTRIES, Constraint
+from accel.text.constraint import FORCED_STATES, MAX_TABLE_ENTRIES, Constraint
 from accel_kernels import Constraints
 
 MAX_AUTOMATA = 64
@@ -34,6 +34,7 @@ class Automata:
         self._end = 0  # of the part of `next_state` that has been given out
         self._tables: Constraints | None = None
         self._uploaded: dict[Constraint, _Place] = {}  # what `_tables` holds
+        self._forced: tuple[dict[Constraint, _Place], jax.Array] | None = None  # and the automata that it is of
 
     def load(self, constraint: Constraint, in_use: Set[Constraint | None]) -> int | None:
         """The automaton's row, or None if there is no room beside those `in_use`, which keep their rows."""
@@ -55,6 +56,15 @@ class Automata:
             tables = _upload(tables, constraint, at)
         self._tables, self._uploaded = tables, dict(self._places)
         return tables
+
+    def forced(self, place: Callable[[np.ndarray], jax.Array]) -> jax.Array:
+        """(automata, states) each loaded automaton's forced tokens, on the device."""
+        if self._forced is None or self._forced[0] != dict(self._places):
+            tokens = np.full((MAX_AUTOMATA, FORCED_STATES), -1, np.int32)
+            for constraint, at in self._places.items():
+                tokens[at.row, : len(constraint.forced)] = constraint.forced
+            self._forced = dict(self._places), place(tokens)
+        return self._forced[1]
 
     def _add(self, constraint: Constraint, in_use: Set[Constraint | None]) -> bool:
         """Gives a constraint a place, if need be that of others which are not in use."""

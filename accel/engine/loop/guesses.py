@@ -7,18 +7,16 @@ decoding, whatever is guessed. Undoing a guess is a shorter length: the next ste
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from accel.engine.loop import ngram
 from accel.engine.loop.draw import Drawn, commit, constraint_after, prompts_of
-from accel.engine.loop.state import HEADER, Log, Slots
-from accel.speculation import Speculation
+from accel.engine.loop.state import HEADER, Log, Queue, Slots
 from accel.workflow.served import RowProgram, RowState
-from accel_kernels import Constraints
 from accel_kernels.backend import on_cpu
 from accel_kernels.ragged import owner, running_total
 
@@ -38,25 +36,27 @@ class _Progress(NamedTuple):
 
 
 def guess(
-    config: Speculation,
+    propose: Callable[[Slots, jax.Array], jax.Array],
     program: RowProgram,
-    constraints: Constraints,
+    queue: Queue,
     slots: Slots,
     sampled: jax.Array,
     spare: jax.Array,
     rows: int,
 ) -> tuple[Slots, Guesses]:
-    """Puts up to `spare` guesses after the tokens of the `sampled` slots, which are `rows` at most."""
+    """Puts up to `spare` guesses after the tokens of the `sampled` slots, which are `rows` at most.
+
+    `propose` is given those slots and their indices, and returns a row of tokens for each, with -1 for none.
+    """
     place = running_total(sampled)
     picked = owner(place, jnp.arange(min(rows, len(sampled))))
     own = _take(slots, picked)
-    proposed = ngram.propose(config, own.tokens, own.num_tokens)
-    progress, possible = _follow(program, constraints, own, proposed)
+    proposed, progress, possible = _follow(program, queue, own, propose(own, picked))
     room = jnp.minimum(own.capacity, own.header["limit"]) - own.num_tokens
     counts = jnp.where(sampled & ~slots.unguessable & ~slots.failed, jnp.minimum(possible, room)[place - 1], 0)
-    counts = _share(counts, spare, config.num_speculative_tokens)
+    counts = _share(counts, spare, proposed.shape[1])
 
-    offset = jnp.arange(config.num_speculative_tokens)
+    offset = jnp.arange(proposed.shape[1])
     positions = jnp.where(offset < counts[:, None], slots.num_tokens[:, None] + offset, slots.tokens.shape[1])
     tokens = slots.tokens.at[jnp.arange(len(counts))[:, None], positions].set(proposed[place - 1], mode="drop")
     slots = slots._replace(tokens=tokens)
@@ -74,22 +74,28 @@ def _take(tree: Any, index: Any) -> Any:
 
 
 def _follow(
-    program: RowProgram, constraints: Constraints, slots: Slots, proposed: jax.Array
-) -> tuple[_Progress, jax.Array]:
-    """Each slot's state after none, one and more of its guesses, and how many its workflow and constraint allow."""
+    program: RowProgram, queue: Queue, slots: Slots, proposed: jax.Array
+) -> tuple[jax.Array, _Progress, jax.Array]:
+    """Takes each slot through its guesses, with a token that its constraint forces in place of the proposed one.
+
+    Returns those tokens, its state after none, one and more of them, and how many its workflow and constraint allow.
+    """
     header, requests = slots.header, slots.request[:, HEADER.size :]
     prompts, live = prompts_of(slots.tokens, header["prompt_len"]), jnp.ones(len(proposed), bool)
-    no_logits = jnp.zeros((len(proposed), program.logits.shape[-1]))
+    automaton, no_logits = header["constraint"], jnp.zeros((len(proposed), program.logits.shape[-1]))
 
     def step(before: _Progress, token: jax.Array) -> Any:
+        if queue.forced is not None:
+            forced = queue.forced.at[automaton, before.constraint_state].get(mode="fill", fill_value=-1)
+            token = jnp.where((automaton >= 0) & (forced >= 0), forced, token)
         row, outcome = program.advance(lambda *_: jnp.maximum(token, 0), live, requests, prompts, before.row, no_logits)
-        after = _Progress(row, constraint_after(constraints, header["constraint"], before.constraint_state, outcome))
-        return after, (after, (token >= 0) & outcome.goes_on & (after.constraint_state >= 0))
+        after = _Progress(row, constraint_after(queue.constraints, automaton, before.constraint_state, outcome))
+        return after, (token, after, (token >= 0) & outcome.goes_on & (after.constraint_state >= 0))
 
     now = _Progress(slots.row, slots.constraint_state)
-    _, (later, allowed) = lax.scan(step, now, proposed.T, unroll=not on_cpu())  # a GPU's loop would wait for the host
+    _, (tokens, later, allowed) = lax.scan(step, now, proposed.T, unroll=not on_cpu())  # a GPU's loop would wait
     possible = jnp.where(allowed.T, len(allowed), jnp.arange(len(allowed))).min(1)
-    return jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), now, later), possible
+    return tokens.T, jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), now, later), possible
 
 
 def _share(wanted: jax.Array, spare: jax.Array, most: int) -> jax.Array:

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 
 import accel_kernels as kernels
+from accel.engine.loop import draft, ngram
 from accel.engine.loop.draw import commit, draw
 from accel.engine.loop.guesses import guess, settle
 from accel.engine.loop.logits import processors_of
-from accel.engine.loop.packing import choose_budget, pack, share_budget
+from accel.engine.loop.packing import CATCH_UP, choose_step, pack, share_budget
 from accel.engine.loop.scheduler import is_due, schedule
 from accel.engine.loop.state import Counters, Log, Queue, Slots, State, empty_log
 from accel.engine.sizes import Sizes
@@ -33,7 +34,7 @@ class _Carry(NamedTuple):
     counters: jax.Array  # `Counters` as one array, so that a step updates them with one launch
     log: Log
     blocked: jax.Array  # admission waits for pages
-    budget: jax.Array  # the rows of the next step; 0 if the scheduler must run first
+    budget: jax.Array  # from `choose_step`; 0 if the scheduler must run first
     logits: jax.Array | None  # scratch space, where budgets share a loop
 
 
@@ -54,7 +55,7 @@ class Loop:
     def __call__(self, weights: Any, state: State, queue: Queue) -> tuple[State, jax.Array, Log]:
         """Runs until all is done, the queue needs refilling, or `queue.max_steps` steps have been made.
 
-        Returns `Counters` as one array, which the host reads with one copy.
+        Returns `Counters` as one array, which the host reads with one copy. With a draft model, `weights` is a pair.
         """
         sizes, slots = self.sizes, state.slots
         dropped = (slots.request_id[:, None] == queue.aborted).any(-1) & (slots.request_id >= 0)
@@ -72,7 +73,7 @@ class Loop:
         sizes = self.sizes
         with jax.named_scope("schedule"):
             state, counters, blocked, again = schedule(sizes, carry.state, queue, Counters(*carry.counters))
-            budget = jnp.where(again, 0, choose_budget(sizes, state.slots))
+            budget = jnp.where(again, 0, choose_step(sizes, state.slots))
             processors = processors_of(state.slots)
         carry = carry._replace(state=state, counters=jnp.stack(counters), blocked=blocked, budget=budget)
         starved = queue.more & (counters.admitted == queue.count) & jnp.any(state.slots.request_id < 0)
@@ -81,12 +82,16 @@ class Loop:
         def goes_on(budgets: tuple[int, ...], carry: _Carry) -> jax.Array:
             return jnp.any(carry.budget == jnp.array(budgets)) & (_steps(carry) < last_step)
 
-        plain = tuple(rows for rows in sizes.budgets if rows not in sizes.guess_budgets)
+        weights, draft_weights = weights if sizes.drafts else (weights, None)
+        plain = sizes.plain_budgets
         for budgets in [plain] if plain and on_cpu() else [(rows,) for rows in reversed(plain)]:
             step = partial(self._step, budgets, weights, queue, processors)
             carry = lax.while_loop(partial(goes_on, budgets), step, carry)
+        if sizes.drafts:
+            carry = lax.while_loop(partial(goes_on, (CATCH_UP,)), partial(self._catch_up, draft_weights), carry)
         for rows in reversed(sizes.guess_budgets):
-            carry = lax.while_loop(partial(goes_on, (rows,)), partial(self._guessing_step, rows, weights, queue), carry)
+            step = partial(self._guessing_step, rows, (weights, draft_weights), queue, processors)
+            carry = lax.while_loop(partial(goes_on, (-rows,)), step, carry)
         # The next call begins with a round. Where none may follow, one more here publishes the last requests' pages.
         is_over = (_steps(carry) >= queue.max_steps) & jnp.any(carry.state.slots.active)
         return again | ((_steps(carry) > counters.steps) & ~is_over), carry
@@ -146,24 +151,39 @@ class Loop:
         added = Counters(1, carry.budget, counts.sum(), place[-1], state.slots.active.sum())
         return self._after_step(queue, carry._replace(log=log, logits=scratch), cache, slots, added)
 
-    def _guessing_step(self, rows: int, weights: Any, queue: Queue, carry: _Carry) -> _Carry:
-        """A step whose spare rows check guessed tokens."""
-        sizes, state = self.sizes, carry.state
-        assert sizes.speculation is not None
+    def _catch_up(self, draft_weights: Any, carry: _Carry) -> _Carry:
+        """Counts as no step, since it makes no token."""
+        with jax.named_scope("draft"):
+            state = draft.catch_up(self.model, self.sizes, draft_weights, carry.state)
+        return carry._replace(state=state, budget=choose_step(self.sizes, state.slots))
+
+    def _guessing_step(
+        self, rows: int, weights: tuple[Any, Any], queue: Queue, processors: kernels.Processors, carry: _Carry
+    ) -> _Carry:
+        """A step whose spare rows check guessed tokens. `weights` are the model's and the draft model's."""
+        sizes, state, config = self.sizes, carry.state, self.sizes.speculation
+        assert config is not None
+        if sizes.drafts:
+            with jax.named_scope("draft"):
+                arguments = weights[1], processors, queue.constraints, state
+                state, drafts = draft.propose(self.model, self.program, sizes, *arguments)
+
+        def propose(own: Slots, picked: jax.Array) -> jax.Array:
+            return drafts[picked] if sizes.drafts else ngram.propose(config, own.tokens, own.num_tokens)
+
         with jax.named_scope("guess"):
-            counts = share_budget(sizes, state.slots, carry.budget)
+            counts = share_budget(sizes, state.slots, -carry.budget)
             slots = state.slots._replace(cached=state.slots.cached + counts)
             sampled, spare = (counts > 0) & (slots.cached == slots.num_tokens), rows - counts.sum()
-            slots, guesses = guess(sizes.speculation, self.program, queue.constraints, slots, sampled, spare, rows)
+            slots, guesses = guess(propose, self.program, queue, slots, sampled, spare, rows)
             first_rows = running_total(counts + guesses.counts) - 1 - guesses.counts
             live = guesses.slot >= 0
         with jax.named_scope("model"):
             guessing = state._replace(slots=state.slots._replace(tokens=slots.tokens))
             batch = pack(guessing, counts + guesses.counts, rows)
             wanted = jnp.where(live, first_rows[guesses.slot] + guesses.depth, 0)
-            output = run_model(
-                self.model, weights, state.cache, batch._replace(logit_rows=wanted, num_logits=live.sum())
-            )
+            batch = batch._replace(logit_rows=wanted, num_logits=live.sum())
+            output = run_model(self.model, weights[0], state.cache, batch)
         with jax.named_scope("sample"):
             slots = slots._replace(failed=slots.failed | output.failed)
             assumed = guesses.assumed._replace(failed=slots.failed[guesses.slot])
@@ -172,17 +192,18 @@ class Loop:
                 self.model, self.program, processors_of(assumed), queue.constraints, assumed, output.logits, own
             )
             slots, entry, kept = settle(slots, guesses, drawn, state.slots.cached)
+            if sizes.drafts:
+                slots = slots._replace(drafted=jnp.minimum(slots.drafted, slots.cached))
 
-        added = Counters(1, carry.budget, batch.counts.sum(), kept.sum(), state.slots.active.sum())
+        added = Counters(1, rows, batch.counts.sum(), kept.sum(), state.slots.active.sum())
         added = added._replace(guessed_tokens=guesses.counts.sum(), accepted_tokens=(kept & (guesses.depth > 0)).sum())
-        return self._after_step(
-            queue, carry._replace(log=_record(carry, 0, carry.log, entry)), output.cache, slots, added
-        )
+        carry = carry._replace(state=state, log=_record(carry, 0, carry.log, entry))
+        return self._after_step(queue, carry, output.cache, slots, added)
 
     def _after_step(self, queue: Queue, carry: _Carry, cache: Any, slots: Slots, added: Counters) -> _Carry:
         counters = carry.counters + jnp.stack(added)
         due = is_due(self.sizes, slots, queue, Counters(*counters), carry.blocked)
-        budget = jnp.where(due, 0, choose_budget(self.sizes, slots))
+        budget = jnp.where(due, 0, choose_step(self.sizes, slots))
         return carry._replace(state=carry.state._replace(cache=cache, slots=slots), counters=counters, budget=budget)
 
 

@@ -11,6 +11,8 @@ from accel.model import Batch
 from accel_kernels.ragged import owner, running_total
 
 FULL_ENOUGH = 0.85
+CATCH_UP = -1  # in place of a budget: the draft model runs alone
+DRAFT_LAG = 2  # tokens that it has yet to see after a step whose guesses were all right
 
 
 def _wanted(sizes: Sizes, slots: Slots) -> jax.Array:
@@ -19,14 +21,30 @@ def _wanted(sizes: Sizes, slots: Slots) -> jax.Array:
     return jnp.where(slots.active, ready, 0)
 
 
-def choose_budget(sizes: Sizes, slots: Slots) -> jax.Array:
+def choose_step(sizes: Sizes, slots: Slots) -> jax.Array:
+    """The budget of the next step, negated if it is one that guesses; or `CATCH_UP`; or 0 if idle."""
+    rows = _choose_budget(sizes, slots)
+    if not sizes.guess_budgets:
+        return rows
+    guessing = sizes.guess_budgets[-1]
+    if not sizes.drafts:
+        return jnp.where(rows <= guessing, -rows, rows)
+    decodes = (slots.cached + 1 == slots.num_tokens) & (slots.num_tokens <= slots.capacity)
+    fits = jnp.all(decodes | ~slots.active) & (rows > 0) & ((1 + sizes.guesses) * slots.active.sum() <= guessing)
+    behind = jnp.where(slots.active, slots.num_tokens - slots.drafted, 0)
+    left = jnp.where(slots.active, slots.header["limit"] - slots.num_tokens, 0)
+    pays = behind.sum() // guessing < left.sum()  # catching up on a long text would cost more than a short end
+    return jnp.where(fits & pays, jnp.where(behind.max() > DRAFT_LAG, CATCH_UP, -guessing), rows)
+
+
+def _choose_budget(sizes: Sizes, slots: Slots) -> jax.Array:
     """The smallest budget that holds every pending token, or the one below if that would be mostly empty; 0 if idle."""
     wanted = _wanted(sizes, slots)
     total = wanted.sum()
     decoding = (wanted == 1).sum()
 
     with_guesses = total
-    if sizes.guess_budgets:
+    if sizes.guess_budgets and not sizes.drafts:
         with_guesses = jnp.maximum(total, jnp.minimum(total + sizes.guesses * decoding, sizes.guess_budgets[-1]))
 
     def among(budgets: jax.Array) -> jax.Array:

@@ -57,6 +57,8 @@ def schedule(sizes: Sizes, state: State, queue: Queue, counters: Counters) -> Ro
     slots, groups = _allocate(sizes, slots, plan)
 
     started = slots.running & ~incumbent
+    if sizes.drafts:  # a page from the prefix cache need not hold the draft model's keys
+        slots = slots._replace(drafted=jnp.where(slots.running & incumbent, slots.drafted, 0))
     counters = counters._replace(
         rounds=counters.rounds + 1,
         admitted=counters.admitted + arrivals,
@@ -66,7 +68,7 @@ def schedule(sizes: Sizes, state: State, queue: Queue, counters: Counters) -> Ro
     )
     has_moved = was_stale | (arrivals > 0) | jnp.any(started)
     again = has_moved & ~blocked & _wants_admission(sizes, slots, queue, counters, slots.waiting & ~follows)
-    return Round(State(state.cache, groups, slots, clock), counters, blocked, again)
+    return Round(state._replace(groups=groups, slots=slots, clock=clock), counters, blocked, again)
 
 
 def is_due(sizes: Sizes, slots: Slots, queue: Queue, counters: Counters, blocked: jax.Array) -> jax.Array:

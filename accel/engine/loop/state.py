@@ -61,6 +61,7 @@ class Slots(NamedTuple):
     bias: Array  # (slots, MAX_LOGIT_BIAS, 2): a token and the bits of a float
     constraint_state: Array
     row: RowState
+    drafted: Array = None  # tokens whose keys and values are in the draft model's pools, if there is one
 
     @property
     def header(self) -> dict[str, Array]:
@@ -90,6 +91,7 @@ class State(NamedTuple):
     groups: tuple[Group, ...]
     slots: Slots
     clock: Array  # counts the times that a scheduler has run
+    draft: Any = ()  # the draft model's cache
 
     @property
     def pages(self) -> tuple[Pages, ...]:
@@ -107,6 +109,7 @@ class Queue(NamedTuple):
     aborted: Array  # (slots,) ids of requests to drop; padded with -1
     max_steps: Array
     constraints: Constraints
+    forced: Array = None  # for guessing: each automaton's `Constraint.forced`
 
 
 class Counters(NamedTuple):
@@ -167,13 +170,18 @@ def empty_slots(sizes: Sizes, program: RowProgram) -> Slots:
         bias=zeros(MAX_LOGIT_BIAS, 2),
         constraint_state=zeros(),
         row=program.empty_state(sizes.slots),
+        drafted=zeros() if sizes.drafts else None,
     )
 
 
 def empty_state(model: Model, program: RowProgram, sizes: Sizes) -> State:
     cache = model.make_cache(sizes.pages, sizes.page_size, sizes.slots)
     groups = tuple(Group.empty(count, sizes.slots, sizes.columns) for count in sizes.pages)
-    return State(cache, groups, empty_slots(sizes, program), np.int32(0))
+    state = State(cache, groups, empty_slots(sizes, program), np.int32(0))
+    if model.draft is None or not sizes.drafts:
+        return state
+    pages = (sizes.pages[model.widest_group],) * len(model.draft.groups)
+    return state._replace(draft=model.draft.make_cache(pages, sizes.page_size, sizes.slots))
 
 
 def empty_queue(sizes: Sizes, program: RowProgram, constraints: Constraints) -> Queue:
