@@ -1,6 +1,6 @@
 """What the options that trade for speed gain, as ratios to accel without them, and what int8 activations cost.
 
-    python benchmarks/faster_options.py [speculation] [int8]
+    python benchmarks/faster_options.py [speculation] [draft] [int8]
 
 Results are merged into benchmarks/results/faster-options.json, under the machine's name.
 """
@@ -25,6 +25,7 @@ from accel.package import locate
 from accel_kernels.backend import on_cpu
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CODE = '''def summarise(path, limit):
     """Returns the commonest words of a file, with their counts."""
     counts = {}
@@ -43,8 +44,16 @@ PERPLEXITY_TOKENS = 1024  # of each of three chapters of Python's manual
 
 
 def speculation() -> dict[str, Any]:
-    folder = locate(MODEL).folder
-    llms = {"plain": compiled(folder), "ngram": compiled(folder, speculative_config=NGRAM)}
+    return beside_plain(locate(MODEL).folder, NGRAM)
+
+
+def draft() -> dict[str, Any]:
+    return beside_plain(locate(LARGER_MODEL).folder, {"model": MODEL, "num_speculative_tokens": 3})
+
+
+def beside_plain(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """A full batch, and two single greedy requests, with and without speculation."""
+    llms = {"plain": compiled(folder), "speculative": compiled(folder, speculative_config=config)}
     workloads = [draw_workload("uniform", 49_152, on_cpu())]
     for name, text in REQUESTS.items():
         (result,) = llms["plain"].chat([{"role": "user", "content": text}], use_tqdm=False)
@@ -53,7 +62,7 @@ def speculation() -> dict[str, Any]:
     results = {}
     for workload in workloads:
         plain, guessed = (timed_run(llm, workload, workload.output_lengths)[1] for llm in llms.values())
-        stats = llms["ngram"].stats
+        stats = llms["speculative"].stats
         results[workload.name] = {"same_tokens": plain == guessed, "guessed": stats.guessed_tokens}
         results[workload.name] |= {"accepted": stats.accepted_tokens}
         results[workload.name] |= in_turn(llms, workload, 3 if len(workload.prompts) > 1 else 7)
@@ -88,7 +97,7 @@ def onnxruntime_logprobs(export: Path, ids: list[int]) -> list[float]:
 
 
 def main() -> None:
-    parts = {"speculation": speculation, "int8": int8}
+    parts = {"speculation": speculation, "draft": draft, "int8": int8}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}")
     chosen = parser.parse_args().parts or list(parts)

@@ -36,6 +36,7 @@ from accel_kernels.backend import on_cpu
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FIRST_TOKEN = "import accel, sys; accel.LLM(sys.argv[1]).generate(['Once'], accel.SamplingParams(max_tokens=1))"
+START_JAX = "import jax; jax.devices()"
 STATUS = "\nprint(open('/proc/self/status').read())"  # since `ru_maxrss` would start from this process's peak
 # Fills the whole pool, since a page takes no memory before it is written.
 FULL_POOL = """
@@ -122,7 +123,7 @@ def start_up(arguments: argparse.Namespace) -> dict[str, Any]:
             with tempfile.TemporaryDirectory() as cache:
                 for state in ("cold", "warm"):
                     seconds.setdefault(f"{name}, {state}", []).append(process(command, cache)[0])
-        for name, command in {"accel --help": ["-m", "accel", "--help"], "import jax": ["-c", "import jax"]}.items():
+        for name, command in {"accel --help": ["-m", "accel", "--help"], "start JAX": ["-c", START_JAX]}.items():
             seconds.setdefault(name, []).append(process(command, "")[0])
     return {name: spread(values) for name, values in seconds.items()}
 
