@@ -47,8 +47,10 @@ def _compile_and_keep(key: str, lowered: Any, warnings: list[str]) -> Any:
 
 def _load(key: str, saved: bytes, devices: list[Any]) -> Any:
     try:
-        parts = pickle.loads(saved)
-        return serialize_executable.deserialize_and_load(*parts, backend=devices[0].client, execution_devices=devices)
+        program, inputs, outputs = pickle.loads(saved)
+        return serialize_executable.deserialize_and_load(
+            program, inputs, outputs, backend=devices[0].client, execution_devices=devices
+        )
     except (ValueError, RuntimeError) as error:
         log.warning("The loop in the cache cannot be loaded, so it is compiled again: %s", error)
         plans.forget(key)

@@ -62,7 +62,7 @@ def plan_model(
     wanted, mesh = limit, _mesh(devices)
 
     def paged() -> PagedModel:
-        return build_paged(decoder, read_tape(decoder, limit, reason), backend, dtype, mesh, deterministic)
+        return build_paged(decoder, read_tape(decoder, wanted, reason), backend, dtype, mesh, deterministic)
 
     key = identity and keys.key_of("plan", identity, limit, reason, backend, dtype, devices, deterministic)
     model: Model
