@@ -218,13 +218,15 @@ def test_clearing_removes_only_what_accel_wrote(root, tmp_path):
     add_file(root / "packages" / f".{'b' * 24}.partial-0123abcd" / "model.onnx.data", 1000, 1)
     add_file(root / "compiled" / f"jit_f-{'0' * 64}-cache", 300, 1)
     add_file(root / "kernels" / f"{'c' * 24}.so", 200, 1)
+    add_file(root / "plans" / f"{'f' * 64}.plan", 100, 1)
     assert accel_cache().splitlines() == [
-        f"{root}: 2.5 kB of at most 50.0 GB",
+        f"{root}: 2.6 kB of at most 50.0 GB",
         "  converted packages: 2 (2.0 kB)",
         "  compiled programs: 1 (300 bytes)",
         "  CPU kernels: 1 (200 bytes)",
+        "  plans and loops: 1 (100 bytes)",
     ]
-    assert accel_cache("--clear") == f"Removed 2.5 kB from {root}\n"
+    assert accel_cache("--clear") == f"Removed 2.6 kB from {root}\n"
     assert {path for path in root.rglob("*") if path.is_file()} == others
     assert (linked / "model.onnx.data").is_file()
 

@@ -273,7 +273,11 @@ class Engine:
             self._compiled = compiling.result() or self._lower(placed).compile()
         self.compile_seconds = time.perf_counter() - began
 
-    def _lower(self, placed: tuple[Any, State, Queue] | None) -> Any:
+    def _lower(self, placed: tuple[Any, State, Queue] | None, name: str = "loop") -> Any:
+        def loop(weights: Any, state: State, queue: Queue) -> Any:
+            return self.loop(weights, state, queue)
+
+        loop.__name__ = name
         arguments = placed or self.arguments()
         shardings = self.model.mesh and (jax.tree.map(lambda x: x.sharding, arguments[1]), None, None)
-        return jit(self.loop, self.compiler_options, donate_argnums=1, out_shardings=shardings).lower(*arguments)
+        return jit(loop, self.compiler_options, donate_argnums=1, out_shardings=shardings).lower(*arguments)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import pickle
+import secrets
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,12 +16,12 @@ from accel.cache import plans
 from accel.engine.compile import compile_loop
 from accel.model import Model
 from accel_kernels import ptxas
-from accel_kernels.backend import target
+from accel_kernels.backend import on_cpu, target
 
 log = logging.getLogger(__name__)
 
 
-def prepare_loop(key: str | None, model: Model, lower: Callable[[], Any], captures: bool) -> Callable[[], Any]:
+def prepare_loop(key: str | None, model: Model, lower: Callable[..., Any], captures: bool) -> Callable[[], Any]:
     """Does what must happen on this thread, and returns the rest as a function that gives the compiled loop.
 
     That gives None if the cache's entry proves unusable, and has then removed it.
@@ -28,8 +29,10 @@ def prepare_loop(key: str | None, model: Model, lower: Callable[[], Any], captur
     if key is None or captures or model.backend == "interpret":  # such a program is not whole outside its process
         return partial(compile_loop, lower(), captures)
     if (saved := plans.recall(key)) is None:
+        # A CPU program that came from JAX's cache is saved without its machine code. A new name is never found there.
+        name = f"loop_{secrets.token_hex(8)}" if on_cpu() else "loop"
         with plans.noting_warnings() as warnings:
-            return partial(_compile_and_keep, key, lower(), warnings)
+            return partial(_compile_and_keep, key, lower(name), warnings)
     if model.backend == "triton":
         ptxas.select(target().arch)  # as tracing a kernel does
     devices = [jax.device_put(0).device] if model.mesh is None else list(model.mesh.devices.flat)

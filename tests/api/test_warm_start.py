@@ -62,7 +62,7 @@ def test_a_warm_start_and_damaged_entries(tmp_path, calls, caplog):
 
     paths[0].write_bytes(paths[0].read_bytes()[:-9] + bytes(9))
     paths[1].write_bytes(paths[1].read_bytes()[:999])
-    run(folder)  # JAX's own cache may now give the program, which must then be saved as well as a new one
+    run(folder)  # JAX's own cache has seen this program, and what it gives back cannot be saved again
     run(folder)
     assert (calls.probes, calls.traces) == (2, 2)
     assert caplog.text.count("is damaged") == 2
