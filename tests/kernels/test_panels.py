@@ -77,6 +77,20 @@ def test_quantised_matches_onnxruntime(rows, depth, bits, block_size, zeros):
     assert_matches(found, arrays, bits, block_size)
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 333, 200), (7, 129, 65), (50, 1301, 70), (600, 40, 130)])
+def test_bfloat16_activations_give_the_product_of_the_rounded_ones(shape):
+    x, matrix = normal(*shape[:2]), normal(*shape[1:]) / shape[1] ** 0.5
+    x[:, 1::4] = 0  # as a word, such a pair is a subnormal float32
+    with pytest.raises(TypeError, match=r"^bfloat16_activations "):
+        product(x, matrix, "float16" if panels.has_bfloat16_products() else "bfloat16", bfloat16_activations=True)
+    if not panels.has_bfloat16_products():
+        pytest.skip("the kernels were built without bfloat16 instructions")
+    found = product(x, matrix, "bfloat16", bfloat16_activations=True)
+    expected = wide(rounded(x, "bfloat16")) @ wide(rounded(matrix, "bfloat16"))
+    np.testing.assert_allclose(found, expected, atol=2 * shape[1] ** 0.5 * np.finfo(np.float32).eps)
+    assert product(x[-1:], matrix, "bfloat16", bfloat16_activations=True).tobytes() == found[-1:].tobytes()
+
+
 def in_int8(x, group):
     """The numbers that `x` stands for once each `group` of a row is rounded."""
     groups = np.pad(x, ((0, 0), (0, -x.shape[1] % group))).reshape(len(x), -1, group)

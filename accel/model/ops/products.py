@@ -58,8 +58,18 @@ def _multiply_panels(state: ForwardPass, node: Node, rows: jax.Array, rows_per_t
     if state.live_rows is not None and node.inputs[0] in state.per_token:
         live_rows = state.live_rows * rows_per_token
     _, width = node.attributes["panels"]
-    codes = {"bits": bits, "block_size": block_size, "int8_activations": bits > 0 and state.model.int8_activations}
-    return panels.matmul(rows, options, width, index=index, live_rows=live_rows, **codes)
+    in_bfloat16 = state.model.dtype == jnp.bfloat16 and all(option.dtype == jnp.uint16 for option in options)
+    return panels.matmul(
+        rows,
+        options,
+        width,
+        index=index,
+        live_rows=live_rows,
+        bits=bits,
+        block_size=block_size,
+        int8_activations=bits > 0 and state.model.int8_activations,
+        bfloat16_activations=in_bfloat16 and panels.has_bfloat16_products(),
+    )
 
 
 def _multiply_int4(state: ForwardPass, node: Node, rows: jax.Array, matrix: Any, bias: jax.Array | None) -> jax.Array:

@@ -1,6 +1,7 @@
 """Products with weights that were laid out once for the `native` backend."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,13 @@ from accel_kernels.arguments import FLOATS, check_array
 from accel_kernels.backend import resolve
 from accel_kernels.panels.layout import COLUMNS, pack, pack_quantised, packed_like, quantised_like
 
-__all__ = ["columns", "matmul", "pack", "pack_quantised", "packed_like", "quantised_like"]
+__all__ = ["columns", "has_bfloat16_products", "matmul", "pack", "pack_quantised", "packed_like", "quantised_like"]
+
+
+def has_bfloat16_products() -> bool:
+    """Whether the kernels were built with bfloat16 instructions, which `bfloat16_activations` needs."""
+    resolve("native")
+    return bool(native.library().accel_has_bfloat16_products())
 
 
 def matmul(
@@ -24,6 +31,7 @@ def matmul(
     bits: int = 0,
     block_size: int = 0,
     int8_activations: bool = False,
+    bfloat16_activations: bool = False,
 ) -> jax.Array:
     """`x @ matrices[index]` as float32 (rows, width). A row's bits do not depend on the other rows.
 
@@ -32,19 +40,24 @@ def matmul(
         live_rows: rows from this one on cost nothing, and get zeros.
         bits, block_size: those of quantised matrices.
         int8_activations: for quantised matrices, round each 32 values of a row (16 in blocks of 16) to int8 by their
-            largest magnitude, and multiply in integers. Otherwise all arithmetic is float32.
+            largest magnitude, and multiply in integers.
+        bfloat16_activations: for bfloat16 matrices, round `x` to that type too. The sums are float32, as all
+            arithmetic is without either option.
     """
     resolve("native")
     check_array("x", x, ("rows", "depth"), FLOATS)
     if int8_activations and any(matrix.dtype != np.uint32 for matrix in matrices):
         raise TypeError("int8_activations needs quantised matrices")
+    if bfloat16_activations and not (has_bfloat16_products() and all(each.dtype == np.uint16 for each in matrices)):
+        raise TypeError("bfloat16_activations needs bfloat16 matrices, and a processor with AVX-512 BF16")
     rows, depth = x.shape
     (padded,) = {_checked_depth(matrix, depth, width, bits, block_size) for matrix in matrices}
     x = x.astype(jnp.float32) if padded == depth else jnp.pad(x.astype(jnp.float32), ((0, 0), (0, padded - depth)))
     scalars = (jnp.asarray(value, jnp.int32) for value in (rows if live_rows is None else live_rows, index))
     result = jax.ShapeDtypeStruct((rows, len(matrices[0]) * COLUMNS), jnp.float32)
     kernel = "panel_matmul_int8" if int8_activations else "panel_matmul"
-    return native.call(kernel, result, [x, *scalars, *matrices], bits=bits, block_size=block_size)[:, :width]
+    settings: dict[str, Any] = {"bits": bits, "block_size": block_size, "bfloat16_activations": bfloat16_activations}
+    return native.call(kernel, result, [x, *scalars, *matrices], **settings)[:, :width]
 
 
 def columns(matrix: jax.Array, shape: tuple[int, int], ids: jax.Array) -> jax.Array:

@@ -1,9 +1,15 @@
 // Products with a matrix that is held in panels of 64 columns; layout.py describes them.
 //
 // Every sum is float32 and runs down its column in order, whatever the tile. So a row's bits depend neither on the rest
-// of the batch, nor on the threads, nor on which exact type the weights are held in.
+// of the batch, nor on the threads, nor, with float32 activations, on which exact type the weights are held in.
 
 #include "native/threads.h"
+
+#if defined(__AVX512BF16__) && defined(__AVX512VL__)
+#define BFLOAT16_PRODUCTS 1
+#else
+#define BFLOAT16_PRODUCTS 0
+#endif
 
 namespace panels {
 
@@ -16,11 +22,15 @@ constexpr int BLOCK_ROWS = 264;  // of x in one item of work, at most
 constexpr int LINE = 64;         // bytes
 
 // A format's `walk` hands rows `from` to `to` of a panel to `use(k, row)`, as V vectors from `column` on.
-// STREAMS is how many a lone tile fetches it in.
+// STREAMS is how many a lone tile fetches it in, and `add` is one step of a sum.
+
+struct Widened {
+  static INLINE Floats add(const float* x, Floats weights, Floats sum) { return fma(splat(*x), weights, sum); }
+};
 
 // Rows one after another, of float32 or of float16.
 template <int BYTES>
-struct Plain {
+struct Plain : Widened {
   static constexpr int STREAMS = 4;
 
   template <int V, class Use>
@@ -40,7 +50,7 @@ using Float32 = Plain<4>;
 using Float16 = Plain<2>;
 
 // Two rows share their words, so that each is one instruction from float32.
-struct BFloat16 {
+struct BFloat16 : Widened {
   static constexpr int STREAMS = 4;
 
   template <int V, class Use>
@@ -56,7 +66,7 @@ struct BFloat16 {
   }
 };
 
-struct Quantised {
+struct Quantised : Widened {
   static constexpr int STREAMS = 1;
   int bits, block_size, block_rows;  // a block is a row of scales, perhaps one of offsets, and rows of codes
 
@@ -86,6 +96,23 @@ struct Quantised {
     }
   }
 };
+
+#if BFLOAT16_PRODUCTS
+// bfloat16 on both sides. A word holds two steps of a sum, so these are walked as a float32 panel of half the depth.
+struct Pairs : Float32 {
+  static INLINE Floats add(const float* x, Floats weights, Floats sum) {
+    return _mm512_dpbf16_ps(sum, bit_cast<__m512bh>(weights), bit_cast<__m512bh>(Words{} + load<uint32_t>(x)));
+  }
+};
+
+void round_to_pairs(const float* x, int64_t count, float* pairs) {
+  for (int64_t k = 0; k < count; k += LANES) {
+    const __mmask16 inside = (1 << std::min<int64_t>(LANES, count - k)) - 1;
+    const __m256bh rounded = _mm512_cvtneps_pbh(_mm512_maskz_loadu_ps(inside, x + k));
+    _mm256_mask_storeu_epi16(pairs + k / 2, inside, bit_cast<__m256i>(rounded));
+  }
+}
+#endif
 
 // The most vectors of a row that leave registers for the sums of R rows of x.
 constexpr int vectors_for(int rows) {
@@ -133,8 +160,7 @@ void tile(Format format, const char* panel, int from, int to, Rows rows, bool fi
     format.template walk<V>(panel, column, from, to, [&](int64_t k, const Floats* row) INLINED {
       ahead.fetch<STREAMS>();
       UNROLL for (int r = 0; r < R; r++) {
-        Floats x = splat(rows.after(r).x[k]);
-        UNROLL for (int v = 0; v < V; v++) sums[r][v] = fma(x, row[v], sums[r][v]);
+        UNROLL for (int v = 0; v < V; v++) sums[r][v] = Format::add(rows.after(r).x + k, row[v], sums[r][v]);
       }
     });
     UNROLL for (int r = 0; r < R; r++) {
@@ -163,6 +189,7 @@ void widen(Format format, const char* panel, int from, int to, float* slab) {
 // One tile of rows widens the weights in its registers. Several share a widened slab.
 template <class Format>
 void multiply(Format format, const char* panel, int64_t panel_bytes, int depth, Rows rows, int count) {
+  using Slab = std::conditional_t<std::is_base_of_v<Float32, Format>, Format, Float32>;
   const int tiles = ceil_div(count, TILE_ROWS);
   const int size = round_up(ceil_div(depth, ceil_div(depth, tiles > FEW_TILES ? DEEP_SLAB : SHALLOW_SLAB)), 16);
   for (int from = 0; from < depth; from += size) {
@@ -175,7 +202,7 @@ void multiply(Format format, const char* panel, int64_t panel_bytes, int depth, 
       continue;
     }
     const char* slab = panel + 4 * int64_t(from) * COLUMNS;
-    if constexpr (!std::is_same_v<Format, Float32>) {
+    if constexpr (!std::is_same_v<Format, Slab>) {
       float* wide = scratch(size * COLUMNS);
       widen(format, panel, from, to, wide);
       slab = reinterpret_cast<const char*>(wide);
@@ -184,7 +211,7 @@ void multiply(Format format, const char* panel, int64_t panel_bytes, int depth, 
       const int start = count * index / tiles, end = count * (index + 1) / tiles;
       Rows part = rows.after(start);
       part.x += from;
-      tile_of<1>(end - start, Float32{}, slab, 0, to - from, part, from == 0, ahead);
+      tile_of<1>(end - start, Slab{}, slab, 0, to - from, part, from == 0, ahead);
     }
   }
 }
@@ -195,31 +222,45 @@ void with_format(Call call, Tensor matrix, Body body) {
     case XLA_FFI_DataType_F32: return body(Float32{});
     case XLA_FFI_DataType_F16: return body(Float16{});
     case XLA_FFI_DataType_U16: return body(BFloat16{});
-    default: return body(Quantised{int(call.setting("bits")), int(call.setting("block_size")), int(matrix.shape[2])});
+    default: return body(Quantised{{}, int(call.setting("bits")), int(call.setting("block_size")), int(matrix.shape[2])});
   }
+}
+
+// `x` has `live` rows of `depth` words.
+template <class Format>
+void multiply_all(Format format, const float* x, int64_t live, int64_t depth, Tensor matrix, Tensor out) {
+  const int64_t panels = matrix.shape[0], panel_bytes = (matrix.at(matrix.size) - matrix.data) / panels;
+
+  // Few panels are also cut across, so that the threads finish together.
+  const int64_t tiles = ceil_div(live, TILE_ROWS);
+  const int64_t wanted = std::min(ceil_div(8 * Team::get().size(), panels), tiles / 4);
+  const int64_t blocks = std::max(ceil_div(live, BLOCK_ROWS), wanted);
+  Team::get().run(panels * blocks, [&](int64_t item) {
+    const int64_t panel = item / blocks, block = item % blocks;
+    const int64_t start = tiles * block / blocks * TILE_ROWS, end = tiles * (block + 1) / blocks * TILE_ROWS;
+    const Rows rows{x, out.floats() + panel * COLUMNS, depth, panels * COLUMNS};
+    const char* weights = matrix.data + panel * panel_bytes;
+    multiply(format, weights, panel_bytes, depth, rows.after(start), std::min(end, live) - start);
+  });
 }
 
 // (x, live rows, which matrix, matrices...) -> (rows, panels * 64)
 void matmul(Call call) {
   const Tensor x = call.input(0), matrix = call.input(3 + call.input(2).index_below(call.inputs() - 3));
   const Tensor out = call.output(0);
-  const int64_t live = call.input(1).index_below(x.shape[0] + 1), depth = x.shape[1], panels = matrix.shape[0];
-  const int64_t width = panels * COLUMNS, panel_bytes = (matrix.at(matrix.size) - matrix.data) / panels;
-  std::fill(out.floats() + live * width, out.floats() + out.size, 0.0f);
-
-  // Few panels are also cut across, so that the threads finish together.
-  const int64_t tiles = ceil_div(live, TILE_ROWS);
-  const int64_t wanted = std::min(ceil_div(8 * Team::get().size(), panels), tiles / 4);
-  const int64_t blocks = std::max(ceil_div(live, BLOCK_ROWS), wanted);
-  with_format(call, matrix, [&](auto format) {
-    Team::get().run(panels * blocks, [&](int64_t item) {
-      const int64_t panel = item / blocks, block = item % blocks;
-      const int64_t start = tiles * block / blocks * TILE_ROWS, end = tiles * (block + 1) / blocks * TILE_ROWS;
-      const Rows rows{x.floats(), out.floats() + panel * COLUMNS, depth, width};
-      const char* weights = matrix.data + panel * panel_bytes;
-      multiply(format, weights, panel_bytes, depth, rows.after(start), std::min(end, live) - start);
+  const int64_t live = call.input(1).index_below(x.shape[0] + 1), depth = x.shape[1];
+  std::fill(out.floats() + live * out.shape[1], out.floats() + out.size, 0.0f);
+#if BFLOAT16_PRODUCTS
+  if (call.setting("bfloat16_activations")) {
+    float* const pairs = scratch(live * depth / 2);
+    const int64_t size = live * depth, piece = 1 << 14;
+    Team::get().run(ceil_div(size, piece), [&](int64_t item) {
+      round_to_pairs(x.floats() + item * piece, std::min(piece, size - item * piece), pairs + item * piece / 2);
     });
-  });
+    return multiply_all(Pairs{}, pairs, live, depth / 2, matrix, out);
+  }
+#endif
+  with_format(call, matrix, [&](auto format) { multiply_all(format, x.floats(), live, depth, matrix, out); });
 }
 
 // (column numbers, matrix) -> (count, depth)
@@ -238,6 +279,8 @@ void columns(Call call) {
 }
 
 }  // namespace panels
+
+EXPORT int accel_has_bfloat16_products() { return BFLOAT16_PRODUCTS; }
 
 KERNEL(accel_panel_matmul, panels::matmul)
 KERNEL(accel_panel_columns, panels::columns)
