@@ -52,5 +52,5 @@ def read_speculation(config: Any) -> Speculation | None:
         if isinstance(config, str):
             return msgspec.json.decode(config, type=Speculation)
         return None if config is None else msgspec.convert(config, Speculation)
-    except msgspec.MsgspecError as error:
+    except (msgspec.MsgspecError, UnicodeError) as error:
         raise RequestError(f"speculative_config: {error}") from None

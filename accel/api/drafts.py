@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from dataclasses import replace
 
@@ -12,6 +13,8 @@ from accel.options import EngineOptions
 from accel.package import Package, find_decoder
 from accel.speculation import Speculation
 from accel.text import load_tokenizer
+
+log = logging.getLogger(__name__)
 
 SAMPLE = "The quick brown fox, 1234567890 times:\n\n    def jump(x): return x  # naïve 世界"
 
@@ -34,12 +37,16 @@ def _plan_draft(package: Package, target: Model, config: Speculation, options: E
         own, component = loading.open_model(config.model, config.file, config.revision), None
         _check_tokenizers(package, own)
     options = replace(options, max_model_len=target.max_len, cascade_attention=False, activation_dtype="auto")
-    draft = loading.plan(own, find_decoder(own, component), options, dense=False)
+    draft = loading.plan_quietly(own, find_decoder(own, component), options, dense=False)
     if not draft.can_share:
         raise RequestError("not all its state is in pages, so it cannot undo a wrong guess")
     if _reach(draft) > _reach(target):
         raise RequestError(f"it looks further back than the {_reach(target)} tokens that the model keeps")
-    return replace(draft, int8_activations=target.int8_activations and draft.is_quantised)
+    draft = replace(draft, int8_activations=target.int8_activations and draft.is_quantised)
+    for caveat in loading.slower_products(draft):
+        if caveat not in loading.slower_products(target):
+            log.warning("In the draft model, %s", caveat)
+    return draft
 
 
 def _reach(model: Model) -> float:

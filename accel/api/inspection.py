@@ -11,6 +11,7 @@ from accel.api import loading
 from accel.api.descriptor import describe
 from accel.api.runtime import llm_engine, workflow_engine
 from accel.engine import Engine
+from accel.engine.sizes import Sizes
 from accel.errors import AccelError, UnsupportedError
 from accel.model import Model, verify
 from accel.options import EngineOptions
@@ -116,6 +117,8 @@ def _engine(package: Package, engine: Engine) -> dict[str, Any]:
         "tokenizer": package.text_folder and str(package.text_folder),
         "prefix_reusable": model.prefix_reusable,
         "cascade_attention": model.cascades,
+        "activation_dtype": "int8" if model.int8_activations else "auto",
+        "speculation": _speculation(sizes),
         "slots": sizes.slots,
         "token_budgets": list(sizes.budgets),
         "page_size": sizes.page_size,
@@ -123,6 +126,13 @@ def _engine(package: Package, engine: Engine) -> dict[str, Any]:
         "cache_tokens": _cache_tokens(engine),
         "memory": {"weights_bytes": _bytes(weights), "cache_bytes": _bytes((state.cache, state.draft))},
     }
+
+
+def _speculation(sizes: Sizes) -> dict[str, Any] | None:
+    if (config := sizes.speculation) is None:
+        return None
+    report = {"method": config.method, "guesses": sizes.guesses, "most_requests": sizes.guessing_requests}
+    return report | ({"model": config.model or "the package's proposer"} if config.drafts else {})
 
 
 def _cache_tokens(engine: Engine) -> int:

@@ -53,6 +53,18 @@ def tokenizer_eos(tokenizer: Tokenizer | None, vocab_size: int) -> tuple[int, ..
 
 
 def plan(package: Package, decoder: Decoder, options: EngineOptions, dense: bool = True) -> Model:
+    """The model that `options` ask for. Logs what makes it slower than it could be."""
+    model = plan_quietly(package, decoder, options, dense)
+    if on_cpu() and model.backend != "native" and options.dtype_name == "float16":
+        log.warning("float16 products are several times slower than float32 on a CPU; dtype='auto' avoids them")
+    if options.backend == "auto" and (reason := why_not_faster()):
+        log.warning("Using the slower xla backend: %s", reason)
+    for caveat in slower_products(model):
+        log.warning("%s", caveat[0].upper() + caveat[1:])
+    return model
+
+
+def plan_quietly(package: Package, decoder: Decoder, options: EngineOptions, dense: bool) -> Model:
     model = plan_model(
         decoder,
         package.max_model_len,
@@ -66,14 +78,7 @@ def plan(package: Package, decoder: Decoder, options: EngineOptions, dense: bool
         identity=opened_identity(package, decoder),
     )
     model = _with_cascade(model, options.cascade_attention)
-    model = _with_int8_activations(model) if options.activation_dtype == "int8" else model
-    if on_cpu() and model.backend != "native" and options.dtype_name == "float16":
-        log.warning("float16 products are several times slower than float32 on a CPU; dtype='auto' avoids them")
-    if options.backend == "auto" and (reason := why_not_faster()):
-        log.warning("Using the slower xla backend: %s", reason)
-    for caveat in slower_products(model):
-        log.warning("%s", caveat[0].upper() + caveat[1:])
-    return model
+    return _with_int8_activations(model) if options.activation_dtype == "int8" else model
 
 
 def _with_int8_activations(model: Model) -> Model:

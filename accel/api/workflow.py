@@ -50,6 +50,8 @@ class Workflow:
         if self._engine is None and self._package.manifest.workflow.groups:
             level = logging.WARNING if self._package.has_loop else logging.INFO  # a single pass loses nothing
             log.log(level, "%s runs literally, with no paging: %s", self._package.manifest.source, self.reason)
+        if self._engine is None and self._options.speculation:
+            raise RequestError(f"speculative_config needs the served path, which is not possible: {self.reason}")
 
     @cached_property
     def _literal(self) -> LiteralWorkflow:

@@ -71,7 +71,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     for key, value in (leading | report | {"cells": cells}).items():
         several = key in ("cells", "groups", "missing_features")
         for index, item in enumerate(value if several else [value]):
-            if item not in ([], ""):
+            if item not in ([], "") and (item or key != "speculation"):
                 yield f"{'' if index else key.replace('_', ' '):23} {_text(item)}"
 
 

@@ -20,13 +20,13 @@ from accel.convert.sources import read_source
 from accel.doctor import reference
 from accel.doctor.checks import Finding, Step, finding
 from accel.doctor.sizes import Sizes, local_sizes
+from accel.engine.saved_loop import CACHE_HIT
 from accel_kernels.backend import on_cpu
 
 SEED = 0
 # Of a log-probability. The logits have a deviation of 4, and bfloat16 holds the largest of them in steps of 1/8.
 TOLERANCE = 0.5
 COMPILATIONS = "/jax/compilation_cache/compile_requests_use_cache"
-CACHE_HITS = "/jax/compilation_cache/cache_hits"
 
 
 def plain(scratch: Path) -> Iterator[Step]:
@@ -46,7 +46,7 @@ def from_cache(scratch: Path) -> Iterator[Step]:
     jax.monitoring.register_event_listener(lambda event, **_: events.update([event]))
 
     def all_were_cached() -> Finding:
-        programs, hits = events[COMPILATIONS], events[CACHE_HITS]
+        programs, hits = events[COMPILATIONS], events[CACHE_HIT]
         return finding(hits == programs > 0, f"{hits} of {programs} came from the cache")
 
     yield Step("first run", SmallModel(scratch, local_sizes()).check)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import pickle
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,11 @@ from accel_kernels.backend import on_cpu, target
 
 log = logging.getLogger(__name__)
 
+CACHE_HIT = "/jax/compilation_cache/cache_hits"
+# JAX would save a CPU program from its own cache without the machine code. This entry has the next start compile it,
+# so a start whose entries do not last, as in a container, still gains from JAX's cache.
+NEEDS_COMPILING = b""
+
 
 def prepare_loop(key: str | None, model: Model, lower: Callable[..., Any], captures: bool) -> Callable[[], Any]:
     """Does what must happen on this thread, and returns the rest as a function that gives the compiled loop.
@@ -28,9 +34,8 @@ def prepare_loop(key: str | None, model: Model, lower: Callable[..., Any], captu
     """
     if key is None or captures or model.backend == "interpret":  # such a program is not whole outside its process
         return partial(compile_loop, lower(), captures)
-    if (saved := plans.recall(key)) is None:
-        # A CPU program that came from JAX's cache is saved without its machine code. A new name is never found there.
-        name = f"loop_{secrets.token_hex(8)}" if on_cpu() else "loop"
+    if not (saved := plans.recall(key)):
+        name = f"loop_{secrets.token_hex(8)}" if saved == NEEDS_COMPILING else "loop"  # JAX's cache lacks a new name
         with plans.noting_warnings() as warnings:
             return partial(_compile_and_keep, key, lower(name), warnings)
     if model.backend == "triton":
@@ -40,12 +45,30 @@ def prepare_loop(key: str | None, model: Model, lower: Callable[..., Any], captu
 
 
 def _compile_and_keep(key: str, lowered: Any, warnings: list[str]) -> Any:
-    compiled = lowered.compile()
+    with _jax_events() as events:
+        compiled = lowered.compile()
+    if CACHE_HIT in events and on_cpu():
+        plans.keep(key, NEEDS_COMPILING, [])
+        return compiled
     try:
         plans.keep(key, pickle.dumps(serialize_executable.serialize(compiled)), warnings)
     except (ValueError, RuntimeError) as error:
         log.warning("The next start will trace the model again, since JAX cannot save its loop: %s", error)
     return compiled
+
+
+@contextmanager
+def _jax_events() -> Iterator[set[str]]:
+    events: set[str] = set()
+
+    def listen(event: str, **_: Any) -> None:
+        events.add(event)
+
+    jax.monitoring.register_event_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_listener(listen)
 
 
 def _load(key: str, saved: bytes, devices: list[Any]) -> Any:

@@ -42,6 +42,11 @@ class Sizes:
         return self.speculation is not None and self.speculation.drafts
 
     @property
+    def guessing_requests(self) -> int:
+        """The most that may be running in a step that guesses. A draft model makes all its guesses or none."""
+        return min(self.guess_budgets[-1] // (1 + self.guesses if self.drafts else 2), self.slots)
+
+    @property
     def plain_budgets(self) -> tuple[int, ...]:
         """Those of the step that guesses nothing. A lookup is so cheap that its step also serves with no guess."""
         return tuple(rows for rows in self.budgets if self.drafts or rows not in self.guess_budgets)
@@ -95,6 +100,8 @@ def choose_sizes(model: Model, options: EngineOptions) -> Sizes:
     if speculation and speculation.drafts:
         guessing = (_draft_budget(slots, rows, speculation),)
     elif speculation:
+        if budgets[-1] < 2:
+            raise RequestError(f"speculative_config needs max_num_batched_tokens of at least 2, not {budgets[-1]}")
         budgets, guessing = _with_guesses(budgets, speculation)
     chunk = min(budgets[-1], model.max_chunk or budgets[-1])
     windows = tuple(group.window for group in model.groups)

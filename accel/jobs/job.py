@@ -21,7 +21,7 @@ from accel.jobs.requests import Recipe, make_recipe, setting_fields
 from accel.jobs.results import Result
 from accel.jobs.rows import Row, Rows, prompt_columns
 from accel.jobs.streams import is_stream
-from accel.jobs.worker import Work, Worker
+from accel.jobs.worker import Work, Worker, engine_arguments
 from accel.package.identity import ModelIdentity
 from accel.reader import open_source
 
@@ -70,8 +70,7 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
         raise RequestError(f"{job.output} is the input; choose another output")
     if job.retry_errors and is_stream(job.output):
         raise RequestError("--retry-errors needs an output that is a file")
-    # A local path is made absolute for the sake of workers elsewhere.
-    engine = {"model": os.path.abspath(job.model) if os.path.exists(job.model) else job.model, **job.engine}
+    engine = engine_arguments(job.model, job.engine)
     began = int(time.time())
 
     with ExitStack() as stack:

@@ -17,7 +17,7 @@ from accel.jobs.journal import row_digest
 from accel.jobs.requests import make_recipe
 from accel.jobs.results import Result
 from accel.jobs.rows import Row, take
-from accel.jobs.worker import Work, Worker
+from accel.jobs.worker import Work, Worker, engine_arguments
 from accel.reader import arrow_records, kept_name
 
 log = logging.getLogger(__name__)
@@ -57,13 +57,13 @@ def generate_dataset(
     if sampling_params is not None:
         sampling = {field.name: getattr(sampling_params, field.name) for field in dataclasses.fields(sampling_params)}
         sampling["seed"] = sampling["seed"] or 0
-    name = os.path.abspath(model) if os.path.exists(model) else os.fspath(model)
+    engine = engine_arguments(model, options)
     work = Work(
-        {"model": name, **options},
+        engine,
         sampling,
         make_recipe(column, template, system, chat, data_columns),
         truncate,
-        name,
+        engine["model"],
         int(time.time()),
     )
     return _map(dataset, _ColumnStage, work, _plan_pool(work, concurrency), batch_size)

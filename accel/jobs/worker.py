@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import os
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import chain, count
 from typing import Any, NamedTuple
+
+import msgspec
 
 from accel.api import progress
 from accel.api.llm import LLM
@@ -24,6 +27,7 @@ from accel.jobs.requests import Recipe, read_request
 from accel.jobs.results import Result, Stamp, failure, success
 from accel.jobs.rows import Row
 from accel.package.identity import ModelIdentity, check_same_model
+from accel.speculation import read_speculation
 from accel.text import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -48,6 +52,18 @@ class Work:
     began: int  # when the job was first run, in seconds since 1970
     version: int = VERSION  # of the job's resume state
     model: ModelIdentity | None = None  # what that state was checked against
+
+
+def engine_arguments(model: str | os.PathLike[str], options: dict[str, Any]) -> dict[str, Any]:
+    """`Work.engine`, with the models' local paths made absolute for the sake of workers elsewhere."""
+
+    def anywhere(name: str | os.PathLike[str]) -> str:
+        return os.path.abspath(name) if os.path.exists(name) else os.fspath(name)
+
+    arguments = {"model": anywhere(model), **options}
+    if (config := read_speculation(options.get("speculative_config"))) and config.model:
+        arguments["speculative_config"] = msgspec.to_builtins(config) | {"model": anywhere(config.model)}
+    return arguments
 
 
 class _Task(NamedTuple):

@@ -13,8 +13,10 @@ from accel import LLM, cache
 from accel.cache import keys, plans
 from accel.cache.keys import key_of
 from accel.engine import Engine, saved_loop
+from accel.engine.compile import CACHE_THRESHOLD
 from accel.model import plan
 from accel_kernels import compile_for, settings
+from accel_kernels.backend import on_cpu
 from tests.engine.checks import assert_greedy, greedy
 from tests.tiny_models import Reference, tiny_model
 
@@ -51,8 +53,16 @@ def entries_of(llm):
         return [plans._path(key) for key in (engine.model.key, key_of("loop", engine._identity, engine.sizes))]
 
 
-def test_a_warm_start_and_damaged_entries(tmp_path, calls, caplog):
-    folder = tiny_model(tmp_path)
+@pytest.fixture
+def jax_keeps_every_program():
+    before = jax.config.values[CACHE_THRESHOLD]
+    jax.config.update(CACHE_THRESHOLD, 0)
+    yield
+    jax.config.update(CACHE_THRESHOLD, before)
+
+
+def test_a_warm_start_and_damaged_entries(tmp_path, calls, caplog, jax_keeps_every_program):
+    folder = tiny_model(tmp_path, vocab=101)  # a program that no other test has put in JAX's cache
     paths = entries_of(run(folder))
     run(folder)
     assert (calls.probes, calls.traces) == (1, 1)
@@ -62,9 +72,10 @@ def test_a_warm_start_and_damaged_entries(tmp_path, calls, caplog):
 
     paths[0].write_bytes(paths[0].read_bytes()[:-9] + bytes(9))
     paths[1].write_bytes(paths[1].read_bytes()[:999])
-    run(folder)  # JAX's own cache has seen this program, and what it gives back cannot be saved again
+    run(folder)  # JAX's own cache gives the program, on a CPU in a form that cannot be saved
     run(folder)
-    assert (calls.probes, calls.traces) == (2, 2)
+    run(folder)
+    assert (calls.probes, calls.traces) == (2, 3 if on_cpu() else 2)
     assert caplog.text.count("is damaged") == 2
 
 

@@ -100,7 +100,7 @@ def test_a_program_that_was_compiled_again_fails_the_cache_check(tmp_path):
     _, programs = generation.from_cache(tmp_path)
     assert programs.run().verdict == "FAILED", "no program at all proves nothing"
     jax.monitoring.record_event(generation.COMPILATIONS)
-    jax.monitoring.record_event(generation.CACHE_HITS)
+    jax.monitoring.record_event(generation.CACHE_HIT)
     assert programs.run() == ("ok", "1 of 1 came from the cache")
     jax.monitoring.record_event(generation.COMPILATIONS)
     assert programs.run() == ("FAILED", "1 of 2 came from the cache")

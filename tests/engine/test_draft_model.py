@@ -6,9 +6,11 @@ import shutil
 
 import pytest
 
-from accel import LLM, AccelError
+from accel import LLM, AccelError, RequestError, Workflow
 from accel.api import inspection, loading
+from accel.jobs.worker import engine_arguments
 from accel.options import EngineOptions
+from accel.speculation import read_speculation
 from tests.engine.checks import assert_greedy, greedy, ids, random_prompts, watching
 from tests.engine.test_speculation import PARAMS, PROMPTS, SIZES, assert_same, folder, plain  # noqa: F401
 from tests.tiny_models import VOCAB, Reference, tiny_model
@@ -124,3 +126,24 @@ def test_settings_that_are_refused(folder, tiny):
         LLM(folder, speculative_config={"num_speculative_tokens": 3})
     with pytest.raises(AccelError, match="max_num_batched_tokens of at least 4, not 2"):
         LLM(folder, speculative_config=drafted_by(folder), max_num_batched_tokens=2)
+
+
+def test_inspect_reports_it_and_int8_applies_to_it_with_no_warning(tmp_path, caplog):
+    folder = tiny_model(tmp_path, quantised=True)
+    config = {"model": str(folder), "num_speculative_tokens": 3}
+    options = EngineOptions(speculative_config=config, activation_dtype="int8")
+    report = inspection.inspect_package(loading.open_model(folder), options)
+    assert report["speculation"] == {"method": "draft_model", "guesses": 3, "most_requests": 2, "model": str(folder)}
+    assert report["activation_dtype"] == "int8" and "in float32" not in caplog.text
+
+
+def test_workers_elsewhere_get_its_whole_path(tmp_path, monkeypatch):
+    (tmp_path / "small").mkdir()
+    monkeypatch.chdir(tmp_path)
+    sent = engine_arguments("hub/id", {"speculative_config": '{"model": "small", "num_speculative_tokens": 2}'})
+    assert (sent["model"], read_speculation(sent["speculative_config"]).model) == ("hub/id", str(tmp_path / "small"))
+
+
+def test_the_literal_path_refuses_to_speculate(shared):
+    with pytest.raises(RequestError, match="speculative_config needs the served path"):
+        Workflow(shared / "conformance" / "speculative", speculative_config={"num_speculative_tokens": 2})

@@ -176,7 +176,7 @@ def test_the_program_for_two_gpus_sums_twice_a_layer_and_moves_no_weight(convert
     assert memory.temp_size_in_bytes < pools / 8
     step = next(body for body in offline.loop_bodies(compiled) if any("paged_attention" in x.text for x in body))
     transfers = [x for x in step if COLLECTIVE.search(f"{x.name} {x.opcode}") and "done" not in x.opcode]
-    flags = [x for x in transfers if x.shapes == [(SIZES["max_num_batched_tokens"],)]]  # which rows are not finite
+    flags = [x for x in transfers if {*x.shapes} == {(SIZES["max_num_batched_tokens"],)}]  # which rows are not finite
     assert len(flags) <= 1
     assert 0 < len(transfers) - len(flags) <= 2 * SHAPE["num_hidden_layers"] + 2, "and the embedding and the logits"
     logits = SIZES["max_num_seqs"] * SHAPE["vocab_size"]

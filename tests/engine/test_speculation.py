@@ -197,6 +197,8 @@ def test_what_the_lookup_proposes(history, expected):
         ({"speculative_config": {"method": "ngram"}}, "num_speculative_tokens"),
         ({"speculative_config": "{method: ngram}"}, "JSON is malformed"),
         ({"speculative_config": NGRAM, "deterministic": True}, "deterministic"),
+        ({"speculative_config": NGRAM, "max_num_batched_tokens": 1}, "at least 2, not 1"),
+        ({"speculative_config": '{"model": "\udcff", "num_speculative_tokens": 2}'}, "can't encode"),
     ],
 )
 def test_what_is_refused(folder, options, message):

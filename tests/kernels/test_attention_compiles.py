@@ -12,6 +12,7 @@ import pytest
 
 import accel_kernels
 from accel_kernels import compile_for, make_pool, paged_attention, ragged_batch, rope_append, share_prefixes
+from accel_kernels.attention.plan import CAN_OVERLAP
 from accel_kernels.hazards import has_partial_waits
 from accel_kernels.launch import compiled, register_hazards
 from accel_kernels.static import launches, machine_code, main_loop, resources
@@ -129,6 +130,7 @@ def test_decode_keeps_two_tiles_of_keys_and_values_in_flight():
 
 
 @pytest.mark.lowering
+@pytest.mark.skipif(not CAN_OVERLAP, reason="this Triton gets the plain loop")
 def test_hoppers_prefill_runs_its_softmax_while_a_product_is_in_flight():
     (call,) = [call for call in traced(90) if call.settings.kernel == "attention_prefill"]
     steps = re.findall(r"HGMMA|WARPGROUP\.DEPBAR|MUFU\.EX2", " ".join(map(str, main_loop(call))))

@@ -30,7 +30,7 @@ def choose_step(sizes: Sizes, slots: Slots) -> jax.Array:
     if not sizes.drafts:
         return jnp.where(rows <= guessing, -rows, rows)
     decodes = (slots.cached + 1 == slots.num_tokens) & (slots.num_tokens <= slots.capacity)
-    fits = jnp.all(decodes | ~slots.active) & (rows > 0) & ((1 + sizes.guesses) * slots.active.sum() <= guessing)
+    fits = jnp.all(decodes | ~slots.active) & (rows > 0) & (slots.active.sum() <= sizes.guessing_requests)
     behind = jnp.where(slots.active, slots.num_tokens - slots.drafted, 0)
     left = jnp.where(slots.active, slots.header["limit"] - slots.num_tokens, 0)
     pays = behind.sum() // guessing < left.sum()  # catching up on a long text would cost more than a short end

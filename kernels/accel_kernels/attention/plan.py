@@ -22,6 +22,8 @@ from accel_kernels.launch import launch
 from accel_kernels.pool import KVPool
 from accel_kernels.ragged import SPAN, RaggedBatch, SharedPrefixes
 
+# With Triton 3.6, ptxas makes each of the overlapped loop's products wait for the one before.
+CAN_OVERLAP = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
 MAX_SHARED_SPLITS = 8  # a row's pieces of a shared prefix, which its decode program reads one after another
 
 
@@ -84,7 +86,7 @@ def _tall(q: jax.Array, pool: KVPool, options: Options, tiles: settings.Settings
     """The constants of a launch whose tiles hold many tokens."""
     is_16_bit = pool.dtype.itemsize == product_dtype(q, pool).itemsize == 2
     is_unpadded = all(x.shape[4] == _padded(x.shape[4]) for x in (pool.k, pool.v))  # else its masks would spill
-    overlap = is_16_bit and is_unpadded and not options.deterministic and tiles["overlap"] > 0
+    overlap = CAN_OVERLAP and is_16_bit and is_unpadded and not options.deterministic and tiles["overlap"] > 0
     return {"SPAN": SPAN, "BLOCK_ROWS": tiles["block_rows"], "BLOCK_KEYS": tiles["block_keys"], "OVERLAP": overlap}
 
 
