@@ -61,6 +61,8 @@ def launch(
     call = _describe(kernel, (*grid, 1, 1)[:3], settings, tuple(in_place), view or {}, arguments)
     operands = [arguments[name] for name in call.operands]
     if backend == "triton":
+        # JAX 0.11 would fuse a slice into the call, which then updates the sliced array and never writes its result.
+        operands = [jax.lax.optimization_barrier(x) if i in call.aliases else x for i, x in enumerate(operands)]
         results = launch_p.bind(*operands, call=call)
     else:
         results = interpret.run(call, operands, _results(call, operands))

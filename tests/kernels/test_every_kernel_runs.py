@@ -9,6 +9,7 @@ import re
 from functools import partial
 
 import jax
+import numpy as np
 import pytest
 import triton
 
@@ -107,6 +108,15 @@ def test_matches_its_reference(check, kernels):
     assert set(counts.triton_kernels) == kernels
     assert not counts.skipped
     assert not counts.ambiguous_stores
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
+def test_a_kernel_may_update_a_slice_in_place():
+    logits = np.random.default_rng(0).standard_normal((8, test_processors.VOCABULARY), np.float32)
+    requests = test_processors.packed([test_processors.FREE]), test_processors.automata()
+    process = jax.jit(lambda x: accel_kernels.process_logits(x[:2], np.int32([0, -1]), *requests)[0])
+    np.testing.assert_array_equal(process(logits), logits[:2])
 
 
 def kernels_of_the_package():
