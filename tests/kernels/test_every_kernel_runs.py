@@ -9,6 +9,7 @@ import re
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import triton
@@ -113,10 +114,16 @@ def test_matches_its_reference(check, kernels):
 @pytest.mark.gpu
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
 def test_a_kernel_may_update_a_slice_in_place():
-    logits = np.random.default_rng(0).standard_normal((8, test_processors.VOCABULARY), np.float32)
-    requests = test_processors.packed([test_processors.FREE]), test_processors.automata()
-    process = jax.jit(lambda x: accel_kernels.process_logits(x[:2], np.int32([0, -1]), *requests)[0])
-    np.testing.assert_array_equal(process(logits), logits[:2])
+    """XLA pads a product of two rows for cuBLAS, so its result is a slice."""
+    head = np.random.default_rng(0).integers(-9, 9, (128, 9216)).astype(jnp.bfloat16)
+    requests = test_processors.packed([test_processors.FREE]), test_processors.automata(9216)
+
+    @partial(jax.jit, compiler_options={"xla_gpu_enable_triton_gemm": False})
+    def process(hidden, head, *arguments):
+        return accel_kernels.process_logits(jnp.dot(hidden, head, preferred_element_type=np.float32), *arguments)
+
+    logits, _ = process(np.eye(2, 128, dtype=head.dtype), head, np.int32([0, -1]), *requests)
+    np.testing.assert_array_equal(logits, head[:2].astype(np.float32))
 
 
 def kernels_of_the_package():
