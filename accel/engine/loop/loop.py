@@ -108,7 +108,7 @@ class Loop:
             picked = owner(place, jnp.arange(sizes.slots))  # the sampled slots, at the front: only they get logits
             last_rows = jnp.maximum(running_total(counts)[picked] - 1, 0)
 
-        def forward(rows: int, cache: Any) -> tuple[Any, jax.Array, jax.Array]:
+        def forward(rows: int, cache: Any, counts: jax.Array) -> tuple[Any, jax.Array, jax.Array]:
             """The new cache, the logits of the sampled slots, and the slots that have failed."""
             # On a GPU, XLA may turn a product of one row into an elementwise copy of the whole weight.
             wanted = last_rows[:rows] if on_cpu() or sizes.slots > 1 else jnp.pad(last_rows, (0, 7))
@@ -127,15 +127,16 @@ class Loop:
                 return commit(slots, drawn, requests, row), _record(carry, start, log, drawn.log)
 
         if carry.logits is None:
-            cache, logits, failed = forward(budgets[0], state.cache)
+            cache, logits, failed = forward(budgets[0], state.cache, counts)
             slots, log = advance(0, logits, slots._replace(failed=failed), carry.log)
             scratch = None
         else:
             results = state.cache, carry.logits, slots.failed
             for rows in budgets:
 
-                def run(_: Any, before: Any, rows: int = rows) -> Any:
-                    cache, logits, failed = forward(rows, before[0])
+                def run(zero: jax.Array, before: Any, rows: int = rows) -> Any:
+                    # XLA hoists what does not depend on the turn, and every step would then begin every budget.
+                    cache, logits, failed = forward(rows, before[0], counts + zero)
                     return cache, lax.dynamic_update_slice(before[1], logits, (0, 0)), failed
 
                 results = lax.fori_loop(0, (carry.budget == rows).astype(jnp.int32), run, results)

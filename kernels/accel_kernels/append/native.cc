@@ -21,7 +21,12 @@ struct Rotation {
     if (interleaved) {
       for (int i = 0; i < pairs; i++) turn(i, head[2 * i], head[2 * i + 1]);
     } else {
-      for (int i = 0; i < pairs; i++) turn(i, head[i], head[pairs + i]);
+      int i = 0;
+      for (; i + LANES <= pairs; i += LANES) {
+        const Floats a = load(head + i), b = load(head + pairs + i), cosines = load(cos + i), sines = load(sin + i);
+        store(head + i, a * cosines - b * sines), store(head + pairs + i, a * sines + b * cosines);
+      }
+      for (; i < pairs; i++) turn(i, head[i], head[pairs + i]);
     }
   }
 };

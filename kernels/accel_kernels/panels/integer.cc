@@ -17,7 +17,8 @@ constexpr int planes_of(int bits) { return 8 / bits; }
 
 struct Group {
   int8_t codes[GROUP];  // for each word of weights, the four that meet its first plane, then those of the next
-  float scale, sum;     // the sum of the rounded activations meets the weights' zero point
+  float scale, sum;     // the sum of the rounded activations meets the weights' zero points
+  int32_t centring;     // what a dot product lacks if each zero point is the middle code
 };
 
 template <int BITS>
@@ -40,7 +41,8 @@ void round_row(const float* x, int groups, int size, Group* to) {
       UNROLL for (int i = 0; i < PER_WORD; i++) group->codes[word + i] = int8_t(codes[word + i % 4 * PLANES + i / 4]);
     }
     group->scale = peak / 127 + sum_lanes(spoiled);  // NaN if any value is not finite
-    group->sum = group->scale * sum_lanes(sum);
+    const float total = sum_lanes(sum);
+    group->sum = group->scale * total, group->centring = total == total ? -int32_t(total) * (1 << (BITS - 1)) : 0;
   }
 }
 
@@ -50,7 +52,7 @@ struct Shape {
 };
 
 // Adds a group's share to the sums of R rows, at VECTORS vectors of columns from those of `block` and `words` on.
-template <int BITS, int R>
+template <int BITS, int R, bool OFFSETS>
 INLINE void add_group(const Shape& shape, const uint32_t* block, const uint32_t* words, const Group* x, float* sums) {
   constexpr int PLANES = planes_of(BITS), NIBBLES = BITS == 8 ? 2 : 1;  // 8-bit codes go a nibble at a time
   constexpr uint32_t MASK = BITS == 2 ? 0x03030303 : 0x0F0F0F0F;
@@ -70,32 +72,36 @@ INLINE void add_group(const Shape& shape, const uint32_t* block, const uint32_t*
     }
     UNROLL for (int v = 0; v < VECTORS; v++) {
       const Floats scale = load(block + v * LANES), weight = nibble ? 16 * scale : scale;
-      const Floats offset = shape.header > 1 ? load(block + COLUMNS + v * LANES) : scale * -float(1 << (BITS - 1));
       UNROLL for (int r = 0; r < R; r++) {
         const Group& group = x[r * shape.groups];
         float* const place = sums + r * COLUMNS + v * LANES;
-        const Floats before = nibble ? load(place) : fma(splat(group.sum), offset, load(place));
-        store(place, fma(__builtin_convertvector(dots[r][v].total(), Floats) * group.scale, weight, before));
+        Floats before = load(place);
+        Ints total = dots[r][v].total();
+        if (!nibble && OFFSETS) before = fma(splat(group.sum), load(block + COLUMNS + v * LANES), before);
+        if (!nibble && !OFFSETS) total += group.centring;
+        store(place, fma(__builtin_convertvector(total, Floats) * group.scale, weight, before));
       }
     }
   }
 }
 
+// Only the `first` tile of a panel finds it out of the cache.
 template <int BITS, int R = TILE_ROWS>
-void tile(const Shape shape, const uint32_t* block, const Group* x, int rows, float* out, int64_t out_stride) {
+void tile(Shape shape, const uint32_t* block, const Group* x, int rows, bool first, float* out, int64_t out_stride) {
   if constexpr (R > 1) {
-    if (rows < R) return tile<BITS, R - 1>(shape, block, x, rows, out, out_stride);
+    if (rows < R) return tile<BITS, R - 1>(shape, block, x, rows, first, out, out_stride);
   }
   alignas(LINE) float sums[R * COLUMNS] = {};
   const int group_rows = shape.group_size * BITS / 32;
   for (const Group* const end = x + shape.groups; x < end; block += shape.block_rows * COLUMNS) {
-    for (int offset = 0; offset < 4 * shape.block_rows * COLUMNS; offset += LINE) {
+    for (int offset = 0; first && offset < 4 * shape.block_rows * COLUMNS; offset += LINE) {
       prefetch(reinterpret_cast<const char*>(block) + AHEAD + offset);
     }
     for (int part = 0; part < shape.block_groups; part++, x++) {
       const uint32_t* const words = block + (shape.header + part * group_rows) * COLUMNS;
       for (int column = 0; column < COLUMNS; column += VECTORS * LANES) {
-        add_group<BITS, R>(shape, block + column, words + column, x, sums + column);
+        if (shape.header > 1) add_group<BITS, R, true>(shape, block + column, words + column, x, sums + column);
+        else add_group<BITS, R, false>(shape, block + column, words + column, x, sums + column);
       }
     }
   }
@@ -122,10 +128,10 @@ void multiply(Tensor x, int64_t live, Tensor matrix, int block_size, Tensor out)
   Team::get().run(panels * blocks, [&](int64_t item) {
     const int64_t panel = item / blocks, block = item % blocks;
     const auto* const weights = reinterpret_cast<const uint32_t*>(matrix.at(matrix.size / panels * panel));
-    for (int64_t index = tiles * block / blocks; index < tiles * (block + 1) / blocks; index++) {
+    for (int64_t first = tiles * block / blocks, index = first; index < tiles * (block + 1) / blocks; index++) {
       const int64_t row = index * TILE_ROWS;
       float* const corner = out.floats() + row * width + panel * COLUMNS;
-      tile<BITS>(shape, weights, groups + row * shape.groups, live - row, corner, width);
+      tile<BITS>(shape, weights, groups + row * shape.groups, live - row, index == first, corner, width);
     }
   });
 }
