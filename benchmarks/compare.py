@@ -47,6 +47,13 @@ MODULES = {
 UNBATCHED = "accel", "openvino-genai", "vllm"  # they take all requests at once
 BUILDER_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int4": "int4"}
 FULL = "float32-full"  # weights that need all 32 bits, so that accel cannot hold them in 16
+PRECISIONS = {
+    "openvino-genai": ("float32", "int4"),
+    "llama.cpp": ("float32", "int4"),
+    "onnxruntime-genai": (*BUILDER_TYPES, FULL),
+    "transformers": ("float32", "float16", "bfloat16"),
+    "vllm": ("float32", "float16", "bfloat16"),
+}
 
 
 class Worker:
@@ -84,7 +91,7 @@ def model_for(engine: str, checkpoint: Path, precision: str) -> Path:
     if engine in ("transformers", "vllm") or (engine == "accel" and "onnxruntime-genai" not in installed_peers()):
         return checkpoint
     if engine == "llama.cpp":
-        return write_gguf(checkpoint, folder.with_suffix(".gguf"))
+        return write_gguf(checkpoint, folder.with_suffix(".gguf"), quantised=precision == "int4")
     if engine == "openvino-genai":
         return openvino_export(checkpoint, folder.with_name(f"{folder.name}-openvino"), precision)
     if precision == FULL and not folder.exists():
@@ -169,9 +176,9 @@ def main() -> None:
 
     checkpoint, precision = locate(arguments.model).folder, arguments.precision
     config = json.loads((checkpoint / "config.json").read_text())
-    peers = [name for name in arguments.peers if precision == "float32" or name != "llama.cpp"]
-    peers = [name for name in peers if precision not in ("int4", FULL) or name.endswith("-genai")]
-    peers = [name for name in peers if precision in ("float32", "int4") or name != "openvino-genai"]
+    peers = [name for name in arguments.peers if precision in PRECISIONS[name]]
+    if left_out := [name for name in arguments.peers if name not in peers]:
+        print(f"warning: {precision} is not set up for {', '.join(left_out)}", file=sys.stderr)
     output = HERE / "results" / f"compare-{'cpu' if on_cpu() else 'gpu'}.json"
     report = json.loads(output.read_text()) if output.exists() else {}
     if (report.get("hardware"), report.get("model")) != (hardware(), arguments.model):

@@ -1,4 +1,4 @@
-"""A Llama checkpoint with a byte-level BPE tokenizer as a float32 GGUF file, for llama.cpp."""
+"""A Llama checkpoint with a byte-level BPE tokenizer as a GGUF file, for llama.cpp."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import numpy as np
 from safetensors.numpy import load_file
 
 
-def write_gguf(checkpoint: Path, path: Path) -> Path:
+def write_gguf(checkpoint: Path, path: Path, quantised: bool) -> Path:
+    """In float32, or with its matrices as Q4_0: four bits, in symmetric blocks of 32."""
     import gguf
 
     if path.exists():
@@ -43,7 +44,9 @@ def write_gguf(checkpoint: Path, path: Path) -> Path:
         for name, tensor in load_file(shard).items():
             if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, not halves
                 tensor = tensor.reshape(-1, 2, pairs, tensor.shape[1]).swapaxes(1, 2).reshape(tensor.shape)
-            writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), tensor.astype(np.float32))
+            kind = gguf.GGMLQuantizationType["Q4_0" if quantised and tensor.ndim == 2 else "F32"]
+            stored = gguf.quantize(tensor.astype(np.float32), kind)
+            writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), stored, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
