@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import statistics
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -80,7 +79,15 @@ def int8() -> dict[str, Any]:
         for name, llm in llms.items()
     }
     logprobs["onnxruntime, int8"] = [x for ids in texts for x in onnxruntime_logprobs(export, ids)]
-    return {name: round(float(np.exp(-statistics.fmean(values))), 4) for name, values in logprobs.items()}
+    return {name: cost(np.array(values), np.array(logprobs["accel, float32"])) for name, values in logprobs.items()}
+
+
+def cost(logprobs: np.ndarray, exact: np.ndarray) -> dict[str, float]:
+    """Rounding moves each token's log-probability either way, so a perplexity comes with its standard error."""
+    perplexity, moved = np.exp(-logprobs.mean()), logprobs - exact
+    error, change = perplexity * moved.std() / len(moved) ** 0.5, np.sqrt(np.square(moved).mean())
+    figures = {"perplexity": perplexity, "standard_error": error, "rms_change": change}
+    return {name: round(float(value), 4) for name, value in figures.items()}
 
 
 def onnxruntime_logprobs(export: Path, ids: list[int]) -> list[float]:

@@ -133,7 +133,9 @@ def memory(arguments: argparse.Namespace) -> dict[str, Any]:
     export = str(model_for("accel", locate(MODEL).folder, "float32"))
     command = [sys.executable, "-m", "accel", "inspect", export, "--json"]
     sizes = json.loads(subprocess.check_output(command))["memory"]
-    statuses = [process(["-c", script + STATUS, export], "")[1] for script in (FIRST_TOKEN, FIRST_TOKEN, FULL_POOL)]
+    with tempfile.TemporaryDirectory() as cache:
+        scripts = FIRST_TOKEN, FIRST_TOKEN, FULL_POOL
+        statuses = [process(["-c", script + STATUS, export], cache)[1] for script in scripts]
     peaks = [int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) * 1024 / 1e6 for status in statuses]
     weights, pool = sizes["weights_bytes"] / 1e6, sizes["cache_bytes"] / 1e6
     results = {"weights": weights, "pool": pool, "allowed": 1.2 * weights + pool + 600}
