@@ -36,6 +36,11 @@ class Speculation(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_on
         return self.method == "draft_model"
 
     @property
+    def least_rows(self) -> int:
+        """The rows of a step that one request needs to guess at all. A draft model makes all its guesses or none."""
+        return 1 + (self.num_speculative_tokens if self.drafts else 1)
+
+    @property
     def shortest(self) -> int:
         return self.prompt_lookup_min or self.prompt_lookup_max or DEFAULT_LOOKUP
 

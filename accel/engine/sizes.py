@@ -43,8 +43,8 @@ class Sizes:
 
     @property
     def guessing_requests(self) -> int:
-        """The most that may be running in a step that guesses. A draft model makes all its guesses or none."""
-        return min(self.guess_budgets[-1] // (1 + self.guesses if self.drafts else 2), self.slots)
+        """The most requests that may be running in a step that guesses."""
+        return min(self.guess_budgets[-1] // self.speculation.least_rows, self.slots) if self.speculation else 0
 
     @property
     def plain_budgets(self) -> tuple[int, ...]:
@@ -97,11 +97,11 @@ def choose_sizes(model: Model, options: EngineOptions) -> Sizes:
     budgets = _budgets(model, slots, rows, options.deterministic)
     guessing: tuple[int, ...] = ()
     speculation = options.speculation
+    if speculation and rows < (least := speculation.least_rows):
+        raise RequestError(f"speculative_config needs max_num_batched_tokens of at least {least}, not {rows}")
     if speculation and speculation.drafts:
         guessing = (_draft_budget(slots, rows, speculation),)
     elif speculation:
-        if budgets[-1] < 2:
-            raise RequestError(f"speculative_config needs max_num_batched_tokens of at least 2, not {budgets[-1]}")
         budgets, guessing = _with_guesses(budgets, speculation)
     chunk = min(budgets[-1], model.max_chunk or budgets[-1])
     windows = tuple(group.window for group in model.groups)
@@ -111,9 +111,7 @@ def choose_sizes(model: Model, options: EngineOptions) -> Sizes:
 
 def _draft_budget(slots: int, most: int, speculation: Speculation) -> int:
     """The rows of a step that checks a draft model's tokens."""
-    each = 1 + speculation.num_speculative_tokens
-    if each > most:
-        raise RequestError(f"speculative_config needs max_num_batched_tokens of at least {each}, not {most}")
+    each = speculation.least_rows
     free = FREE_ROWS if on_cpu() else min(max(slots * each, FREE_ROWS), SMALL_STEP)
     return min(max(free, each), most)
 
