@@ -75,14 +75,14 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
                 yield f"{'' if index else key.replace('_', ' '):23} {_text(item)}"
 
 
+def _field(key: str, value: Any) -> str:
+    text = f"{value / 2**20:,.1f} MiB" if key.endswith("_bytes") else _text(value)
+    return f"{key.removesuffix('_bytes').replace('_', ' ')} {text}"
+
+
 def _text(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(
-            f"{key.removesuffix('_bytes')} {item / 2**20:,.1f} MiB"
-            if key.endswith("_bytes")
-            else f"{key} {_text(item)}"
-            for key, item in value.items()
-        ).replace("_", " ")
+        return ", ".join(_field(key, item) for key, item in value.items())
     if isinstance(value, list | tuple):
         return ", ".join(map(str, value))
     return f"{value:.3g}" if isinstance(value, float) else "none" if value is None else str(value)

@@ -8,6 +8,7 @@ import pytest
 
 from accel import LLM, AccelError, RequestError, Workflow
 from accel.api import inspection, loading
+from accel.cli.inspect import _lines
 from accel.jobs.worker import engine_arguments
 from accel.options import EngineOptions
 from accel.speculation import read_speculation
@@ -135,6 +136,7 @@ def test_inspect_reports_it_and_int8_applies_to_it_with_no_warning(tmp_path, cap
     report = inspection.inspect_package(loading.open_model(folder), options)
     assert report["speculation"] == {"method": "draft_model", "guesses": 3, "most_requests": 2, "model": str(folder)}
     assert report["activation_dtype"] == "int8" and "in float32" not in caplog.text
+    assert f"most requests 2, model {folder}" in "\n".join(_lines(report)), "a path keeps its underscores"
 
 
 def test_workers_elsewhere_get_its_whole_path(tmp_path, monkeypatch):
