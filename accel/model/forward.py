@@ -61,9 +61,20 @@ def _repeat(state: ForwardPass, loop: Repeat) -> list[Any]:
     attention, *rest = loop.body
     (attended,) = attention.outputs
 
+    query = state.values[attention.inputs[0]]
+    start = {name: state.values[name] for name in loop.carried}
+    start[attended] = jnp.zeros((len(query), *attention.attributes["shape"]), query.dtype)
+
+    def flat(values: dict[str, Any]) -> dict[str, Any]:
+        """XLA would give a carried value with axes of size 1 a layout of its own, and copy it on every turn."""
+        return jax.tree.map(jnp.ravel, values)
+
+    def shaped(values: dict[str, Any]) -> dict[str, Any]:
+        return jax.tree.map(lambda x, like: x.reshape(like.shape), values, start)
+
     def turn(layer: jax.Array, carry: tuple[dict[str, Any], list[Any]]) -> Any:
         carried, cache = carry
-        values = state.values | carried
+        values = state.values | shaped(carried)
         for name, stack in loop.stacked.items():
             values[name] = state.values[stack][layer]
         for name, options in loop.chosen.items():
@@ -73,14 +84,12 @@ def _repeat(state: ForwardPass, loop: Repeat) -> list[Any]:
 
         def finish() -> dict[str, Any]:
             run_nodes(inner, rest)
-            return {name: values[produced] for name, produced in loop.carried.items()}
+            return flat({name: values[produced] for name, produced in loop.carried.items()})
 
-        unchanged = {name: values[name] for name in loop.carried}
+        unchanged = {name: carried[name] for name in loop.carried}
         carried = lax.cond(layer < loop.count - 1, finish, lambda: unchanged)
-        return carried | {attended: values[attended]}, inner.cache
+        return carried | flat({attended: values[attended]}), inner.cache
 
-    query = state.values[attention.inputs[0]]
-    start = {name: state.values[name] for name in loop.carried}
-    start[attended] = jnp.zeros((len(query), *attention.attributes["shape"]), query.dtype)
-    carried, state.cache = lax.fori_loop(0, loop.count, turn, (start, state.cache))
-    return [carried[name] for name in loop.results]
+    carried, state.cache = lax.fori_loop(0, loop.count, turn, (flat(start), state.cache))
+    results = shaped(carried)
+    return [results[name] for name in loop.results]

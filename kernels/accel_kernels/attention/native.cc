@@ -17,7 +17,6 @@ namespace attention {
 constexpr int BLOCK = 64;  // keys
 constexpr int WIDEST = REGISTERS / 8;  // vectors of queries in a prefill tile
 constexpr int TOGETHER = 4;  // keys, or channels of the values, whose sums a tile keeps in registers
-constexpr int MAX_HEAD_DIM = 512;
 constexpr int PIECE = 8 * BLOCK;  // keys of an item that leaves partial sums
 constexpr int BUSY_ITEMS = 4;  // for each further thread, with which no keys need to be cut
 enum { ROW, COUNT, SEQUENCE, POSITION, LENGTH, ITEMS, KEYS, FIELDS };  // as in ragged.py
@@ -113,7 +112,7 @@ struct Work {
   void read_query(Query query, float* to) const {
     p.q.read((query.row * p.heads + query.head) * head_dim, head_dim, to);
     const float scale = p.query_scale ? p.scale * p.query_scale.floats()[query.row] : p.scale;
-    for (int d = 0; d < head_dim; d++) to[d] *= scale;
+    for (int d = 0; d < head_dim; d += LANES) store(to + d, load(to + d) * scale);
     if (p.k_scale) multiply(to, p.k_scale, head_dim);
   }
 
@@ -181,7 +180,7 @@ struct Work {
       factor = std::exp(peak - higher), total = total * factor + std::exp(sink - higher), peak = higher;
     }
     factor = total == 0 ? 0 : factor / total;
-    for (int d = 0; d < v_head_dim; d++) weighted[d] *= factor;
+    for (int d = 0; d < v_head_dim; d += LANES) store(weighted + d, load(weighted + d) * factor);
     if (p.v_scale) multiply(weighted, p.v_scale, v_head_dim);
     p.out.write((query.row * p.heads + query.head) * v_head_dim, v_head_dim, weighted);
     if (p.lse) p.lse.floats()[query.row * p.heads + query.head] = peak + std::log(total);
@@ -227,12 +226,13 @@ void prefill(const Work& work) {
   Row scores[BLOCK], peak, total = {}, decay;
   Query queries[WIDTH];
   int32_t lows[WIDTH], highs[WIDTH];
-  float head[MAX_HEAD_DIM];
   for (int i = 0; i < WIDTH; i++) {  // spare lanes repeat the last query
-    if (i < work.item.count) work.read_query(queries[i] = work.query(i), head);
-    const Query query = queries[std::min(i, work.item.count - 1)];
-    lows[i] = query.low, highs[i] = query.high;
-    for (int d = 0; d < work.head_dim; d++) lane(q[d], i) = head[d];
+    queries[i] = i < work.item.count ? work.query(i) : queries[i - 1];
+    lows[i] = queries[i].low, highs[i] = queries[i].high;
+  }
+  for (int v = 0; v < V; v++) {
+    for (int i = 0; i < LANES; i++) work.read_query(queries[v * LANES + i], space + i * work.k_width);
+    for (int d = 0; d < work.k_width; d += LANES) transpose(space + d, work.k_width, &lane(q[d], v * LANES), WIDTH);
   }
   std::memset(weighted, 0, work.v_width * sizeof(Row));
   std::fill_n(peak, V, splat(FLOOR));
@@ -275,9 +275,11 @@ void prefill(const Work& work) {
     }
   });
 
-  for (int i = 0; i < work.item.count; i++) {
-    for (int d = 0; d < work.v_head_dim; d++) head[d] = lane(weighted[d], i);
-    work.finish(queries[i], head, lane(peak, i), lane(total, i));
+  for (int first = 0; first < work.item.count; first += LANES) {
+    for (int d = 0; d < work.v_width; d += LANES) transpose(&lane(weighted[d], first), WIDTH, space + d, work.v_width);
+    for (int i = first; i < std::min(first + LANES, work.item.count); i++) {
+      work.finish(queries[i], space + (i - first) * work.v_width, lane(peak, i), lane(total, i));
+    }
   }
 }
 

@@ -26,6 +26,17 @@ struct Tensor {
   int64_t index_below(int64_t limit) const { return std::clamp<int64_t>(*ints(), 0, limit - 1); }  // of a scalar
   void read(int64_t index, int count, float* to) const { read_row(type, at(index), count, to); }
   void write(int64_t index, int count, const float* from) const { write_row(type, at(index), count, from); }
+
+  // Rows of float32 in whole vectors are used where they lie. Any other goes through `space`.
+  bool is_plain(int count) const { return type == XLA_FFI_DataType_F32 && count % LANES == 0; }
+  float* place(int64_t index, int count, float* space) const { return is_plain(count) ? floats() + index : space; }
+  const float* fetch(int64_t index, int count, float* space) const {
+    if (!is_plain(count)) read(index, count, space);
+    return place(index, count, space);
+  }
+  void commit(int64_t index, int count, const float* place) const {
+    if (!is_plain(count)) write(index, count, place);
+  }
 };
 
 struct Call {

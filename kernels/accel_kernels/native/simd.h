@@ -97,6 +97,20 @@ INLINE Floats sum_each(Floats* parts) {
   }
 }
 
+// Transposes a square of LANES vectors, which lie `from_stride` floats apart and then `to_stride`.
+INLINE void transpose(const float* from, int from_stride, float* to, int to_stride) {
+  Floats rows[LANES], next[LANES];
+  UNROLL for (int i = 0; i < LANES; i++) rows[i] = load(from + i * from_stride);
+  UNROLL for (int n = LANES; n > 1; n /= 2) {
+    UNROLL for (int i = 0; i < LANES / 2; i++) {
+      next[i] = alternate<0>(rows[2 * i], rows[2 * i + 1]);
+      next[LANES / 2 + i] = alternate<1>(rows[2 * i], rows[2 * i + 1]);
+    }
+    UNROLL for (int i = 0; i < LANES; i++) rows[i] = next[i];
+  }
+  UNROLL for (int i = 0; i < LANES; i++) store(to + i * to_stride, rows[i]);
+}
+
 INLINE float sum_lanes(Floats x) {
   UNROLL for (int n = LANES; n > 1; n /= 2) x = alternate<0>(x, x) + alternate<1>(x, x);
   return x[0];

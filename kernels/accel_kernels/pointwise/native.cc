@@ -20,15 +20,18 @@ void add_rms_norm(Call call) {
   const Tensor normed = call.output(0), total = call.output(1);
   const int64_t width = weight.size, padded = round_up(width, LANES);
   const float epsilon = call.setting<float>("eps");
-  for_rows(x.size / width, width, [&](int64_t row, float* a) {
-    float* const b = a + padded;
-    x.read(row * width, width, a), residual.read(row * width, width, b);
-    for (int i = 0; i < width; i += LANES) store(a + i, load(a + i) + load(b + i));
-    total.write(row * width, width, a), total.read(row * width, width, a);  // the norm is that of the rounded sum
-    weight.read(0, width, b);
+  for_rows(x.size / width, width, [&](int64_t row, float* space) {
+    const int64_t start = row * width;
+    const float *a = x.fetch(start, width, space), *b = residual.fetch(start, width, space + padded);
+    float* out = total.place(start, width, space);
+    for (int i = 0; i < width; i += LANES) store(out + i, load(a + i) + load(b + i));
+    total.commit(start, width, out);
+
+    a = total.fetch(start, width, space), b = weight.fetch(0, width, space + padded);  // the sum as it was rounded
+    out = normed.place(start, width, space);
     const float factor = inverse_rms(a, width, epsilon);
-    for (int i = 0; i < width; i += LANES) store(a + i, load(a + i) * factor * load(b + i));
-    normed.write(row * width, width, a);
+    for (int i = 0; i < width; i += LANES) store(out + i, load(a + i) * factor * load(b + i));
+    normed.commit(start, width, out);
   });
 }
 
@@ -53,12 +56,16 @@ INLINE Floats activate(int64_t activation, Floats x) {
 void gated_activation(Call call) {
   const Tensor gate = call.input(0), up = call.input(1), out = call.output(0);
   const int64_t width = out.shape[1], activation = call.setting("activation");
-  for_rows(out.shape[0], width, [&](int64_t row, float* a) {
-    float* const b = a + round_up(width, LANES);
-    gate.read(row * gate.shape[1], width, a);
-    up ? up.read(row * width, width, b) : gate.read((2 * row + 1) * width, width, b);
-    for (int i = 0; i < width; i += LANES) store(a + i, activate(activation, load(a + i)) * load(b + i));
-    out.write(row * width, width, a);
+  for_rows(out.shape[0], width, [&](int64_t row, float* space) {
+    float* const second = space + round_up(width, LANES);
+    const float* const a = gate.fetch(row * gate.shape[1], width, space);
+    const float* const b = up ? up.fetch(row * width, width, second) : gate.fetch((2 * row + 1) * width, width, second);
+    float* const gated = out.place(row * width, width, space);
+    const auto apply = [=](Activation kind) INLINED {
+      for (int i = 0; i < width; i += LANES) store(gated + i, activate(kind, load(a + i)) * load(b + i));
+    };
+    activation == SILU ? apply(SILU) : apply(Activation(activation));  // the usual one has a loop with no switch
+    out.commit(row * width, width, gated);
   });
 }
 
