@@ -10,6 +10,7 @@ shape. Results are merged into benchmarks/results/overheads-<device>.json.
 from __future__ import annotations
 
 import argparse
+import compileall
 import json
 import os
 import re
@@ -27,6 +28,8 @@ from typing import Any
 from compare import HERE, model_for
 from usage_reports import switch_off_for_benchmarks
 
+import accel
+import accel_kernels
 from accel import LLM
 from accel.bench.generate import hardware, timed_run
 from accel.bench.workloads import Workload, draw_workload
@@ -37,6 +40,7 @@ from accel_kernels.backend import on_cpu
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FIRST_TOKEN = "import accel, sys; accel.LLM(sys.argv[1]).generate(['Once'], accel.SamplingParams(max_tokens=1))"
 START_JAX = "import jax; jax.devices()"
+WARM_STARTS = 4  # after each cold one
 STATUS = "\nprint(open('/proc/self/status').read())"  # since `ru_maxrss` would start from this process's peak
 # Fills the whole pool, since a page takes no memory before it is written.
 FULL_POOL = """
@@ -117,14 +121,19 @@ def start_up(arguments: argparse.Namespace) -> dict[str, Any]:
         "accel generate": ["-m", "accel", "generate", export, "Once", "--max-tokens", "1"],
         "LLM": ["-c", FIRST_TOKEN, export],
     }
+    for package in (accel, accel_kernels):  # as `pip install` does, and has done for JAX
+        compileall.compile_dir(package.__path__[0], quiet=1)
     seconds: dict[str, list[float]] = {}
     for _ in range(arguments.repeats):
         for name, command in commands.items():
             with tempfile.TemporaryDirectory() as cache:
-                for state in ("cold", "warm"):
-                    seconds.setdefault(f"{name}, {state}", []).append(process(command, cache)[0])
-        for name, command in {"accel --help": ["-m", "accel", "--help"], "start JAX": ["-c", START_JAX]}.items():
-            seconds.setdefault(name, []).append(process(command, "")[0])
+                seconds.setdefault(f"{name}, cold", []).append(process(command, cache)[0])
+                for _ in range(WARM_STARTS):
+                    jax_alone, warm = (process(each, cache)[0] for each in (["-c", START_JAX], command))
+                    seconds.setdefault("start JAX", []).append(jax_alone)
+                    seconds.setdefault(f"{name}, warm", []).append(warm)
+                    seconds.setdefault(f"{name}, warm, as a ratio to starting JAX", []).append(warm / jax_alone)
+        seconds.setdefault("accel --help", []).append(process(["-m", "accel", "--help"], "")[0])
     return {name: spread(values) for name, values in seconds.items()}
 
 

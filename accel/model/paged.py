@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -63,14 +64,20 @@ class PagedModel(Model):
         }
 
     def load_weights(self, loaded: Weights | None = None) -> dict[str, jax.Array]:
-        """Loads the weights one at a time, so that the host never holds more than one converted matrix.
+        """Loads two weights at a time: one is read while the other is converted, and the host holds no more.
 
         `loaded` are those of another program of the same decoder and type, in which equal names mean equal arrays.
         """
         arrays = dict(loaded or {})
-        for name, weight in self.program.weights.items():
-            if name not in arrays:
-                arrays[name] = jax.device_put(weight.load(), self._sharding(name)).block_until_ready()
+        device = jax.config.jax_default_device  # a thread's own setting
+
+        def load(name: str) -> jax.Array:
+            with jax.default_device(device):
+                return jax.device_put(self.program.weights[name].load(), self._sharding(name)).block_until_ready()
+
+        missing = [name for name in self.program.weights if name not in arrays]
+        with ThreadPoolExecutor(2, "accel-load") as pool:
+            arrays.update(zip(missing, pool.map(load, missing), strict=True))
         return {name: arrays[name] for name in self.program.weights}
 
     def _sharding(self, weight: str) -> NamedSharding | None:
