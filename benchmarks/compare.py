@@ -45,6 +45,7 @@ MODULES = {
     "vllm": "vllm",
 }
 UNBATCHED = "accel", "openvino-genai", "vllm"  # they take all requests at once
+FAR_BEHIND = 1.3
 BUILDER_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int4": "int4"}
 FULL = "float32-full"  # weights that need all 32 bits, so that accel cannot hold them in 16
 PRECISIONS = {
@@ -135,21 +136,29 @@ def best_batch(worker: Worker, job: dict[str, Any], sizes: list[int]) -> tuple[i
     return min(runs.items(), key=lambda pair: pair[1]["seconds"])
 
 
+def is_far_behind(name: str, runs: dict[str, list[dict[str, Any]]]) -> bool:
+    first = {peer: own[0]["seconds"] for peer, own in runs.items() if peer != "accel"}
+    return name in first and first[name] > FAR_BEHIND * min(first.values())
+
+
 def measure(workers: dict[str, Worker], job: dict[str, Any], repeats: int, sizes: list[int]) -> dict[str, Any]:
-    """A peer's run at its best batch size is its first; after that the engines take turns."""
+    """A peer's run at its best batch size is its first; after that the engines take turns.
+
+    A peer that takes `FAR_BEHIND` times as long as another over a batch runs only once.
+    """
     sizes = sorted({min(size, len(job["prompts"])) for size in sizes})
     chosen = {name: best_batch(worker, job, sizes) for name, worker in workers.items()}
     runs = {name: [first] if first else [] for name, (_, first) in chosen.items()}
     for repeat in range(repeats):
         for name, worker in workers.items():
-            if len(runs[name]) == repeat:
+            if len(runs[name]) == repeat and not (repeat and len(job["prompts"]) > 1 and is_far_behind(name, runs)):
                 runs[name].append(worker.run(job | {"batch": chosen[name][0]}))
 
     results = {}
     for name, own in runs.items():
         if [len(tokens) for tokens in own[0]["tokens"]] != job["lengths"]:
             print(f"warning: {name} did not give every request its length", file=sys.stderr)
-        ratios = [theirs["seconds"] / ours["seconds"] for theirs, ours in zip(own, runs["accel"], strict=True)]
+        ratios = [theirs["seconds"] / ours["seconds"] for theirs, ours in zip(own, runs["accel"], strict=False)]
         agreeing = sum(a == b for a, b in zip(own[0]["tokens"], runs["accel"][0]["tokens"], strict=True))
         results[name] = {
             "seconds": [round(run["seconds"], 3) for run in own],

@@ -18,6 +18,7 @@ from compare import HERE, model_for
 from overheads import MODEL, compiled, in_turn
 from usage_reports import switch_off_for_benchmarks
 
+from accel import SamplingParams
 from accel.bench.generate import hardware, timed_run
 from accel.bench.workloads import Workload, draw_workload
 from accel.package import locate
@@ -35,10 +36,19 @@ CODE = '''def summarise(path, limit):
     ranked = sorted(counts.items(), key=lambda pair: pair[1], reverse=True)
     return ranked[:limit]
 '''
+MINUTES = (
+    "The committee met on 14 March to reveiw the budget for the coming year. Members agreed that the libary should "
+    "stay open on Sundays, and that the swiming pool needs a new roof before winter. The treasurer reported that "
+    "income from parking rose by four percent, while the cost of street lighting fell. The next meeting will be held "
+    "in the town hall on 11 April, and residents are welcome to atend."
+)
 REQUESTS = {
+    "proofread": f"Correct the spelling in this text, and change nothing else.\n\n{MINUTES}",
+    "quote": f"{MINUTES}\n\nQuote the sentences above that mention money or dates.",
     "edit": f"Rename the function to top_words, and change nothing else.\n\n```python\n{CODE}```",
     "question": "Why is the sky blue? Explain it at length.",
 }
+GREEDY = SamplingParams(temperature=0, max_tokens=112)
 PERPLEXITY_TOKENS = 1024  # of each of three chapters of Python's manual
 
 
@@ -51,12 +61,13 @@ def draft() -> dict[str, Any]:
 
 
 def beside_plain(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
-    """A full batch, and two single greedy requests, with and without speculation."""
+    """A full batch, and single greedy requests, with and without speculation."""
     llms = {"plain": compiled(folder), "speculative": compiled(folder, speculative_config=config)}
     workloads = [draw_workload("uniform", 49_152, on_cpu())]
     for name, text in REQUESTS.items():
-        (result,) = llms["plain"].chat([{"role": "user", "content": text}], use_tqdm=False)
-        workloads.append(Workload(name, [list(result.prompt_token_ids)], [112], 0.0, False, 0))
+        (result,) = llms["plain"].chat([{"role": "user", "content": text}], GREEDY, use_tqdm=False)
+        length = len(result.outputs[0].token_ids)
+        workloads.append(Workload(name, [list(result.prompt_token_ids)], [length], 0.0, False, 0))
 
     results = {}
     for workload in workloads:
