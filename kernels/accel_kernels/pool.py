@@ -1,6 +1,7 @@
 """The paged key/value cache of a whole model."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -99,11 +100,7 @@ def make_pool(
         raise ValueError("scales_each_token is for an int8 pool that is given no k_scale or v_scale")
     backend = resolve(backend)
     storage = _BITS.get(name, name) if backend not in TRITON and on_cpu() else name
-
-    def zeros(shape: tuple[int, ...], dtype: str) -> jax.Array:
-        like = jax.ShapeDtypeStruct(shape, dtype)
-        lazily = backend == "native" and like.size >= _LARGE
-        return native.call("zeros", like, []) if lazily else jnp.zeros(shape, dtype)
+    zeros = functools.partial(lazy_zeros, backend=backend)
 
     def half(size_name: str, size: int, scale_name: str, scale: Any) -> tuple[jax.Array, jax.Array | None]:
         if check_count(size_name, size) > MAX_HEAD_DIM:
@@ -116,6 +113,12 @@ def make_pool(
     k, k_scales = half("head_dim", head_dim, "k_scale", k_scale)
     v, v_scales = half("v_head_dim", head_dim if v_head_dim is None else v_head_dim, "v_scale", v_scale)
     return KVPool(k, v, k_scales, v_scales)
+
+
+def lazy_zeros(shape: tuple[int, ...], dtype: str, backend: Backend) -> jax.Array:
+    """Zeros that, with `native` on Linux, take memory only as they are written."""
+    like = jax.ShapeDtypeStruct(shape, dtype)
+    return native.call("zeros", like, []) if backend == "native" and like.size >= _LARGE else jnp.zeros(shape, dtype)
 
 
 def _scales(name: str, scale: Any, dtype: str, shape: tuple[int, ...]) -> jax.Array | None:

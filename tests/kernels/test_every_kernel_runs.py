@@ -20,17 +20,21 @@ from tests.kernels import (
     test_append,
     test_attention,
     test_cascade,
+    test_grouped,
     test_int4,
+    test_latent,
     test_logprobs,
     test_pointwise,
     test_processors,
     test_quantized,
+    test_recurrent,
     test_sampling,
 )
 from tests.kernels.paged_cases import Case
 
 MIXED = [(290, 1), (200, 70), (0, 2)]  # a prefill launch, and a decode launch that splits its keys
 ATTENTION = {"paged_attention", "merge_splits"}
+EXPERTS, LATENT = {"sort_pairs", "multiply_groups"}, {"attend_to_latents", "merge_splits"}
 EACH_TOKEN = {"dtype": "bfloat16", "pool_dtype": "int8", "scales_each_token": True}
 
 
@@ -93,6 +97,12 @@ CHECKS = {
     "logprobs": (logprobs, {"reduce_logits"}),
     "norm": (norm, {"add_and_normalise"}),
     "activation": (activation, {"activate_and_gate"}),
+    "experts-bfloat16": (partial(test_grouped.check, dtype="bfloat16", depth=256, columns=128), EXPERTS),
+    "experts-int4": (partial(test_grouped.check, dtype="float16", depth=256, columns=128, bits=4), EXPERTS),
+    "adapters": (partial(test_grouped.check_low_rank, dtype="bfloat16", rank=16), EXPERTS | {"expand_and_add"}),
+    "delta-rule": (partial(test_recurrent.check, dtype="bfloat16", sizes=(128, 128)), {"step_tokens", "step_chunks"}),
+    "convolution": (partial(test_recurrent.check_conv, dtype="bfloat16", channels=600), {"convolve"}),
+    "latent": (partial(test_latent.check, dtype="bfloat16", heads=16, rotary=64, latent=512), LATENT),
 }
 
 

@@ -89,14 +89,43 @@ def paged_attention(
     return _run(q, pool, batch, check_layer(layer, layers), options, resolve(backend))
 
 
+def latent_attention(
+    q: jax.Array,
+    pool: KVPool,
+    batch: RaggedBatch,
+    *,
+    layer: int | jax.Array,
+    scale: float,
+    window: int | None = None,
+    deterministic: bool = False,
+    backend: Backend = "auto",
+) -> jax.Array:
+    """Multi-head latent attention, with the expansion of the latent folded into the queries and the output.
+
+    The pool has one head, and is not of an 8-bit type: `pool.k` holds a token's rotary key and `pool.v` its latent.
+    `q` is (T, N, rotary + latent) and meets both, and the result (T, N, latent) is a mean of latents. The other
+    arguments are those of `paged_attention`.
+    """
+    check_batch(batch, pool)
+    if pool.k.shape[2] != 1 or pool.dtype.itemsize == 1:
+        raise ValueError(f"pool must have one head of 16 or 32 bits, got {pool.k.shape[2]} of {pool.dtype.name}")
+    check_array("q", q, (batch.num_tokens, "heads", pool.k.shape[4] + pool.v.shape[4]), FLOATS)
+    window = None if window is None else check_count("window", window)
+    if window is not None or deterministic:
+        batch = dataclasses.replace(batch, shared=None)
+    scale = check_positive("scale", scale)
+    options = Options(None, None, None, scale, window, None, True, bool(deterministic), False, False, latent=True)
+    return _run(q, pool, batch, check_layer(layer, len(pool.k)), options, resolve(backend))
+
+
 # Jitted, with the layer traced, so that a model's layers share one trace and one lowering.
 @functools.partial(jax.jit, static_argnames="backend")
 def _run(q: jax.Array, pool: KVPool, batch: RaggedBatch, layer: jax.Array, options: Options, backend: Backend) -> Any:
     with jax.named_scope("paged_attention"):
         if backend in TRITON:
-            from accel_kernels.attention import plan
+            from accel_kernels.attention import latent, plan
 
-            out, lse = plan.attend(q, pool, batch, layer, options, backend)
+            out, lse = (latent if options.latent else plan).attend(q, pool, batch, layer, options, backend)
         else:
             implementation = {"native": native, "xla": xla, "reference": reference}[backend]
             out, lse = implementation.attend(q, pool, batch, jnp.clip(layer, 0, len(pool.k) - 1), options)

@@ -27,7 +27,7 @@ struct Problem {
   Tensor shared_keys, members, groups, out, lse;
   int64_t layer, heads, kv_heads, group, window;
   float scale, softcap;
-  bool causal;
+  bool causal, latent;  // with `latent`, a key is a row of k and then the row of v
 
   explicit Problem(Call call)
       : q(call.input(0)), k(call.input(1)), v(call.input(2)), k_scale(call.input(3)), v_scale(call.input(4)),
@@ -37,7 +37,7 @@ struct Problem {
         out(call.output(0)), lse(call.output(1)),
         layer(call.input(11).index_below(k.shape[0])), heads(q.shape[1]), kv_heads(k.shape[2]), group(heads / kv_heads),
         window(call.setting("window")), scale(call.setting<float>("scale")), softcap(call.setting<float>("softcap")),
-        causal(call.setting("causal")) {}
+        causal(call.setting("causal")), latent(call.setting("latent")) {}
 };
 
 // Queries `first` to `first + count` of a sequence's new tokens, counted head by head within each token.
@@ -97,8 +97,11 @@ struct Work {
   int head_dim, v_head_dim, k_width, v_width;  // the widths are whole vectors
 
   Work(const Problem& p, const Partials& partials, Item item)
-      : p(p), partials(partials), item(item), head_dim(p.k.shape[4]), v_head_dim(p.v.shape[4]),
+      : p(p), partials(partials), item(item), head_dim(p.q.shape[2]), v_head_dim(p.v.shape[4]),
         k_width(round_up(head_dim, LANES)), v_width(round_up(v_head_dim, LANES)) {}
+
+  // For a block of rows. A latent row is read in two parts, and the second may end a vector further on.
+  int space_size() const { return BLOCK * std::max(k_width, v_width) + LANES; }
 
   Query query(int index) const {
     const int64_t flat = item.first + index, head = item.kv_head * p.group + flat % p.group;
@@ -145,6 +148,19 @@ struct Work {
         for (float* at = space + j * width; at < space + (j + 1) * width; at += LANES) store(at, load(at) * scale);
       }
       rows[j] = in_place ? reinterpret_cast<const float*>(stored[j]) : space + j * width;
+    }
+    std::fill(rows + count, rows + BLOCK, rows[count - 1]);
+  }
+
+  void keys_of(int key, int count, float* space, const float** rows) const {
+    if (!p.latent) return rows_of(p.k, p.k_token_scale, key, count, space, rows);
+    const char *rotary[BLOCK], *latents[BLOCK];
+    locate(p.k, key, count, rotary), locate(p.v, key, count, latents);
+    for (int j = 0; j < count; j++) {
+      float* const row = space + j * k_width;
+      store(row + k_width - LANES, Floats{});
+      read_row(p.k.type, rotary[j], p.k.shape[4], row), read_row(p.v.type, latents[j], v_head_dim, row + p.k.shape[4]);
+      rows[j] = row;
     }
     std::fill(rows + count, rows + BLOCK, rows[count - 1]);
   }
@@ -218,7 +234,7 @@ void prefill(const Work& work) {
   using Row = Floats[V];  // a number for each query
   constexpr int WIDTH = V * LANES;
   const Problem& p = work.p;
-  float* space = scratch((work.k_width + work.v_width) * WIDTH + BLOCK * std::max(work.k_width, work.v_width));
+  float* space = scratch((work.k_width + work.v_width) * WIDTH + work.space_size());
   Row* const q = reinterpret_cast<Row*>(space);
   Row* const weighted = q + work.k_width;
   space += (work.k_width + work.v_width) * WIDTH;
@@ -239,7 +255,7 @@ void prefill(const Work& work) {
 
   for_blocks(lows[0], highs[WIDTH - 1], [&](int key, int count) {
     const float* rows[BLOCK];
-    work.rows_of(p.k, p.k_token_scale, key, count, space, rows);
+    work.keys_of(key, count, space, rows);
     for (int j = 0; j < count; j += TOGETHER) {
       Floats sums[TOGETHER][V] = {};
       accumulate(sums, q, work.head_dim, [&](int i, int d) INLINED { return rows[j + i][d]; });
@@ -289,7 +305,7 @@ class Ahead {
  public:
   Ahead(const Work& work, int key, int high) : count_(std::clamp<int>(high - key, 0, BLOCK - key % BLOCK)) {
     work.locate(work.p.k, key, count_, keys_), work.locate(work.p.v, key, count_, values_);
-    key_bytes_ = work.head_dim * element_bytes(work.p.k.type);
+    key_bytes_ = work.p.k.shape[4] * element_bytes(work.p.k.type);
     value_bytes_ = work.v_head_dim * element_bytes(work.p.v.type);
   }
 
@@ -327,9 +343,9 @@ INLINE void mix(float* weighted, float decay, const float* weights, const float*
 void decode(const Work& work, const Work& next) {
   const Problem& p = work.p;
   const int group = work.item.count, k_width = work.k_width, v_width = work.v_width;
-  float* const q = scratch(group * (k_width + v_width + BLOCK + 3) + BLOCK * std::max(k_width, v_width));
+  float* const q = scratch(group * (k_width + v_width + BLOCK + 3) + work.space_size());
   float *const weighted = q + group * k_width, *const weights = weighted + group * v_width;
-  float *const space = weights + group * BLOCK, *const peak = space + BLOCK * std::max(k_width, v_width);
+  float *const space = weights + group * BLOCK, *const peak = space + work.space_size();
   float *const total = peak + group, *const decay = total + group;
   for (int g = 0; g < group; g++) work.read_query(work.query(g), q + g * k_width), peak[g] = FLOOR, total[g] = 0;
   std::fill_n(weighted, group * v_width, 0.0f);
@@ -337,7 +353,7 @@ void decode(const Work& work, const Work& next) {
   const Query first = work.query(0), later = next.query(0);
   for_blocks(first.low, first.high, [&](int key, int count) {
     const float* rows[BLOCK];
-    work.rows_of(p.k, p.k_token_scale, key, count, space, rows);
+    work.keys_of(key, count, space, rows);
     Ahead ahead = key + count < first.high ? Ahead(work, key + count, first.high) : Ahead(next, later.low, later.high);
     const int steps = (ceil_div(count, LANES) + 2) * group;
     int step = 0;

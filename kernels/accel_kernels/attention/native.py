@@ -40,6 +40,7 @@ def attend(
         window=options.window,
         softcap=options.softcap or 0.0,
         causal=options.causal,
+        latent=options.latent,
         deterministic=options.deterministic,
     )
     return out, lse if options.return_lse else None

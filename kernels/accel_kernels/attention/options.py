@@ -26,6 +26,7 @@ class Options:
     deterministic: bool = dataclasses.field(metadata={"static": True})
     allow_tf32: bool = dataclasses.field(metadata={"static": True})
     return_lse: bool = dataclasses.field(metadata={"static": True})
+    latent: bool = dataclasses.field(default=False, metadata={"static": True})  # a key is `pool.k` and then `pool.v`
 
 
 def product_dtype(q: jax.Array, pool: KVPool) -> np.dtype:

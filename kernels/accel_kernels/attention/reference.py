@@ -31,7 +31,9 @@ def attend(
             return jnp.where(visible[:, None, None], values, 0)
 
         query = q[token].astype(jnp.float32).reshape(kv_heads, -1, head_dim)
-        scores = jnp.einsum("hgd,khd->hgk", query, read(pool.k, pool.k_scale), precision="highest")
+        keys, values = read(pool.k, pool.k_scale), read(pool.v, pool.v_scale)
+        keys = jnp.concatenate([keys, values], -1) if options.latent else keys
+        scores = jnp.einsum("hgd,khd->hgk", query, keys, precision="highest")
         scores = scores.reshape(heads, -1) * options.scale
         if options.query_scale is not None:
             scores *= options.query_scale[token].astype(jnp.float32)
@@ -50,7 +52,7 @@ def attend(
         weights = jnp.exp(scores - peak[:, None])
         total = weights.sum(-1) + (0 if options.sinks is None else jnp.exp(options.sinks.astype(jnp.float32) - peak))
         weights = (weights / jnp.where(total == 0, 1, total)[:, None]).reshape(kv_heads, -1, len(key))
-        out = jnp.einsum("hgk,khd->hgd", weights, read(pool.v, pool.v_scale), precision="highest")
+        out = jnp.einsum("hgk,khd->hgd", weights, values, precision="highest")
         return out.reshape(heads, -1).astype(q.dtype), lse
 
     together = min(tokens, max(1, _ELEMENTS // (len(key) * kv_heads * head_dim)))

@@ -99,7 +99,8 @@ class _Call:
     ) -> jax.Array:
         """(W, Nkv, Q*G, K), and -inf outside the keys from `low` to `high` of each row."""
         options, (kv_heads, group) = self.options, self.q.shape[1:3]
-        flat = self.product("whqd,whkd->whqk", q, self.read(0, sequence, keys)) * options.scale
+        parts = [self.read(half, sequence, keys) for half in range(1 + options.latent)]
+        flat = self.product("whqd,whkd->whqk", q, jnp.concatenate(parts, -1)) * options.scale
         scores = flat.reshape(len(rows), kv_heads, rows.shape[1], group, -1)
         rows, low, high = (array[:, None, :, None, None] for array in (rows, low, high))
         keys = keys[:, None, None, None, :]

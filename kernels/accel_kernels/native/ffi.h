@@ -46,6 +46,9 @@ struct Call {
   Tensor input(int index) const { return Tensor(frame->args.args[index]); }
   Tensor output(int index) const { return Tensor(frame->rets.rets[index]); }
 
+  // The input at `index` is a number, which picks one of the inputs after it.
+  Tensor chosen(int index) const { return input(index + 1 + input(index).index_below(inputs() - index - 1)); }
+
   // Integers and flags come as int64, and other numbers as float32.
   template <class T = int64_t>
   T setting(std::string_view name) const {

@@ -133,6 +133,25 @@ INLINE Floats exp(Floats x) {
   return x < -87.0f ? Floats{} : series * power;
 }
 
+INLINE Floats sigmoid(Floats x) {
+  const Floats decay = exp(-max(-x, x));
+  return (x < 0.0f ? decay : splat(1)) / (1.0f + decay);
+}
+
+// Lane i of the result is table[codes[i] % 16].
+INLINE Floats look_up(const float* table, Ints codes) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps(__m512i(codes), load(table));
+#elif defined(__AVX2__)
+  const Floats low = _mm256_permutevar8x32_ps(load(table), __m256i(codes));
+  return codes & 8 ? Floats(_mm256_permutevar8x32_ps(load(table + 8), __m256i(codes))) : low;
+#else
+  Floats values;
+  UNROLL for (int i = 0; i < LANES; i++) values[i] = table[codes[i] & 15];
+  return values;
+#endif
+}
+
 INLINE Floats tanh(Floats x) {
   Floats size = max(-x, x), square = x * x, decay = exp(-2.0f * size);
   Floats series = splat(62.0f / 2835);  // near 0, where 1 - decay cancels

@@ -3,6 +3,7 @@
 // Every sum is float32 and runs down its column in order, whatever the tile. So a row's bits depend neither on the rest
 // of the batch, nor on the threads, nor, with float32 activations, on which exact type the weights are held in.
 
+#include "native/routes.h"
 #include "native/threads.h"
 
 #if defined(__AVX512BF16__) && defined(__AVX512VL__)
@@ -66,9 +67,12 @@ struct BFloat16 : Widened {
   }
 };
 
+// With TABLE, a code stands for its entry there.
+template <bool TABLE>
 struct Quantised : Widened {
   static constexpr int STREAMS = 1;
   int bits, block_size, block_rows;  // a block is a row of scales, perhaps one of offsets, and rows of codes
+  const float* table;
 
   template <int V, class Use>
   INLINE void walk(const char* panel, int column, int from, int to, Use use) const {
@@ -87,7 +91,8 @@ struct Quantised : Widened {
         UNROLL for (int v = 0; v < V; v++) codes[v] = load<Ints>(words + 4 * v * LANES);
         for (int i = 0; i < per_word; i++, k++) {
           UNROLL for (int v = 0; v < V; v++) {
-            row[v] = fma(__builtin_convertvector(codes[v] & mask, Floats), scale[v], offset[v]);
+            if constexpr (TABLE) row[v] = look_up(table, codes[v]) * scale[v];
+            else row[v] = fma(__builtin_convertvector(codes[v] & mask, Floats), scale[v], offset[v]);
             codes[v] >>= Ints{} + bits;
           }
           use(k, row);
@@ -218,11 +223,12 @@ void multiply(Format format, const char* panel, int64_t panel_bytes, int depth, 
 
 template <class Body>
 void with_format(Call call, Tensor matrix, Body body) {
+  const int bits = call.setting("bits"), block_size = call.setting("block_size");
   switch (matrix.type) {
     case XLA_FFI_DataType_F32: return body(Float32{});
     case XLA_FFI_DataType_F16: return body(Float16{});
     case XLA_FFI_DataType_U16: return body(BFloat16{});
-    default: return body(Quantised{{}, int(call.setting("bits")), int(call.setting("block_size")), int(matrix.shape[2])});
+    default: return body(Quantised<false>{{}, bits, block_size, int(matrix.shape[2]), nullptr});
   }
 }
 
@@ -244,9 +250,9 @@ void multiply_all(Format format, const float* x, int64_t live, int64_t depth, Te
   });
 }
 
-// (x, live rows, which matrix, matrices...) -> (rows, panels * 64)
+// (x, live rows, table, which matrix, matrices...) -> (rows, panels * 64)
 void matmul(Call call) {
-  const Tensor x = call.input(0), matrix = call.input(3 + call.input(2).index_below(call.inputs() - 3));
+  const Tensor x = call.input(0), table = call.input(2), matrix = call.chosen(3);
   const Tensor out = call.output(0);
   const int64_t live = call.input(1).index_below(x.shape[0] + 1), depth = x.shape[1];
   std::fill(out.floats() + live * out.shape[1], out.floats() + out.size, 0.0f);
@@ -260,7 +266,44 @@ void matmul(Call call) {
     return multiply_all(Pairs{}, pairs, live, depth / 2, matrix, out);
   }
 #endif
-  with_format(call, matrix, [&](auto format) { multiply_all(format, x.floats(), live, depth, matrix, out); });
+  const auto run = [&](auto format) { multiply_all(format, x.floats(), live, depth, matrix, out); };
+  if (!table) return with_format(call, matrix, run);
+  run(Quantised<true>{{}, 4, int(call.setting("block_size")), int(matrix.shape[2]), table.floats()});
+}
+
+// (x, groups, which matrix, matrices...) -> (pairs, panels * 64). A matrix is a stack, with one for each group.
+void grouped_matmul(Call call) {
+  const Tensor x = call.input(0), ids = call.input(1), out = call.output(0);
+  Tensor matrix = call.chosen(2);
+  const int64_t groups = *matrix.shape++, panels = matrix.shape[0], depth = x.shape[1], width = out.shape[1];
+  const int64_t panel_bytes = (matrix.at(matrix.size) - matrix.data) / groups / panels, sharing = ids.size / x.shape[0];
+  const Routes routes(ids, groups, BLOCK_ROWS);
+  for (int64_t pair = 0; pair < ids.size; pair++) {
+    if (ids.ints()[pair] < 0 || ids.ints()[pair] >= groups) std::fill_n(out.floats() + pair * width, width, 0.0f);
+  }
+
+  thread_local std::vector<float> space;  // `multiply` has the scratch
+  space.resize(std::max(space.size(), routes.order.size() * depth));
+  float* const sorted = space.data();
+  Team::get().run(routes.blocks.size(), [&](int64_t item) {
+    const Routes::Block block = routes.blocks[item];
+    for (int64_t row = block.start; row < block.start + block.count; row++) {
+      std::copy_n(x.floats() + routes.order[row] / sharing * depth, depth, sorted + row * depth);
+    }
+  });
+  with_format(call, matrix, [&](auto format) {
+    Team::get().run(routes.blocks.size() * panels, [&](int64_t item) {
+      const Routes::Block block = routes.blocks[item / panels];
+      const int64_t panel = item % panels;
+      alignas(LINE) float sums[BLOCK_ROWS * COLUMNS];
+      const Rows rows{sorted + block.start * depth, sums, depth, COLUMNS};
+      multiply(format, matrix.data + (block.group * panels + panel) * panel_bytes, panel_bytes, depth, rows, block.count);
+      for (int64_t row = 0; row < block.count; row++) {
+        float* const place = out.floats() + routes.order[block.start + row] * width + panel * COLUMNS;
+        std::copy_n(sums + row * COLUMNS, COLUMNS, place);
+      }
+    });
+  });
 }
 
 // (column numbers, matrix) -> (count, depth)
@@ -283,4 +326,5 @@ void columns(Call call) {
 EXPORT int accel_has_bfloat16_products() { return BFLOAT16_PRODUCTS; }
 
 KERNEL(accel_panel_matmul, panels::matmul)
+KERNEL(accel_panel_grouped_matmul, panels::grouped_matmul)
 KERNEL(accel_panel_columns, panels::columns)

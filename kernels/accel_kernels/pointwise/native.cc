@@ -37,11 +37,6 @@ void add_rms_norm(Call call) {
 
 enum Activation { SILU, GELU, GELU_TANH, RELU };  // in the order of reference.py
 
-INLINE Floats sigmoid(Floats x) {
-  const Floats decay = exp(-max(-x, x));
-  return (x < 0.0f ? decay : splat(1)) / (1.0f + decay);
-}
-
 INLINE Floats activate(int64_t activation, Floats x) {
   switch (activation) {
     case SILU: return x * sigmoid(x);

@@ -1,5 +1,6 @@
 """Products with block-quantised weights."""
 
+import dataclasses
 import functools
 
 import jax
@@ -19,6 +20,7 @@ def matmul_nbits(
     *,
     bits: int,
     block_size: int,
+    table: jax.Array | None = None,
     backend: Backend = "auto",
 ) -> jax.Array:
     """`x @ W.T + bias` for `x` [..., K] and a weight in the layout of com.microsoft MatMulNBits, never built whole.
@@ -34,10 +36,16 @@ def matmul_nbits(
         bias: [N].
         bits: 2, 4 or 8.
         block_size: a power of two, 16 or more.
+        table: float32 [16], for 4 bits: what each code stands for in place of `code - zero`, as with NF4.
     """
     backend = resolve(backend)
     check_any_rank("x", x)
     weight = layout.checked(x.shape[-1], codes, scales, zero_points, bits, block_size)
+    if table is not None:
+        check_array("table", table, (16,), ["float32"])
+        if bits != 4 or zero_points is not None:
+            raise ValueError("table is for 4 bits and no zero_points")
+        weight = dataclasses.replace(weight, table=table)
     if bias is not None:
         check_array("bias", bias, codes.shape[:1], FLOATS)
 

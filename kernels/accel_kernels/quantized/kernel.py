@@ -39,8 +39,42 @@ def wait_for(total):
 
 
 @triton.jit
+def widened_tile(
+    codes_ptr, scales_ptr, zeros_ptr, table_ptr, column, tile, dtype: tl.constexpr,
+    DEPTH: tl.constexpr, BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """W[column, :] at one tile of the depth. `column` is (n, 1)."""
+    BLOCKS: tl.constexpr = (DEPTH + BLOCK_SIZE - 1) // BLOCK_SIZE
+    ROW_BYTES: tl.constexpr = BLOCKS * BLOCK_SIZE * BITS // 8
+    TILE_BLOCKS: tl.constexpr = (BLOCK_K + BLOCK_SIZE - 1) // BLOCK_SIZE
+
+    byte = tile * (BLOCK_K * BITS // 8) + tl.arange(0, BLOCK_K * BITS // 8)[None, :]
+    block = tile * BLOCK_K // BLOCK_SIZE + tl.arange(0, TILE_BLOCKS)[None, :]
+    if DEPTH % BLOCK_K:
+        packed = tl.load(codes_ptr + column * ROW_BYTES + byte, mask=byte < ROW_BYTES, other=0)
+        block = tl.minimum(block, BLOCKS - 1)
+    else:
+        packed = tl.load(codes_ptr + column * ROW_BYTES + byte)
+    scales = tl.load(scales_ptr + column * BLOCKS + block).to(tl.float32)
+
+    codes = tl.reshape(_unpack(packed.to(tl.int32), BITS), [column.shape[0], TILE_BLOCKS, BLOCK_K // TILE_BLOCKS])
+    levels = (codes | MAGIC).to(tl.float32, bitcast=True)
+    if table_ptr is not None:
+        levels = tl.load(table_ptr + codes)
+    elif zeros_ptr is None:
+        levels -= MAGIC_VALUE + (1 << BITS - 1)
+    elif zeros_ptr.dtype.element_ty == tl.uint8:
+        zeros = tl.load(zeros_ptr + column * ((BLOCKS * BITS + 7) // 8) + block * BITS // 8).to(tl.int32)
+        zeros = (zeros >> block * BITS % 8) & ((1 << BITS) - 1)
+        levels -= (zeros | MAGIC).to(tl.float32, bitcast=True)[:, :, None]
+    else:
+        levels = levels - MAGIC_VALUE - tl.load(zeros_ptr + column * BLOCKS + block).to(tl.float32)[:, :, None]
+    return tl.reshape((levels * scales[:, :, None]).to(dtype), [column.shape[0], BLOCK_K])
+
+
+@triton.jit
 def quantized_matmul(
-    x_ptr, codes_ptr, scales_ptr, zeros_ptr, bias_ptr, out_ptr, rows,
+    x_ptr, codes_ptr, scales_ptr, zeros_ptr, table_ptr, bias_ptr, out_ptr, rows,
     DEPTH: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr, SPAN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, ASYNC_PRODUCTS: tl.constexpr,
 ):  # fmt: skip
@@ -49,11 +83,6 @@ def quantized_matmul(
     The weight is the product's left operand, the only one that Hopper reads from registers. That also leaves the
     rows of x on the axis that may be as narrow as 16.
     """
-    BLOCKS: tl.constexpr = (DEPTH + BLOCK_SIZE - 1) // BLOCK_SIZE
-    ROW_BYTES: tl.constexpr = BLOCKS * BLOCK_SIZE * BITS // 8
-    TILE_BLOCKS: tl.constexpr = (BLOCK_K + BLOCK_SIZE - 1) // BLOCK_SIZE
-    RAGGED: tl.constexpr = DEPTH % BLOCK_K != 0
-
     m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     split = tl.program_id(2)
@@ -64,28 +93,10 @@ def quantized_matmul(
     total = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     for tile in range(split * (SPAN // BLOCK_K), tl.cdiv(tl.minimum((split + 1) * SPAN, DEPTH), BLOCK_K)):
         k = tile * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
-        byte = tile * (BLOCK_K * BITS // 8) + tl.arange(0, BLOCK_K * BITS // 8)[None, :]
-        block = tile * BLOCK_K // BLOCK_SIZE + tl.arange(0, TILE_BLOCKS)[None, :]
-        if RAGGED:
-            x = tl.load(x_ptr + k, mask=k < DEPTH, other=0.0)
-            packed = tl.load(codes_ptr + column * ROW_BYTES + byte, mask=byte < ROW_BYTES, other=0)
-            block = tl.minimum(block, BLOCKS - 1)
-        else:
-            x = tl.load(x_ptr + k)
-            packed = tl.load(codes_ptr + column * ROW_BYTES + byte)
-        scales = tl.load(scales_ptr + column * BLOCKS + block).to(tl.float32)
-
-        codes = (_unpack(packed.to(tl.int32), BITS) | MAGIC).to(tl.float32, bitcast=True)
-        codes = tl.reshape(codes, [BLOCK_N, TILE_BLOCKS, BLOCK_K // TILE_BLOCKS])
-        if zeros_ptr is None:
-            codes -= MAGIC_VALUE + (1 << BITS - 1)
-        elif zeros_ptr.dtype.element_ty == tl.uint8:
-            zeros = tl.load(zeros_ptr + column * ((BLOCKS * BITS + 7) // 8) + block * BITS // 8).to(tl.int32)
-            zeros = (zeros >> block * BITS % 8) & ((1 << BITS) - 1)
-            codes -= (zeros | MAGIC).to(tl.float32, bitcast=True)[:, :, None]
-        else:
-            codes = codes - MAGIC_VALUE - tl.load(zeros_ptr + column * BLOCKS + block).to(tl.float32)[:, :, None]
-        weight = tl.reshape((codes * scales[:, :, None]).to(x.dtype), [BLOCK_N, BLOCK_K])
+        x = tl.load(x_ptr + k, mask=k < DEPTH, other=0.0) if DEPTH % BLOCK_K else tl.load(x_ptr + k)
+        weight = widened_tile(
+            codes_ptr, scales_ptr, zeros_ptr, table_ptr, column, tile, x.dtype, DEPTH, BITS, BLOCK_SIZE, BLOCK_K
+        )
         total = tl.dot(weight, x, total, input_precision="ieee")
         if ASYNC_PRODUCTS:
             total = wait_for(total)
@@ -126,6 +137,7 @@ def matmul(x: jax.Array, weight: Quantized, bias: jax.Array | None, *, backend: 
         codes_ptr=weight.codes,
         scales_ptr=weight.scales,
         zeros_ptr=weight.zero_points,
+        table_ptr=weight.table,
         bias_ptr=bias,
         out_ptr=jax.ShapeDtypeStruct((splits, rows, columns), x.dtype if splits == 1 else jnp.float32),
         rows=rows,

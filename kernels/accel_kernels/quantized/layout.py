@@ -18,6 +18,7 @@ class Quantized:
     scales: jax.Array  # [N, blocks]
     zero_points: jax.Array | None  # float [N, blocks], or packed uint8 [N, ceil(blocks * bits / 8)]
     bits: int = dataclasses.field(metadata={"static": True})
+    table: jax.Array | None = None  # float32 [16]; with it, W[n, k] = table[code[n, k]] * scale[n, k // block_size]
 
     @property
     def block_size(self) -> int:
@@ -30,6 +31,15 @@ class Quantized:
         if self.zero_points.dtype == jnp.uint8:
             return unpack(self.zero_points, self.bits)[:, : self.scales.shape[1]]
         return self.zero_points.astype(jnp.float32)
+
+    def values(self, codes: jax.Array) -> jax.Array:
+        """What some codes of each block, float32 [N, blocks, any], stand for."""
+        levels = codes - self.zeros()[..., None] if self.table is None else self.table[codes.astype(jnp.int32)]
+        return levels * self.scales[..., None]
+
+    def dense(self) -> jax.Array:
+        """W in float32, with the columns that pad its last block."""
+        return self.values(unpack(self.codes, self.bits)).reshape(len(self.codes), -1)
 
 
 def unpack(packed: jax.Array, bits: int) -> jax.Array:

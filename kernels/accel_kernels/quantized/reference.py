@@ -3,12 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from accel_kernels.quantized.layout import Quantized, unpack
+from accel_kernels.quantized.layout import Quantized
 
 
 @jax.jit
 def matmul(x: jax.Array, weight: Quantized, bias: jax.Array | None) -> jax.Array:
-    blocks = (unpack(weight.codes, weight.bits) - weight.zeros()[..., None]) * weight.scales[..., None]
-    dense = blocks.reshape(len(blocks), -1)[:, : x.shape[1]]
+    dense = weight.dense()[:, : x.shape[1]]
     product = jnp.matmul(x.astype(jnp.float32), dense.T, precision="highest")
     return (product if bias is None else product + bias).astype(x.dtype)

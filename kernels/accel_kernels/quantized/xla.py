@@ -25,12 +25,11 @@ def matmul(x: jax.Array, weight: Quantized, bias: jax.Array | None) -> jax.Array
 
     def step(index: jax.Array, out: jax.Array) -> jax.Array:
         start = index * tile  # slices are clamped, so the last tile overlaps the one before
-        part = jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, tile), weight)
-        zeros, scales = part.zeros()[..., None], part.scales[..., None]
+        part = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, tile) if x.ndim > 1 else x, weight)
 
         def product(plane: int) -> jax.Array:
             codes = (part.codes >> plane * weight.bits & (2**weight.bits - 1)).astype(jnp.float32)
-            dense = ((codes - zeros) * scales).reshape(tile, -1).astype(dtype)
+            dense = part.values(codes).reshape(tile, -1).astype(dtype)
             return jnp.matmul(dense, plane_inputs[plane].T, precision="highest", preferred_element_type=jnp.float32)
 
         return lax.dynamic_update_slice_in_dim(out, sum(map(product, range(1, planes)), product(0)), start, 0)
