@@ -9,6 +9,7 @@ from accel.errors import AccelError, PackageError, RequestError, UnsupportedErro
 if TYPE_CHECKING:
     from accel.api.functional import functional
     from accel.api.llm import LLM, advance
+    from accel.api.lora import LoRARequest
     from accel.api.outputs import CompletionOutput, Logprob, RequestOutput
     from accel.api.params import SamplingParams
     from accel.api.scoring import ScoreOutput
@@ -23,6 +24,7 @@ __all__ = [
     "LLM",
     "AccelError",
     "CompletionOutput",
+    "LoRARequest",
     "Logprob",
     "PackageError",
     "RequestError",
@@ -42,6 +44,7 @@ __all__ = [
 _MODULES = {
     "LLM": "api.llm",
     "CompletionOutput": "api.outputs",
+    "LoRARequest": "api.lora",
     "Logprob": "api.outputs",
     "RequestOutput": "api.outputs",
     "SamplingParams": "api.params",

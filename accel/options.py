@@ -18,6 +18,7 @@ from accel.speculation import Speculation, read_speculation
 DTYPES = {"float32": "float32", "float": "float32", "float16": "float16", "half": "float16", "bfloat16": "bfloat16"}
 CACHE_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "int8": "int8"}
 SIZES = "max_model_len", "max_num_seqs", "max_num_batched_tokens", "page_size", "num_pages"
+MOST_LORAS, MOST_LORA_RANK = 256, 512
 
 # What an option can change: the results, only their rounding (as the make-up of a batch does), or nothing of them.
 Effect = Literal["results", "rounding", "nothing"]
@@ -60,6 +61,12 @@ class EngineOptions:
     cascade_attention: bool | None = _option(
         None, bool, "rounding", "Read a long shared prefix once for all its requests; on by default on a CPU."
     )
+    num_saved_states: int | None = _option(
+        None, int, "nothing", "Copies of a recurrent model's state, for shared prefixes and open sequences."
+    )
+    enable_lora: bool = _option(False, bool, "rounding", "Let each request name a LoRA adapter.")
+    max_loras: int = _option(4, int, "nothing", "Adapters that can be in one step; 4 by default.")
+    max_lora_rank: int = _option(16, int, "rounding", "The highest rank of an adapter; 16 by default.")
 
     @classmethod
     def of(cls, owner: str, options: dict[str, Any]) -> EngineOptions:
@@ -70,10 +77,14 @@ class EngineOptions:
     def __post_init__(self) -> None:
         from accel_kernels.backend import resolve  # imports JAX
 
-        for name in SIZES:
+        for name in (*SIZES, "num_saved_states"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), 1, 2**30, integer=True)
         check_number("tensor_parallel_size", self.tensor_parallel_size, 1, integer=True)
+        check_number("max_loras", self.max_loras, 1, MOST_LORAS, integer=True)
+        check_number("max_lora_rank", self.max_lora_rank, 1, MOST_LORA_RANK, integer=True)
+        if self.enable_lora and self.tensor_parallel_size > 1:
+            raise UnsupportedError("enable_lora needs tensor_parallel_size=1: adapters are not sharded")
         check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         if self._given_dtype not in ("auto", *DTYPES):
             raise RequestError(f"dtype must be auto, float32, float16 or bfloat16, not {self.dtype!r}")

@@ -8,9 +8,12 @@ models:
   llama-2-7b: {hidden: 4096, ffn: 11008, heads: 32, kv_heads: 32, head_dim: 128, vocabulary: 32000}
   llama-3.1-8b: {hidden: 4096, ffn: 14336, heads: 32, kv_heads: 8, head_dim: 128, vocabulary: 128256}
   gemma-2-9b: {hidden: 3584, ffn: 14336, heads: 16, kv_heads: 8, head_dim: 256, vocabulary: 256000}
+  qwen3-30b-a3b: {hidden: 2048, expert_ffn: 768, experts: 128, chosen: 8}
+  qwen3.5-0.8b: {state_heads: 16, state_dim: 128}
+  deepseek-v2-lite: {heads: 16, head_dim: 64, latent: 512}
 
 sweeps:
-  gpu: [targets, decode, prefill, mixed, around] # the default on a GPU
+  gpu: [targets, decode, prefill, mixed, around, layers] # the default on a GPU
 
   targets: # decode at 85% of bandwidth, prefill at 550 TFLOP/s, one short sequence in 10 us
     - paged_attention:model=llama-3.1-8b,batch=32,context=2048
@@ -49,6 +52,13 @@ sweeps:
     - matmul_nbits:model=llama-3.1-8b,rows=1,bits=8
     - matmul_int4:model=qwen2.5-0.5b,rows=1,direction=up/down
     - token_logprobs:model=qwen3-0.6b/llama-3.1-8b,rows=2048
+  layers:
+    - grouped_matmul:model=qwen3-30b-a3b,rows=1/128/4096,bits=0/4
+    - add_low_rank:model=llama-3.1-8b,rows=32/2048
+    - linear_attention:model=qwen3.5-0.8b,batch=1/128
+    - linear_attention:model=qwen3.5-0.8b,prompts=1/8,prompt=512
+    - causal_conv:model=qwen3.5-0.8b,batch=128,prompts=0/2,prompt=960
+    - latent_attention:model=deepseek-v2-lite,batch=1/32,context=2048
 
   cpu: # the default on a CPU
     - paged_attention:model=qwen2.5-0.5b,batch=1/32,context=1024
@@ -64,6 +74,13 @@ sweeps:
     - sample:model=qwen2.5-0.5b,rows=32,top_p=0.9,spread=1
     - matmul_nbits:model=qwen2.5-0.5b,rows=1/32/256
     - token_logprobs:model=smollm2-135m,rows=256
+    - cpu-layers
+  cpu-layers:
+    - grouped_matmul:model=qwen3-30b-a3b,experts=16,rows=32
+    - add_low_rank:model=qwen2.5-0.5b,rows=256
+    - linear_attention:model=qwen3.5-0.8b,batch=16,prompts=0/1,prompt=240
+    - causal_conv:model=qwen3.5-0.8b,batch=16,prompts=1,prompt=240
+    - latent_attention:model=deepseek-v2-lite,batch=16,context=1024
 
   quick:
     - paged_attention:model=qwen2.5-0.5b,batch=1/8/32,context=256/1024
@@ -81,8 +98,13 @@ sweeps:
     - matmul_int4:model=llama-3.1-8b,rows=1/2048
     - matmul_nbits:model=llama-3.1-8b,rows=1/2048
     - token_logprobs:model=llama-3.1-8b,rows=2048
+    - grouped_matmul:model=qwen3-30b-a3b,rows=32/2048,bits=0/4
+    - add_low_rank:model=llama-3.1-8b,rows=32
+    - linear_attention:model=qwen3.5-0.8b,batch=32,prompts=1,prompt=2016
+    - causal_conv:model=qwen3.5-0.8b,batch=32,prompts=0/1,prompt=2016
+    - latent_attention:model=deepseek-v2-lite,batch=32,context=2048
 
-  tune: [tune-decode, tune-prefill, tune-around] # the default of --tune; what matters most comes first
+  tune: [tune-decode, tune-prefill, tune-around, tune-layers] # the default of --tune; what matters most comes first
   tune-decode:
     - paged_attention:model=llama-3.1-8b,batch=32,context=2048
     - paged_attention:model=qwen3-0.6b/qwen2.5-0.5b,batch=256,context=1024,ragged=true
@@ -95,3 +117,9 @@ sweeps:
     - rope_append:model=llama-3.1-8b/qwen2.5-0.5b,batch=256
     - sample:model=qwen3-0.6b,rows=128,temperature=0.6,top_k=20
     - add_rms_norm:model=qwen3-0.6b/llama-3.1-8b,rows=256
+  tune-layers:
+    - grouped_matmul:model=qwen3-30b-a3b,rows=128/2048
+    - linear_attention:model=qwen3.5-0.8b,batch=128,prompts=1,prompt=1920
+    - causal_conv:model=qwen3.5-0.8b,batch=128
+    - latent_attention:model=deepseek-v2-lite,batch=32,context=2048
+    - add_low_rank:model=llama-3.1-8b,rows=256

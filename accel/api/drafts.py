@@ -22,7 +22,7 @@ SAMPLE = "The quick brown fox, 1234567890 times:\n\n    def jump(x): return x  #
 def with_draft(package: Package, model: Model, options: EngineOptions) -> Model:
     """`model`, with the draft model of `options` if they have one."""
     config = options.speculation
-    if config is None or not config.drafts or not model.can_share:  # `build_engine` refuses the last
+    if config is None or not config.drafts or not model.can_rewind:  # `build_engine` refuses the last
         return model
     try:
         return replace(model, draft=_plan_draft(package, model, config, options))
@@ -37,8 +37,9 @@ def _plan_draft(package: Package, target: Model, config: Speculation, options: E
         own, component = loading.open_model(config.model, config.file, config.revision), None
         _check_tokenizers(package, own)
     options = replace(options, max_model_len=target.max_len, cascade_attention=False, activation_dtype="auto")
+    options = replace(options, enable_lora=False)
     draft = loading.plan_quietly(own, find_decoder(own, component), options, dense=False)
-    if not draft.can_share:
+    if not draft.can_rewind:
         raise RequestError("not all its state is in pages, so it cannot undo a wrong guess")
     if _reach(draft) > _reach(target):
         raise RequestError(f"it looks further back than the {_reach(target)} tokens that the model keeps")

@@ -198,6 +198,7 @@ def _sizes_for(sizes: Sizes, batch: int, length: int, max_tokens: int) -> Sizes:
         decode_budgets=tuple(size for size in sizes.decode_budgets if size < largest),
         guess_budgets=(),
         speculation=None,
+        saved_states=0,
         pages=(slots * ceil_div(length + max_tokens, sizes.page_size),) * len(sizes.pages),
         width=length + max_tokens,
         max_chunk=min(sizes.max_chunk, largest),

@@ -123,9 +123,21 @@ def _engine(package: Package, engine: Engine) -> dict[str, Any]:
         "token_budgets": list(sizes.budgets),
         "page_size": sizes.page_size,
         "groups": groups,
+        **_recurrent_and_lora(engine),
         "cache_tokens": _cache_tokens(engine),
         "memory": {"weights_bytes": _bytes(weights), "cache_bytes": _bytes((state.cache, state.draft))},
     }
+
+
+def _recurrent_and_lora(engine: Engine) -> dict[str, Any]:
+    """Keys that only a model with such layers, or an engine with adapters, has."""
+    model, report = engine.model, {}
+    if model.recurrent:
+        cells = sum(len(store.cells) for store in model.recurrent)
+        report["recurrent"] = {"cells": cells, "state_bytes": model.state_bytes, "saved": engine.sizes.saved_states}
+    if slots := model.adapters:
+        report["lora"] = {"slots": slots.count, "rank": slots.rank, "projections": len(slots.sites)}
+    return report
 
 
 def _speculation(sizes: Sizes) -> dict[str, Any] | None:
@@ -167,6 +179,8 @@ def _cells(manifest: Any, engine: Engine | None) -> dict[str, str]:
             return "used in the step that makes it"
         if name in cut.next or name not in cut.body.call.inputs.values():
             return "dropped: no token depends on it"
+        if any(cut.body.call.inputs.get(port.input) == name for port in engine.model.decoder.states):
+            return "a row for each slot"
         return "paged" if engine.model.groups else "a dense buffer for each slot"
 
     return {name: fate(name) for name in manifest.workflow.state}

@@ -17,6 +17,7 @@ import numpy as np
 from accel.api import scoring, sequences
 from accel.api.completion import Completion
 from accel.api.descriptor import Descriptor, describe
+from accel.api.lora import AdapterFiles, LoRARequest
 from accel.api.outputs import CompletionOutput, RequestOutput, warn_of_errors
 from accel.api.params import SamplingParams, from_config
 from accel.api.progress import progress_bar
@@ -26,6 +27,7 @@ from accel.engine import Request, Stats, run_requests
 from accel.engine.turns import refuse_fork
 from accel.errors import AccelError, RequestError, naming
 from accel.options import EngineOptions, refuse_options, with_engine_options
+from accel.package.adapters import Adapter
 from accel.text import Tokenizer
 from accel.text.messages import is_conversation
 
@@ -38,6 +40,7 @@ class _Checked(NamedTuple):
     ids: np.ndarray
     params: SamplingParams
     max_tokens: int
+    adapter: Adapter | None
 
 
 @with_engine_options
@@ -65,6 +68,7 @@ class LLM:
         # For accel's own modules. It is no part of the public interface.
         self.runtime = load_runtime(open_for_running(model, file, revision), checked, tokenizer)
         self._package, self._engine, self._maker = self.runtime.package, self.runtime.engine, self.runtime.maker
+        self._adapters = AdapterFiles(self._engine.model.adapters)
         self._seeds = random.Random(seed)  # for requests that bring none
 
     @property
@@ -98,11 +102,12 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         **unknown: Any,
     ) -> list[RequestOutput]:
         """A result for each prompt, in order. A prompt is text, ids, or `{"prompt_token_ids": ids}`.
 
-        Every prompt is checked before any runs, so a bad one costs no work.
+        `lora_request` is one for all or one for each. All prompts are checked first, so a bad one costs no work.
         """
         refuse_options("generate", unknown)
         prompts = _as_batch(prompts)
@@ -111,7 +116,7 @@ class LLM:
             with naming(f"prompt {index}"):
                 contents.append(text_or_ids(prompt))
         with self.runtime.turn():
-            return self._generate(contents, sampling_params, use_tqdm, add_special_tokens=True)
+            return self._generate(contents, sampling_params, lora_request, use_tqdm, add_special_tokens=True)
 
     def chat(
         self,
@@ -124,6 +129,7 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         tools: Sequence[Any] | None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         **unknown: Any,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them, through the model's chat template."""
@@ -146,14 +152,15 @@ class LLM:
         for index, conversation in enumerate(conversations):
             with naming(f"conversation {index}"):
                 texts.append(tokenizer.apply_chat_template(conversation, **settings))
-        with self.runtime.turn():
-            return self._generate(texts, sampling_params, use_tqdm, add_special_tokens=False)  # the template adds them
+        with self.runtime.turn():  # the template has added the special tokens
+            return self._generate(texts, sampling_params, lora_request, use_tqdm, add_special_tokens=False)
 
     def stream(
         self, prompts: Iterable[Any], sampling_params: SamplingParams | None = None, *, use_tqdm: bool = False
     ) -> Iterator[RequestOutput]:
-        """Results as they finish, for any number of prompts or (prompt, params) pairs, in bounded memory.
+        """Results as they finish, for any number of prompts, in bounded memory.
 
+        An item may also be (prompt, params), or (prompt, params, lora_request).
         `request_id` is the prompt's index. One that cannot run gives a result with `error`, and the rest go on.
         Prompts are read ahead, so their source must not wait for results.
         """
@@ -170,12 +177,13 @@ class LLM:
 
         def checked() -> Iterator[_Checked]:
             for index, item in source:
-                is_pair = isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], SamplingParams)
-                prompt, params = item if is_pair else (item, default)
+                has_params = isinstance(item, tuple) and len(item) in (2, 3) and isinstance(item[1], SamplingParams)
+                parts: tuple[Any, ...] = item if has_params else (item, default)
+                prompt, params, lora = (*parts, None)[:3]
                 try:
                     self._maker.check_params(params)
                     content = text_or_ids(prompt)
-                    request = self._check(index, content, content, replace(params))
+                    request = self._check(index, content, content, replace(params), self._adapters.adapter(lora))
                 except AccelError as error:
                     text = prompt if isinstance(prompt, str) else None
                     refused.append(RequestOutput(str(index), text, [], [], error=str(error)))
@@ -212,13 +220,14 @@ class LLM:
             return sequences.open_sequence(self.runtime, content, load)
 
     def _generate(
-        self, prompts: list[Any], params: Any, use_tqdm: bool, add_special_tokens: bool
+        self, prompts: list[Any], params: Any, loras: Any, use_tqdm: bool, add_special_tokens: bool
     ) -> list[RequestOutput]:
         params = self.get_default_sampling_params() if params is None else params
         if not isinstance(params, Sequence):
             self._maker.check_params(params)
         elif len(params) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts but {len(params)} sampling_params")
+        adapters = self._adapter_of_each(loras, len(prompts))
         texts = {index: prompt for index, prompt in enumerate(prompts) if isinstance(prompt, str) and prompt}
         encoded = {}
         if texts:
@@ -230,23 +239,35 @@ class LLM:
                 own = params[index] if isinstance(params, Sequence) else params
                 if own is not params:
                     self._maker.check_params(own)
-                checked.append(self._check(index, prompt, encoded.pop(index, prompt), own))
+                checked.append(self._check(index, prompt, encoded.pop(index, prompt), own, adapters[index]))
+        checked.sort(key=lambda request: request.adapter.digest if request.adapter else b"")  # each is loaded once
         results = sorted(self._results(checked, len(checked), use_tqdm), key=lambda result: int(result.request_id))
         warn_of_errors("prompt", [result.error for result in results])
         return results
 
-    def _check(self, index: int, prompt: Any, content: Any, params: SamplingParams) -> _Checked:
+    def _adapter_of_each(self, loras: Any, count: int) -> list[Adapter | None]:
+        if not isinstance(loras, list | tuple):
+            return [self._adapters.adapter(loras)] * count
+        if len(loras) != count:
+            raise RequestError(f"there are {count} prompts but {len(loras)} lora_request entries")
+        distinct = {repr(lora): lora for lora in loras}
+        adapters = {key: self._adapters.adapter(lora) for key, lora in distinct.items()}
+        return [adapters[repr(lora)] for lora in loras]
+
+    def _check(
+        self, index: int, prompt: Any, content: Any, params: SamplingParams, adapter: Adapter | None
+    ) -> _Checked:
         ids = self._maker.prompt_ids(content)
         text = prompt if isinstance(prompt, str) else None
-        return _Checked(index, text, ids, params, self._maker.max_tokens(len(ids), params))
+        return _Checked(index, text, ids, params, self._maker.max_tokens(len(ids), params), adapter)
 
     def _results(self, checked: Iterable[_Checked], total: int | None, use_tqdm: bool) -> Iterator[RequestOutput]:
         def requests() -> Iterator[Request]:
-            for index, text, ids, params, max_tokens in checked:
+            for index, text, ids, params, max_tokens, adapter in checked:
                 outputs = [CompletionOutput(sample) for sample in range(params.n)]
                 result = RequestOutput(str(index), text, ids.tolist(), outputs)
                 seed = self._seeds.getrandbits(63) if params.seed is None else int(params.seed)
-                for sample, request in enumerate(self._maker.requests(ids, params, max_tokens, seed)):
+                for sample, request in enumerate(self._maker.requests(ids, params, max_tokens, seed, adapter)):
                     request.owner = Completion(result, sample, params, max_tokens, self._maker.tokenizer)
                     yield request
 

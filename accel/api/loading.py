@@ -76,6 +76,7 @@ def plan_quietly(package: Package, decoder: Decoder, options: EngineOptions, den
         deterministic=options.deterministic,
         dense=dense,
         identity=opened_identity(package, decoder),
+        lora=(options.max_loras, options.max_lora_rank) if options.enable_lora else None,
     )
     model = _with_cascade(model, options.cascade_attention)
     return _with_int8_activations(model) if options.activation_dtype == "int8" else model
@@ -102,14 +103,16 @@ def why_no_cascade(model: Model) -> str | None:
         return "a deterministic result must not depend on other requests"
     if model.backend not in ("native", *TRITON):
         return f"the {model.backend} backend has no kernel for it"
+    if model.has_latents and model.backend in TRITON:
+        return "the GPU's kernel for latent attention has no such form"
     if all(group.window for group in model.groups):
         return "no layer attends to a whole paged prefix"
     return None
 
 
 def slower_products(model: Model) -> list[str]:
-    """Each reason why the model's matrix products are slower than its backend could make them."""
-    reasons = []
+    """Each reason why the model's layers are slower than its backend could make them."""
+    reasons = list(model.caveats)
     if model.mesh is not None and model.backend == "native":
         reasons.append("with tensor parallelism the products are XLA's")
     if model.mesh is not None and model.is_quantised:
@@ -144,6 +147,10 @@ def builtin_loop(package: Package, decoder: Decoder, model: Model) -> RowProgram
 
 
 def build_engine(model: Model, program: RowProgram, options: EngineOptions) -> Engine:
+    if options.speculation and model.recurrent:
+        raise RequestError(
+            "speculative_config is not for a model with recurrent state, which cannot undo a wrong guess"
+        )
     if options.speculation and not model.can_share:
         raise RequestError("speculative_config needs a decoder whose state is all in pages, to undo a wrong guess")
     if options.speculation and not program.uses_our_sampler:

@@ -16,6 +16,7 @@ from accel.engine.pages import check_fit, find_shortage
 from accel.engine.sizes import MAX_LOGIT_BIAS, MAX_LOGPROBS
 from accel.errors import RequestError, UnsupportedError
 from accel.options import refuse_options
+from accel.package.adapters import Adapter
 from accel.text import Tokenizer
 from accel.text.constraint import Constraint
 from accel.workflow.served import MAX_STOP_IDS
@@ -137,7 +138,9 @@ class RequestMaker:
         top_k = params.top_k if 0 < params.top_k < self.engine.model.vocab_size else 0
         return {name: getattr(params, name) for name in NEUTRAL} | {"top_k": top_k}
 
-    def requests(self, prompt: np.ndarray, params: SamplingParams, max_tokens: int, seed: int) -> Iterator[Request]:
+    def requests(
+        self, prompt: np.ndarray, params: SamplingParams, max_tokens: int, seed: int, adapter: Adapter | None = None
+    ) -> Iterator[Request]:
         """A request for each of the `n` samples. They share the prompt's pages even where prompts at large do not."""
         program = self.engine.program
         stop_ids = self.stop_ids(params)
@@ -145,7 +148,7 @@ class RequestMaker:
         by_role |= {"prompt_lengths": len(prompt), "max_iterations": max_tokens, "eos_token_lengths": len(stop_ids)}
         if name := program.roles.get("eos_token_ids"):
             by_role["eos_token_ids"] = stop_ids + [-1] * (program.defaults[name].shape[-1] - len(stop_ids))
-        share_with = b"" if self.shares_prefixes else None
+        share_with = (adapter.digest if adapter else b"") if self.shares_prefixes else None
         if share_with is None and params.n > 1 and self.engine.model.can_share:
             share_with = os.urandom(16)
         for sample in range(params.n):
@@ -165,5 +168,6 @@ class RequestMaker:
                 frequency_penalty=params.frequency_penalty,
                 logit_bias=params.logit_bias or {},
                 constraint=self.constraint(params),
+                adapter=adapter,
                 has_stop_strings=bool(params.stop),
             )

@@ -112,9 +112,12 @@ class Sequence:
 
     @_in_turn
     def kv(self) -> dict[str, np.ndarray]:
-        """The graph's cache inputs, each (kv_heads, positions, head size). A sliding layer has its last window only."""
+        """The graph's cache inputs, each (kv_heads, positions, head size). A sliding layer has its last window only.
+
+        A recurrent layer has its state, without the batch axis.
+        """
         cells = saved.by_cell(self._store.model, self._dense())
-        return {port.input: cells[port.cell] for port in self._store.runtime.decoder.caches if port.cell in cells}
+        return {port.input: cells[port.cell] for port in self._store.runtime.decoder.carried if port.cell in cells}
 
     @_in_turn
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import re
 from dataclasses import replace
 from itertools import pairwise
 from statistics import median_high
@@ -24,6 +25,7 @@ from accel_kernels import compile_for
 log = logging.getLogger(__name__)
 
 CONTEXT = 1024  # tokens that each sequence holds, for the estimates
+STATEFUL = "paged_attention|linear_attention|causal_conv"  # one of these is in every step
 PEAK_FLOPS = 989e12
 LAUNCH_SECONDS = 1.3e-6  # even inside a CUDA graph
 
@@ -103,7 +105,7 @@ def step_report(engine: Engine, arguments: Any, compiled: Any, listing: str) -> 
 def step_and_round(compiled: Any) -> tuple[list[offline.Instruction], list[offline.Instruction]]:
     """What a step launches, and what a round of the scheduler does when it has no need to collect pages."""
     bodies = offline.loop_bodies(compiled)
-    step = next(body for body in bodies if any("paged_attention" in launch.text for launch in body))
+    step = next(body for body in bodies if any(re.search(STATEFUL, launch.text) for launch in body))
     return step, bodies[-1]
 
 
@@ -115,20 +117,24 @@ def _waits(body: list[offline.Instruction]) -> int:
 def _estimate(engine: Engine, weights: Any, report: dict[str, Any], memory_share: float) -> dict[str, Any]:
     """Upper bounds from the data sheet: a step takes at least its bytes, its arithmetic and its launches."""
     weight_bytes = sum(x.size * x.dtype.itemsize for x in weights.values())
-    parameters = sum(x.size for x in weights.values())
+    parameters = sum(x.size for x in weights.values()) - engine.model.idle_parameters
     sequence_bytes = sum(group.token_bytes * min(group.window or CONTEXT, CONTEXT) for group in engine.model.groups)
+    moved_bytes, sequence_bytes = (
+        sequence_bytes + 2 * engine.model.state_bytes,
+        sequence_bytes + engine.model.state_bytes,
+    )
     free = offline.DEVICE["device_memory_size"] * memory_share - weight_bytes - report["memory"]["temporary_bytes"]
     largest = max(math.floor(free / sequence_bytes), 0)
 
     def ceiling(batch: int) -> int:
-        memory = (weight_bytes + batch * sequence_bytes) / offline.DEVICE["memory_bandwidth"]
+        memory = (weight_bytes + batch * moved_bytes) / offline.DEVICE["memory_bandwidth"]
         return round(
             batch / max(memory, 2 * parameters * batch / PEAK_FLOPS, report["launches_per_step"] * LAUNCH_SECONDS)
         )
 
     return {
         "context": CONTEXT,
-        "moved_per_step_bytes": weight_bytes + report["batch"] * sequence_bytes,
+        "moved_per_step_bytes": weight_bytes + report["batch"] * moved_bytes,
         "largest_batch": largest,
         "ceiling_tokens_per_second": ceiling(min(report["batch"], largest)),
         "ceiling_at_largest_batch": ceiling(largest),

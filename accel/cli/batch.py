@@ -26,6 +26,7 @@ READING = options.READING | {
     "system": (str, "A system message for rows that have none; implies --chat."),
     "data_column": (list[str], "A field that is data, though it is named like a setting; may be repeated."),
 }
+LORA_HELP = "An adapter for the rows whose `model` is NAME; may be repeated."
 CONSTRAINT = {
     "json_schema": (Path, "A file with a JSON schema that outputs must follow."),
     "regex": (str, "A regular expression that outputs must match."),
@@ -45,6 +46,7 @@ def batch(
     data_parallel: Annotated[int | None, typer.Option(min=1, help="Engines to run, each on its own GPU.")] = None,
     ray: Annotated[bool, typer.Option("--ray", help="Run the engines on a Ray cluster.")] = False,
     shard: Annotated[str, typer.Option(metavar="I/N", help="Run only part I of N, counting from 0.")] = "0/1",
+    lora: Annotated[list[str] | None, typer.Option(metavar="NAME=PATH", help=LORA_HELP)] = None,
     *,
     reading: dict[str, Any],
     constraint: dict[str, Any],
@@ -60,6 +62,7 @@ def batch(
     with _stopping_cleanly(output):
         sampling |= _structured_outputs(constraint)
         switches: dict[str, Any] = {"chat": chat, "truncate": truncate, "retry_errors": retry_errors}
+        switches["lora"] = lora or ()
         job = Job(model, input, output, shard=_shard(shard), sampling=sampling, engine=engine, **reading | switches)
         local = partial(run_in_processes, data_parallel) if data_parallel and data_parallel > 1 else run_here
         rows, failed = run_job(job, partial(run_on_ray, data_parallel) if ray else local)

@@ -17,6 +17,7 @@ def generate(
     chat: Annotated[bool, typer.Option("--chat", help="Send each prompt as a user's message.")] = False,
     system: Annotated[str | None, typer.Option(help="A system message; implies --chat.")] = None,
     ids: Annotated[bool, typer.Option("--ids", help="Prompts and results are token ids, as in '5,17,3'.")] = False,
+    lora: Annotated[str | None, typer.Option(help="A LoRA adapter: a PEFT folder or an .onnx_adapter file.")] = None,
     as_json: options.Json = False,
     profile: options.Profile = None,
     *,
@@ -26,6 +27,7 @@ def generate(
     """Generate text for each prompt."""
     from accel import LLM, SamplingParams
     from accel.api.params import over_config
+    from accel.jobs.adapters import read_flags
 
     over_config(SamplingParams(), sampling)  # refuse a bad flag before loading anything
     if ids and (chat or system is not None):
@@ -37,14 +39,16 @@ def generate(
     samples = len(prompts) * sampling.get("n", 1)
     if samples <= FEW and not engine.get("deterministic"):  # a short job compiles only the budgets that it needs
         engine.setdefault("max_num_seqs", 1 if samples == 1 else min(FEW, engine.get("max_num_batched_tokens", FEW)))
-    llm = LLM(model, **engine)
+    adapters = read_flags([] if lora is None else [f"adapter={lora}"])
+    llm, request = LLM(model, **adapters.engine_defaults | engine), adapters.requests.get("adapter")
     params = over_config(llm.get_default_sampling_params(), sampling)
     with options.profiling(profile):
         if chat or system is not None:
             opening = [] if system is None else [{"role": "system", "content": system}]
-            results = llm.chat([[*opening, {"role": "user", "content": prompt}] for prompt in prompts], params)
+            conversations = [[*opening, {"role": "user", "content": prompt}] for prompt in prompts]
+            results = llm.chat(conversations, params, lora_request=request)
         else:
-            results = llm.generate(batch, params)
+            results = llm.generate(batch, params, lora_request=request)
 
     if as_json:
         typer.echo(json.dumps([dataclasses.asdict(result) for result in results], ensure_ascii=False))

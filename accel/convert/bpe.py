@@ -8,7 +8,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from accel.convert.architecture import read_json
+from accel.convert.config import read_json
 from accel.errors import PackageError
 from accel.package.layout import BPE_FILES
 

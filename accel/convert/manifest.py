@@ -8,7 +8,7 @@ import onnx
 import yaml
 
 from accel.convert.architecture import Architecture
-from accel.convert.graph import cache_ports
+from accel.convert.mixers import CachePort, cache_ports
 
 _COMPONENT = "decoder"
 
@@ -27,13 +27,13 @@ def manifest_text(
         "num_kv_heads": architecture.kv_heads,
         "head_dim": architecture.head_size,
     }
-    if window := next(filter(None, architecture.windows), None):
+    if window := next((layer.window for layer in architecture.layers if layer.window), None):
         attention["sliding_window"] = window
     manifest = {
         "schema_version": "v1",
         "model": {
             "vocab_size": architecture.vocabulary,
-            "max_sequence_length": architecture.rotary.positions,
+            "max_sequence_length": architecture.context,
             "attention": attention,
         },
         **({"package": {"tokenizer": tokenizer}} if tokenizer else {}),
@@ -62,9 +62,8 @@ def _workflow(architecture: Architecture, graph: onnx.GraphProto, artifact: str)
 
     state: dict[str, Any] = {}
     groups: dict[str, Any] = {}
-    for port in cache_ports(*range(len(architecture.windows))):
-        sliding = architecture.windows[port.layer] is not None
-        kind = "sliding_attention" if sliding else "full_attention"
+    for port in cache_ports(architecture):
+        name, group = _group(port, sliding=architecture.layers[port.layer].window is not None)
         cell = f"{port.role}_{port.layer}"
         state[cell] = {
             "contract": ports[port.past],
@@ -73,19 +72,11 @@ def _workflow(architecture: Architecture, graph: onnx.GraphProto, artifact: str)
             "recurrence": {"kind": "invariant"},
             "management": "runtime",
             "release_boundary": "invocation",
-            "service_group": kind,
+            "service_group": name,
         }
-        group = {
-            "kind": kind,
-            "sequence_axis": 2,
-            "layout": "bnsh",
-            "update": {"kind": "append"},
-            "aliasing": "permitted",
-            "reuse": {"prefix_reusable": True, "evictable_prefix": sliding},
-            "ports": {_COMPONENT: {}},
-        }
-        alias = {"input": port.past, "output": port.present, "role": port.role, "layer": port.layer}
-        groups.setdefault(kind, group)["ports"][_COMPONENT][cell] = alias
+        role = {"role": port.role} if None in port.shape else {}
+        alias = {"input": port.past, "output": port.present, **role, "layer": port.layer}
+        groups.setdefault(name, group | {"ports": {_COMPONENT: {}}})["ports"][_COMPONENT][cell] = alias
 
     return {
         "manifest": {"capabilities": ["workflow_ssa", "typed_emit", "serving_service_contract"]},
@@ -108,6 +99,22 @@ def _workflow(architecture: Architecture, graph: onnx.GraphProto, artifact: str)
             {"kind": "emit", "value": f"{_COMPONENT}.logits", "output": "logits", "mode": "replace"},
         ],
         "serving": {**{name: f"request.{name}" for name in serving}, "state_service": {"groups": groups}},
+    }
+
+
+def _group(port: CachePort, sliding: bool) -> tuple[str, dict[str, Any]]:
+    """The name of the port's state group, and the group without its ports."""
+    if None not in port.shape:
+        reuse = {"prefix_reusable": True, "evictable_prefix": False}
+        return port.role, {"kind": "recurrent", "update": {"kind": "replace"}, "aliasing": "permitted", "reuse": reuse}
+    kind = "sliding_attention" if sliding else "full_attention"
+    return kind, {
+        "kind": kind,
+        "sequence_axis": 2,
+        "layout": "bnsh",
+        "update": {"kind": "append"},
+        "aliasing": "permitted",
+        "reuse": {"prefix_reusable": True, "evictable_prefix": sliding},
     }
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,12 +23,12 @@ _OUTER_SETTINGS = ("rope_theta", "partial_rotary_factor", "rope_interleaved", _T
 
 @dataclass(frozen=True, eq=False)
 class Rotary:
-    frequencies: np.ndarray  # (head size / 2,), radians for each position
+    frequencies: np.ndarray  # (rotated channels / 2,), radians for each position
     positions: int  # the context for which they hold
     gain: float = 1.0  # multiplies both tables
 
     def table(self, function: np.ufunc) -> np.ndarray:
-        """`np.cos` or `np.sin` of every angle: (positions, head size / 2), float32."""
+        """`np.cos` or `np.sin` of every angle: (positions, rotated channels / 2), float32."""
         # The angles are rounded to float32 because they were in training; far positions show the difference.
         angles = np.outer(np.arange(self.positions, dtype=np.float32), self.frequencies.astype(np.float32))
         return function(angles) * np.float32(self.gain)
@@ -38,7 +38,7 @@ class _Settings(msgspec.Struct):
     rope_theta: Annotated[float, msgspec.Meta(gt=1)] = 10000.0
     rope_type: str | None = None
     type: str = "default"  # the older name of rope_type
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     rope_interleaved: bool = False
     factor: _Positive | None = None
     original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=1)] | None = None
@@ -58,7 +58,7 @@ class _Settings(msgspec.Struct):
         return value
 
 
-def read_rotary(config: dict[str, Any], head_size: int, positions: int, path: Path) -> Rotary:
+def read_rotary(config: Mapping[str, Any], head_size: int, positions: int, path: Path, is_partial: bool) -> Rotary:
     """Reads `rope_theta` with `rope_scaling`, or `rope_parameters`, which replaced both in transformers 5."""
     nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(nested, dict):
@@ -77,9 +77,12 @@ def read_rotary(config: dict[str, Any], head_size: int, positions: int, path: Pa
     kind = settings.rope_type or settings.type
     if kind not in _SCALINGS:
         raise UnsupportedError(f"{path}: rope_type is '{kind}'; accel converts {', '.join(_SCALINGS)}")
-    if settings.partial_rotary_factor != 1 or settings.rope_interleaved:
+    if (settings.partial_rotary_factor != 1 and not is_partial) or settings.rope_interleaved:
         raise UnsupportedError(f"{path}: partial_rotary_factor and rope_interleaved are no part of this architecture")
-    frequencies = settings.rope_theta ** -(np.arange(0, head_size, 2) / head_size)
+    rotated = int(head_size * settings.partial_rotary_factor)
+    if rotated % 2 or not rotated:
+        raise PackageError(f"{path}: partial_rotary_factor rotates {rotated} channels, which must be an even number")
+    frequencies = settings.rope_theta ** -(np.arange(0, rotated, 2) / rotated)
     try:
         rotary = _SCALINGS[kind](settings, frequencies, positions)
     except ValueError as error:

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
-from accel.convert.architecture import Architecture, read_architecture, read_json
+from accel.convert.architecture import Architecture
+from accel.convert.config import read_json
+from accel.convert.families import language_fields, read_architecture
+from accel.convert.graph import used_tensors
 from accel.convert.tokenizer import byte_level_text_files, checkpoint_text_files
-from accel.convert.weights import FLOAT_TYPES, LazyTensor, checkpoint_weights, random_weights
-from accel.errors import PackageError, RequestError
+from accel.convert.weights import FLOAT_TYPES, LazyTensor, checkpoint_tensors, random_tensors
+from accel.errors import PackageError, RequestError, UnsupportedError
 
 
 @dataclass(frozen=True)
@@ -51,21 +54,26 @@ def read_checkpoint(folder: Path) -> Contents:
     path = folder / "config.json"
     if not path.is_file():
         raise PackageError(f"{folder}: has no config.json, so it is not a Hugging Face checkpoint")
-    config = read_json(path)
+    config = language_fields(read_json(path))
     architecture = read_architecture(config, path)
-    weights = checkpoint_weights(folder, architecture)
+    tensors = checkpoint_tensors(folder, architecture)
+    weights = used_tensors(architecture, tensors)
+    if extra := sorted(set(tensors.present) - set(weights)):
+        raise UnsupportedError(
+            f"{folder}: the architecture in config.json has no place for {len(extra)} tensor(s), such as '{extra[0]}'"
+        )
     return Contents(folder, architecture, weights, checkpoint_text_files(folder, config))
 
 
 def _random_model(path: Path, seed: int) -> Contents:
     if seed < 0:
         raise RequestError(f"seed must not be negative, and it is {seed}")
-    config = read_json(path)
+    config = language_fields(read_json(path))
     architecture = read_architecture(config, path)
     stored = str(config.get("dtype") or config.get("torch_dtype") or "float32")
     if stored not in FLOAT_TYPES:
         raise PackageError(f"{path}: dtype is '{stored}'; expected one of {', '.join(FLOAT_TYPES)}")
-    weights = random_weights(architecture, FLOAT_TYPES[stored], seed)
+    weights = used_tensors(architecture, random_tensors(FLOAT_TYPES[stored], seed))
     return Contents(path, architecture, weights, byte_level_text_files(architecture.vocabulary))
 
 

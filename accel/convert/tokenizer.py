@@ -8,8 +8,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from accel.convert.architecture import read_json
 from accel.convert.bpe import build_bpe_tokenizer
+from accel.convert.config import read_json
 from accel.errors import PackageError
 from accel.package import layout
 

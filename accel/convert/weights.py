@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
+import logging
 import math
+import re
 import zlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Annotated
 
 import ml_dtypes
-import msgspec
 import numpy as np
 
-from accel.convert.architecture import EMBEDDING, HEAD, Architecture, read_json
+from accel.convert.architecture import HEAD, Architecture, Names
+from accel.convert.config import read_json
 from accel.errors import PackageError, UnsupportedError
 from accel.package.layout import SHARD_INDEX, SINGLE_WEIGHTS
-from accel.package.stored import DataFile, StoredTensor
+from accel.package.safetensors_file import read_header
+from accel.package.stored import StoredTensor
 
-FLOAT_TYPES = {
-    "float32": np.dtype(np.float32),
-    "float16": np.dtype(np.float16),
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-}
-_SAFETENSORS_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_LONGEST_HEADER = 100_000_000  # bytes, as the format has it
+log = logging.getLogger(__name__)
+
+FLOAT32, BYTE = np.dtype(np.float32), np.dtype(np.uint8)
+FLOAT_TYPES = {"float32": FLOAT32, "float16": np.dtype(np.float16), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
+_BUFFERS = "rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"  # that old versions of transformers saved
+_NO_PART_OF_THE_DECODER = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.")
+_LANGUAGE_PART = re.compile(r"^(model\.language_model|language_model\.model)\.")
 
 
 @dataclass(frozen=True)
@@ -34,33 +36,70 @@ class LazyTensor:
     dtype: np.dtype
     load: Callable[[], np.ndarray]
 
+    @classmethod
+    def of(cls, values: np.ndarray) -> LazyTensor:
+        return cls(values.shape, FLOAT32, lambda: values.astype(FLOAT32))
+
+    def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> LazyTensor:
+        """`function` of each element, in float32."""
+        return LazyTensor(self.shape, FLOAT32, lambda: function(self.load().astype(FLOAT32)))
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def checkpoint_weights(folder: Path, architecture: Architecture) -> dict[str, LazyTensor]:
-    """The tensors of a checkpoint, checked against its config. A head that is the embedding is left out."""
-    tensors: dict[str, LazyTensor] = {}
-    for path in weight_files(folder):
-        tensors |= _read_header(path)
+@dataclass(frozen=True)
+class Tensors:
+    """Hands out tensors by name and shape, and records which were asked for."""
 
-    expected = architecture.tensor_shapes()
+    present: Mapping[str, LazyTensor]
+    origin: Path = Path()
+    draw: Callable[[str, tuple[int, ...]], LazyTensor] | None = None  # makes those that are not present
+    taken: dict[str, LazyTensor] = field(default_factory=dict)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.present
+
+    def take(self, name: str, *shape: int, is_codes: bool = False) -> LazyTensor:
+        tensor = self.draw(name, shape) if self.draw else self.present.get(name)
+        if tensor is None:
+            raise PackageError(f"{self.origin}: config.json calls for the tensor '{name}', which the checkpoint lacks")
+        if tensor.shape != shape:
+            raise PackageError(f"{self.origin}: '{name}' has shape {tensor.shape}, and config.json implies {shape}")
+        if is_codes != (tensor.dtype == BYTE):
+            expected = "bytes" if is_codes else ", ".join(FLOAT_TYPES)
+            raise UnsupportedError(f"{self.origin}: '{name}' is {tensor.dtype}; accel converts {expected}")
+        self.taken[name] = tensor
+        return tensor
+
+
+def checkpoint_tensors(folder: Path, architecture: Architecture) -> Tensors:
+    """The tensors of a checkpoint's decoder. A head that is the embedding is left out."""
+    stored: dict[str, StoredTensor] = {}
+    for path in weight_files(folder):
+        stored |= read_header(path, lambda name: not name.endswith(_BUFFERS))
+    if others := [name for name in stored if _NO_PART_OF_THE_DECODER.match(name)]:
+        log.warning("%s: converts the text decoder, without %d tensors such as '%s'", folder, len(others), others[0])
+    tensors = {
+        _plain_name(name, architecture.names): LazyTensor(x.shape, x.dtype, partial(_read_tensor, stored, name))
+        for name, x in stored.items()
+        if not _NO_PART_OF_THE_DECODER.match(name)
+    }
     if architecture.tied and HEAD in tensors:
         head = tensors.pop(HEAD)
-        embedding = tensors.setdefault(EMBEDDING, head)
+        embedding = tensors.setdefault(f"{architecture.names.embedding}.weight", head)
         if not np.array_equal(head.load(), embedding.load()):  # as in transformers, the weights overrule the flag
-            tensors[HEAD], expected[HEAD] = head, expected[EMBEDDING]
-    for name, shape in expected.items():
-        if name not in tensors:
-            raise PackageError(f"{folder}: config.json calls for the tensor '{name}', which the checkpoint lacks")
-        if (found := tensors[name].shape) != shape:
-            raise PackageError(f"{folder}: '{name}' has shape {found}, and config.json implies {shape}")
-    if extra := sorted(set(tensors) - set(expected)):
-        raise UnsupportedError(
-            f"{folder}: the architecture in config.json has no place for {len(extra)} tensor(s), such as '{extra[0]}'"
-        )
-    return tensors
+            tensors[HEAD] = head
+    return Tensors(tensors, folder)
+
+
+def _plain_name(name: str, names: Names) -> str:
+    """The name in a causal language model, if the checkpoint is that of its body or of a model around it."""
+    name = _LANGUAGE_PART.sub("model.", name).removeprefix("language_model.")
+    body = names.layers.split(".")[0]
+    parts = names.embedding, names.positions, names.layers, names.final_norm
+    return f"{body}.{name}" if any(f"{body}.{name}".startswith(f"{part}.") for part in parts) else name
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -80,64 +119,53 @@ def weight_files(folder: Path) -> list[Path]:
     raise PackageError(f"{folder}: has no .safetensors file{hint}")
 
 
-class _HeaderEntry(msgspec.Struct):
-    dtype: str
-    shape: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
-    data_offsets: tuple[Annotated[int, msgspec.Meta(ge=0)], int]
-
-
-def _read_header(path: Path) -> dict[str, LazyTensor]:
-    """The tensors of a safetensors file. The library would map the file, and a truncation would then be a SIGBUS."""
-    try:
-        stored = _stored_tensors(DataFile(path))
-    except (msgspec.DecodeError, ValueError, RecursionError, OSError) as error:
-        raise PackageError(f"{path}: cut off, damaged or unreadable ({error}); fetch it again") from None
-    return {name: LazyTensor(x.shape, x.dtype, partial(_read_tensor, stored, name)) for name, x in stored.items()}
-
-
-def _stored_tensors(file: DataFile) -> dict[str, StoredTensor]:
-    """The format is the header's length in 8 bytes, the header in JSON, and the data."""
-    size = file.state.size
-    length = int.from_bytes(file.read(0, min(8, size)).tobytes(), "little")
-    if 8 + length > min(size, _LONGEST_HEADER):
-        raise ValueError("its header is incomplete")
-    header = msgspec.json.decode(file.read(8, length).data, type=dict[str, msgspec.Raw])
-    tensors = {}
-    for name, text in header.items():
-        if name == "__metadata__" or name.endswith("rotary_emb.inv_freq"):  # a buffer that old transformers saved
-            continue
-        entry = msgspec.json.decode(text, type=_HeaderEntry)
-        if entry.dtype not in _SAFETENSORS_TYPES:
-            raise UnsupportedError(f"{file.path}: '{name}' is {entry.dtype}; accel converts {', '.join(FLOAT_TYPES)}")
-        dtype = FLOAT_TYPES[_SAFETENSORS_TYPES[entry.dtype]]
-        start, end = (8 + length + offset for offset in entry.data_offsets)
-        if end > size or end - start != math.prod(entry.shape) * dtype.itemsize:
-            raise ValueError(f"'{name}' is incomplete")
-        tensors[name] = StoredTensor(entry.shape, dtype, 8 * dtype.itemsize, file, start)
-    return tensors
-
-
 def _read_tensor(tensors: dict[str, StoredTensor], name: str) -> np.ndarray:
     return tensors[name].read()
 
 
-def random_weights(architecture: Architecture, dtype: np.dtype, seed: int) -> dict[str, LazyTensor]:
+def random_tensors(dtype: np.dtype, seed: int) -> Tensors:
     """Weights under which activations stay near 1, attention is uneven and logits have a deviation of about 4."""
-    return {
-        name: LazyTensor(shape, dtype, partial(_draw, name, shape, dtype, seed))
-        for name, shape in architecture.tensor_shapes().items()
-    }
+    return Tensors({}, draw=lambda name, shape: LazyTensor(shape, dtype, partial(_draw, name, shape, dtype, seed)))
 
 
 def _draw(name: str, shape: tuple[int, ...], dtype: np.dtype, seed: int) -> np.ndarray:
-    if len(shape) == 1:
+    if len(shape) == 1 or name.endswith("_bias"):
         mean, deviation = float(name.endswith(".weight")), 0.1
     else:
-        gain = 4 if name in (EMBEDDING, HEAD) else 2 if "q_proj" in name else 1
-        mean, deviation = 0.0, gain / math.sqrt(shape[1])
+        gain = 4 if name in (f"{Names().embedding}.weight", HEAD) else 2 if "q_proj" in name else 1
+        mean, deviation = 0.0, gain / math.sqrt(shape[-1])
     width = deviation * math.sqrt(12)  # uniform, which is several times faster to draw than normal
     generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
     flat = np.empty(math.prod(shape), dtype)
     for block in np.array_split(flat, 1 + flat.size // 2**18):
         block[:] = generator.random(block.size, np.float32) * width + (mean - width / 2)
     return flat.reshape(shape)
+
+
+def joined(parts: Mapping[str, LazyTensor], dtype: np.dtype, transposed: bool = False) -> LazyTensor:
+    """`parts` one below the other, in `dtype`."""
+    shapes = [part.shape for part in parts.values()]
+    shape = (sum(rows for rows, *_ in shapes), *shapes[0][1:])
+
+    def load() -> np.ndarray:
+        whole = np.empty(shape, dtype, order="F" if transposed else "C")
+        row = 0
+        for name, part in parts.items():
+            source = part.load()
+            rows = 128 if source.ndim < 3 else 1  # in bands, so that a transposition stays in the CPU's cache
+            for start in range(0, len(source), rows):
+                band = _rounded(name, source[start : start + rows], dtype)
+                whole[row : row + len(band)] = band
+                row += len(band)
+        return whole.T if transposed else whole
+
+    return LazyTensor(shape[::-1] if transposed else shape, dtype, load)
+
+
+def _rounded(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if values.dtype == dtype:
+        return values
+    values = values.astype(np.float32, copy=False)
+    if dtype == np.float16 and (largest := np.abs(values).max()) > np.finfo(np.float16).max:
+        raise UnsupportedError(f"'{name}' holds {largest:.3g}, which overflows float16; choose another dtype")
+    return values.astype(dtype, copy=False)

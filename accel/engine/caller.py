@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from accel.engine.branching import MAX_SAVES, Branching
+from accel.engine.loop.adapters import LoadedAdapters
 from accel.engine.loop.automata import Automata
 from accel.engine.loop.state import HEADER, NOT_FINITE, SCORES, Counters, Log, Queue
 from accel.engine.request import Request
@@ -77,13 +79,17 @@ class Caller:
             del self.running[request_id]
         return aborted
 
-    def fill_queue(self, queue: Queue, automata: Automata) -> int:
+    def fill_queue(self, queue: Queue, automata: Automata, adapters: LoadedAdapters, branching: Branching) -> int:
         """Writes as many waiting requests into `queue` as fit, and returns their number."""
         in_use = {request.constraint for request in self.running.values()}
+        adapters_in_use = {request.adapter.digest for request in self.running.values() if request.adapter}
         count = end = 0
         for request, words in self.waiting:
             if count == len(queue.starts) or end + len(words) > len(queue.words):
                 break
+            if request.unplanned_keys is not None:  # by now the requests behind it have been counted
+                words[HEADER.offset("save_after") :][:MAX_SAVES] = branching.points(request.unplanned_keys)
+                request.unplanned_keys = None
             queue.starts[count] = end
             queue.words[end : end + len(words)] = words
             if request.constraint is not None:
@@ -92,6 +98,12 @@ class Caller:
                     break  # it waits until the requests of some other constraint have finished
                 queue.words[end + HEADER.offset("constraint")] = automaton
                 in_use.add(request.constraint)
+            if request.adapter is not None:
+                slot = adapters.load(request.adapter, adapters_in_use)
+                if slot is None:
+                    break
+                queue.words[end + HEADER.offset("adapter")] = slot
+                adapters_in_use.add(request.adapter.digest)
             count += 1
             end += len(words)
         return count

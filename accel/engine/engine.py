@@ -15,12 +15,14 @@ import numpy as np
 
 from accel.cache import keys
 from accel.engine import memory
+from accel.engine.branching import Branching
 from accel.engine.caller import Caller, Stats, Update
 from accel.engine.compile import compiler_options, is_donated, jit
+from accel.engine.loop.adapters import LoadedAdapters
 from accel.engine.loop.automata import Automata
 from accel.engine.loop.loop import Loop
 from accel.engine.loop.state import Counters, Log, Queue, State, empty_queue, empty_state
-from accel.engine.pages import Pages, check_fit
+from accel.engine.pages import Pages, check_fit, page_keys
 from accel.engine.request import Request, encode
 from accel.engine.saved_loop import prepare_loop
 from accel.engine.sizes import Sizes
@@ -49,6 +51,7 @@ class Engine:
         self.epoch = 0  # counts the times that the pools were made afresh
         self.pinned = (0,) * len(sizes.pages)  # pages of each group that requests cannot have
         self._automata = Automata(model.vocab_size)
+        self._adapters, self._branching = LoadedAdapters(model.adapters), Branching()
         self._weights: Any = None
         self._draft_weights: Any = None
         self._compiled: Any = None
@@ -71,6 +74,9 @@ class Engine:
         """Queues a request for the next step. Raises if no pool could ever hold it."""
         check_fit(self.sizes, self.pinned, len(request.prompt), request.limit)
         words = encode(request, self.sizes, self.program)
+        if self.sizes.saved_states and request.share_with is not None:  # its last token is always computed
+            request.unplanned_keys = page_keys(request.prompt[:-1], self.sizes.page_size, request.share_with)
+            self._branching.count(request.unplanned_keys)
         caller.waiting.append((request, words))
         caller.waiting_words += len(words)
 
@@ -119,7 +125,8 @@ class Engine:
         queue = self._empty_queue()
         aborted = caller.drop_aborted()
         queue.aborted[: len(aborted)] = aborted
-        count = caller.fill_queue(queue, self._automata) if admit else 0
+        count = caller.fill_queue(queue, self._automata, self._adapters, self._branching) if admit else 0
+        self._adapters.write(self.weights)
         soon = [*caller.running.values(), *(request for request, _ in islice(caller.waiting, self.sizes.slots))]
         steps = STOP_STRING_STEPS if any(request.has_stop_strings for request in soon) else self.sizes.steps
         if self._no_words is None:
@@ -187,8 +194,7 @@ class Engine:
         """Ends a `borrow`. What is on the host stays there until the loop runs again."""
         state = self._state
         assert state is not None
-        groups = tuple(group.with_records(records) for group, records in zip(state.groups, pages, strict=True))
-        self._state = state._replace(cache=cache, groups=groups, clock=np.int32(int(state.clock) + 1))
+        self._state = state.with_pages(pages)._replace(cache=cache, clock=np.int32(int(state.clock) + 1))
         self.pinned = tuple(int(np.count_nonzero(records.pinned)) for records in pages)
 
     def reset_prefix_cache(self) -> None:

@@ -41,7 +41,7 @@ class GpuMemory(NamedTuple):
 class Footprint(NamedTuple):
     """Bytes that a model needs on each GPU beside its pools."""
 
-    weights: int  # and the slot stores, whose size is as fixed
+    weights: int  # and the slots' states, whose size is as fixed
     tables: int  # each slot's tokens and block table, and the queue
     temporaries: int  # of a step, and of XLA's autotuning
 
@@ -144,7 +144,8 @@ def _footprint(model: Model, sizes: Sizes) -> Footprint:
     logits = 32 * slots * model.vocab_size  # eight, with penalties and log-probabilities
     temporaries = max(trunk, logits) + GIB  # XLA gives the two the same memory in turn
     slot_stores = slots * sum(store.slot_bytes for store in model.slot_stores)
-    return Footprint(weight_bytes(model) + slot_stores, tables, temporaries)
+    states = (slots + sizes.saved_states) * model.state_bytes
+    return Footprint(weight_bytes(model) + slot_stores + states, tables, temporaries)
 
 
 def _gpu_pool_bytes(memory: GpuMemory, needs: Footprint, share: float, token_bytes: int) -> int:

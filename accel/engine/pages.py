@@ -21,7 +21,7 @@ DEPTHS, AGES = 1 << 13, 1 << 17  # the two parts of an eviction rank, which must
 
 
 class Pages(NamedTuple):
-    """The records of a cache group's pages, which both drivers keep."""
+    """The records of a cache group's pages, or of the rows for saved states, which both drivers keep."""
 
     key: Array  # (pages, KEY_WORDS) of the prompt whose finished page this is...
     depth: Array  # (pages,) ...and its column; -1 if it cannot be shared
@@ -100,7 +100,7 @@ class Shortage(NamedTuple):
 def find_shortage(sizes: Sizes, pinned: Sequence[int], tokens: int) -> Shortage | None:
     """The tightest of the pools that cannot hold a request of `tokens`, if there is one."""
     shortages = []
-    for window, pages, held in zip(sizes.windows, sizes.pages, pinned, strict=True):
+    for window, pages, held in zip(sizes.windows, sizes.pages, pinned, strict=False):
         needed = pages_needed(sizes, window, tokens)
         if needed > pages - held:
             shortages.append(Shortage((pages - held) * sizes.page_size, needed, pages, held))

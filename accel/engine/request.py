@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from accel.engine.branching import MAX_SAVES
 from accel.engine.loop.state import HEADER
 from accel.engine.pages import page_keys
 from accel.engine.sizes import Sizes
+from accel.package.adapters import Adapter
 from accel.text.constraint import Constraint
 from accel.workflow.served import MAX_STOP_IDS, RowProgram
 
@@ -31,9 +33,11 @@ class Request:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     constraint: Constraint | None = None
+    adapter: Adapter | None = None
     has_stop_strings: bool = False  # its owner may abort it on seeing a token, so the device should not run far ahead
     owner: Any = None
     aborted: bool = False
+    unplanned_keys: np.ndarray | None = None  # of the pages after which it could save, until it is first queued
 
 
 def encode(request: Request, sizes: Sizes, program: RowProgram) -> np.ndarray:
@@ -44,7 +48,9 @@ def encode(request: Request, sizes: Sizes, program: RowProgram) -> np.ndarray:
     header = vars(request) | {
         "prompt_len": len(request.prompt),
         "shareable": len(keys),
-        "constraint": -1,  # set when the request is queued
+        "constraint": -1,  # these three are set when the request is queued
+        "adapter": -1,
+        "save_after": [0] * MAX_SAVES,
         "bias_len": len(bias),
         "logprobs": -1 if request.logprobs is None else request.logprobs,
         "stop_ids": [*request.stop_ids, *[-1] * (MAX_STOP_IDS - len(request.stop_ids))],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from accel.errors import RequestError
@@ -15,6 +15,7 @@ MAX_LOGPROBS = 20
 MAX_LOGIT_BIAS = 300
 ROUND_STEPS = 16  # a round of the scheduler admits prompts for this many of the largest step
 FREE_ROWS = 8  # on any device, a step of up to this many takes little longer than a step of one
+FEWEST_SAVED_STATES = 16  # by default
 SMALL_STEP = 64  # rows; up to here a GPU treats every token as a decode token anyway
 
 
@@ -31,6 +32,7 @@ class Sizes:
     decode_budgets: tuple[int, ...] = ()  # those that take no prompt chunk, and so launch no prefill kernel
     guess_budgets: tuple[int, ...] = ()  # those whose spare rows take guesses
     speculation: Speculation | None = None
+    saved_states: int = 0  # rows of each recurrent store beyond the slots' own
 
     @property
     def guesses(self) -> int:
@@ -106,7 +108,9 @@ def choose_sizes(model: Model, options: EngineOptions) -> Sizes:
     chunk = min(budgets[-1], model.max_chunk or budgets[-1])
     windows = tuple(group.window for group in model.groups)
     decoding = () if on_cpu() else tuple(size for size in budgets[:-1] if SMALL_STEP < size <= slots)
-    return Sizes(slots, budgets, page_size, (), windows, model.max_len, chunk, steps, decoding, guessing, speculation)
+    sizes = Sizes(slots, budgets, page_size, (), windows, model.max_len, chunk, steps, decoding, guessing, speculation)
+    saved = options.num_saved_states or max(slots if on_cpu() else slots // 4, FEWEST_SAVED_STATES)
+    return replace(sizes, saved_states=saved) if model.recurrent else sizes
 
 
 def _draft_budget(slots: int, most: int, speculation: Speculation) -> int:

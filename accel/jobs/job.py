@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from accel.api.params import COMMAND_LINE_TOKENS, SamplingParams, over_config
 from accel.errors import RequestError
 from accel.jobs import resume
+from accel.jobs.adapters import read_flags
 from accel.jobs.journal import DONE, FAILED, FORMAT, PENDING, VERSION, Journal, State, open_journal, row_digest
 from accel.jobs.output import FileOutput, StreamOutput
 from accel.jobs.progress import reporting
@@ -50,6 +51,7 @@ class Job:
     sampling: dict[str, Any] = field(default_factory=dict)
     engine: dict[str, Any] = field(default_factory=dict)
     data_column: Sequence[str] = ()
+    lora: Sequence[str] = ()
 
 
 class Tally(NamedTuple):
@@ -70,7 +72,8 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
         raise RequestError(f"{job.output} is the input; choose another output")
     if job.retry_errors and is_stream(job.output):
         raise RequestError("--retry-errors needs an output that is a file")
-    engine = engine_arguments(job.model, job.engine)
+    adapters = read_flags(job.lora)
+    engine = engine_arguments(job.model, adapters.engine_defaults | job.engine)
     began = int(time.time())
 
     with ExitStack() as stack:
@@ -85,6 +88,7 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
             statuses = bytearray(sum(1 for _ in source))
         else:
             settings, identity = _settings(job, engine, version, journal.state.settings if journal.state else {})
+            settings |= {f"the adapter {name}": digest for name, digest in adapters.digests.items()}
             state = State(FORMAT, version, began, settings)
             statuses = _begin(job, journal, source, state)
             began = state.began
@@ -101,7 +105,7 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
             pending = (
                 row for row in rows if (row.number - 1) % shards == index and statuses[row.number - 1] == PENDING
             )
-            work = Work(engine, job.sampling, recipe, job.truncate, job.model, began, version, identity)
+            work = Work(engine, job.sampling, recipe, job.truncate, job.model, began, version, identity, adapters)
             results = stack.enter_context(closing(runner(work, pending, remaining)))
             results = chain([next(results)], results)  # so that an engine that cannot start leaves no file
 

@@ -72,6 +72,16 @@ def read_request(row: Row, recipe: Recipe) -> Ask:
     return dataclasses.replace(_openai(row.content, recipe), url=row.fields["url"])
 
 
+def model_field(row: Row, recipe: Recipe) -> Any:
+    """The `model` of a row that `read_request` has taken, or None."""
+    if row.openai:
+        value = _from_cell("body", row.content["body"]).get("model")
+    else:
+        key, data = find_field(row.content, "model"), map(plain_name, [*recipe.columns, *recipe.data_columns])
+        value = None if key is None or "model" in data else row.content[key]
+    return None if is_null(value) or value == "" else value
+
+
 def setting_fields(fields: Mapping[str, Any], recipe: Recipe) -> list[str]:
     """The fields of a plain row that override flags. One that the prompt is made from is data, whatever its name."""
     data = set(map(plain_name, [*recipe.columns, *recipe.data_columns]))

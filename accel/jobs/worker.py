@@ -7,7 +7,7 @@ import logging
 import os
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import chain, count
 from typing import Any, NamedTuple
@@ -16,14 +16,16 @@ import msgspec
 
 from accel.api import progress
 from accel.api.llm import LLM
+from accel.api.lora import LoRARequest
 from accel.api.params import COMMAND_LINE_TOKENS, SamplingParams
 from accel.engine.loop.automata import MAX_AUTOMATA
 from accel.errors import AccelError, RequestError
 from accel.jobs import prompts
+from accel.jobs.adapters import JobAdapters
 from accel.jobs.defaults import Defaults
 from accel.jobs.journal import VERSION
 from accel.jobs.logprobs import LogprobWriter
-from accel.jobs.requests import Recipe, read_request
+from accel.jobs.requests import Recipe, model_field, read_request
 from accel.jobs.results import Result, Stamp, failure, success
 from accel.jobs.rows import Row
 from accel.package.identity import ModelIdentity, check_same_model
@@ -52,6 +54,7 @@ class Work:
     began: int  # when the job was first run, in seconds since 1970
     version: int = VERSION  # of the job's resume state
     model: ModelIdentity | None = None  # what that state was checked against
+    adapters: JobAdapters = field(default_factory=JobAdapters)
 
 
 def engine_arguments(model: str | os.PathLike[str], options: dict[str, Any]) -> dict[str, Any]:
@@ -74,6 +77,7 @@ class _Task(NamedTuple):
     gave_ids: bool = False
     constraint: int | None = None  # a hash of the row's own
     error: str | None = None
+    lora: LoRARequest | None = None
 
 
 class Worker:
@@ -114,11 +118,11 @@ class Worker:
                 if held >= HELD_BYTES:
                     return
 
-        def requests() -> Iterator[tuple[list[int], SamplingParams]]:
+        def requests() -> Iterator[tuple[list[int], SamplingParams, LoRARequest | None]]:
             for window in _windows(tasks()):
                 for task in _in_running_order(window):
                     running[next(indices)] = task
-                    yield task.ids, task.params  # a bad row has no ids, and so comes back among the refusals
+                    yield task.ids, task.params, task.lora  # a bad row has no ids, and so is refused
 
         for result in self._llm.stream(requests()):
             task = running.pop(int(result.request_id))
@@ -127,7 +131,8 @@ class Worker:
                 yield failure(task.row, error)
             else:
                 facts = {"truncated": task.truncated, "gave_ids": task.gave_ids}
-                yield success(task.row, result, task.params, self._stamp, self._logprobs, **facts)
+                stamp = self._stamp._replace(model=task.lora.lora_name) if task.lora else self._stamp
+                yield success(task.row, result, task.params, stamp, self._logprobs, **facts)
         assert not running, "the engine lost requests"
 
     def _prepare(self, row: Row) -> _Task:
@@ -138,12 +143,15 @@ class Worker:
             room = self._prompt_room(params, row) if self._work.truncate else None
             own = ask.sampling.get("structured_outputs")
             constraint = None if own is None else hash(repr(own))
+            lora = self._work.adapters.named(model_field(row, self._work.recipe), self._work.name)
             if isinstance(ask.prompt, list):
                 ids = ask.prompt[:room]
-                return _Task(row, ids, params, len(ids) < len(ask.prompt), gave_ids=True, constraint=constraint)
+                return _Task(
+                    row, ids, params, len(ids) < len(ask.prompt), gave_ids=True, constraint=constraint, lora=lora
+                )
             prompt = replace(ask.prompt, options={**self._clock, **ask.prompt.options})
             ids, truncated = prompts.encode(prompt, self._llm.get_tokenizer(), self._llm.max_model_len, room)
-            return _Task(row, ids, params, truncated, constraint=constraint)
+            return _Task(row, ids, params, truncated, constraint=constraint, lora=lora)
         except AccelError as error:
             return _Task(row, [], self._flags, error=str(error))
 
@@ -183,8 +191,8 @@ def _windows(tasks: Iterable[_Task]) -> Iterator[list[_Task]]:
 
 
 def _in_running_order(window: list[_Task]) -> list[_Task]:
-    """Sorts by tokens, within groups whose constraints fit on the device together."""
-    by_tokens = sorted(window, key=lambda task: task.ids)
+    """Sorts by adapter and tokens, within groups whose constraints fit on the device together."""
+    by_tokens = sorted(window, key=lambda task: (task.lora.lora_int_id if task.lora else 0, task.ids))
     constraints = dict.fromkeys(task.constraint for task in by_tokens)
     groups = {constraint: index // GROUP_CONSTRAINTS for index, constraint in enumerate(constraints)}
     return sorted(by_tokens, key=lambda task: groups[task.constraint])

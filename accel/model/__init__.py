@@ -2,7 +2,7 @@
 
 from accel.model.model import Array, Batch, Model
 from accel.model.plan import plan_model
-from accel.model.stores import PagedKV, Store
+from accel.model.stores import PagedKV, RecurrentState, Store
 from accel.model.verify import verify
 
-__all__ = ["Array", "Batch", "Model", "PagedKV", "Store", "plan_model", "verify"]
+__all__ = ["Array", "Batch", "Model", "PagedKV", "RecurrentState", "Store", "plan_model", "verify"]

@@ -20,6 +20,7 @@ from accel.tracer.analysis import sources
 _ROTARY_INPUTS = {
     ("", "RotaryEmbedding"): slice(1, 3),
     ("com.microsoft", "RotaryEmbedding"): slice(2, 4),
+    ("com.microsoft", "MRotaryEmbedding"): slice(2, 4),
     ("com.microsoft", "GroupQueryAttention"): slice(7, 9),
 }
 _TAKE_A_SHAPE = frozenset({"Expand", "Reshape", "Tile", "CastLike"})  # only their first input gives them values
@@ -33,7 +34,7 @@ def constant_weights(decoder: Decoder, model: Model, weights: Mapping[str, jax.A
     """
     graph = decoder.graph
     nodes = model.source.nodes if isinstance(model, PagedModel) else graph.nodes
-    from_tokens = _dependents(nodes, [decoder.tokens, *(port.input for port in decoder.caches)])
+    from_tokens = _dependents(nodes, [decoder.tokens, *(port.input for port in decoder.carried)])
     lengths = [name for node in nodes if node.op in ("Position", "Shape", "Size") for name in node.outputs]
     from_positions = _dependents(nodes, [*lengths, *(port.name for port in graph.inputs)]) - from_tokens
 
@@ -47,6 +48,7 @@ def constant_weights(decoder: Decoder, model: Model, weights: Mapping[str, jax.A
     stored = [name for name, x in graph.initializers.items() if x.size > 1 and x.dtype not in (np.int64, np.bool_)]
     constants |= {name for node in graph.nodes for name in node.outputs} - _dependents(graph.nodes, stored)
 
+    constants.update(model.adapters.stacks if model.adapters else ())
     if isinstance(model, PagedModel):
         for node in filter(is_repeat, model.program.nodes):
             constants |= {stack for name, stack in node.attributes["loop"].stacked.items() if name in constants}

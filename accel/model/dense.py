@@ -16,7 +16,7 @@ from accel.errors import UnsupportedError
 from accel.model.model import Batch, Model, Weights
 from accel.model.probe.run import for_ports
 from accel.model.stores import SlotStore
-from accel.package import Decoder
+from accel.package import CachePort, Decoder
 from accel.tracer import evaluate, load_weights, split_weights
 from accel_kernels.backend import Backend
 
@@ -63,6 +63,7 @@ def build_dense(
         shape = [size or max_len - left_padded for size in port.shape]
         cells[port.cell] = jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(port.dtype))
         token_bytes += math.prod(shape) // shape[port.sequence_axis] * port.dtype.itemsize
+    cells |= {port.cell: jax.ShapeDtypeStruct(port.shape, port.dtype) for port in decoder.states}
     scalar = jax.ShapeDtypeStruct((), jnp.int32)
     one_token = partial(_one_token, decoder, left_padded, max_len)
     logits, _ = jax.eval_shape(one_token, _weight_shapes(decoder), cells, scalar, scalar)
@@ -71,7 +72,7 @@ def build_dense(
         reason=reason,
         slot_stores=(SlotStore(cells, token_bytes),),
         backend=backend,
-        dtype=next((port.dtype for port in decoder.caches), np.dtype(np.float32)),
+        dtype=next((port.dtype for port in decoder.carried), np.dtype(np.float32)),
         vocab_size=len(logits),
         max_len=max_len,
         max_len_reason=max_len_reason,
@@ -94,13 +95,13 @@ def _one_token(
     mask = column >= max_len - 1 - position if left_padded else column <= position
     inputs = for_ports(decoder, mask[None], position.reshape(1, 1), position.reshape(1), position.reshape(1) + 1)
     inputs[decoder.tokens] = token.reshape(1, 1)
-    inputs |= {port.input: cache[port.cell] for port in decoder.caches}
+    inputs |= {port.input: cache[port.cell] for port in decoder.carried}
     outputs = evaluate(decoder.graph, weights | inputs)
 
     updated = {}
-    for port in decoder.caches:
+    for port in decoder.carried:
         present = jnp.asarray(outputs[port.output])
-        if left_padded:
+        if left_padded and isinstance(port, CachePort):
             present = lax.slice_in_dim(present, 1, None, axis=port.sequence_axis)
         if present.shape != cache[port.cell].shape:
             raise UnsupportedError(f"output '{port.output}' does not fit a cache of fixed size")

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from accel.model.nodes import POSITION, is_linear, is_repeat
+from accel.model.nodes import EMBED, GROUPED, POSITION, is_recurrent, is_repeat
 from accel.model.ops import batched_op
 from accel.model.ops.base import ForwardPass, LayerWeight
 from accel.model.ops.pointwise import for_each_row
@@ -28,10 +28,10 @@ def run_nodes(state: ForwardPass, nodes: Iterable[Node]) -> None:
         else:
             with jax.named_scope(node.name or node.op):
                 outputs = _run_in_layer(state, node)
-        if is_linear(node) and len(node.outputs) > 1:  # outside any switch over the layers, so it is compiled once
+        if "widths" in node.attributes and len(node.outputs) > 1:  # outside any switch, so it is compiled once
             outputs = jnp.split(outputs[0], np.cumsum(node.attributes["widths"])[:-1].tolist(), axis=-1)
         state.values.update(zip(node.outputs, outputs, strict=True))
-        if node.kind == POSITION or not state.per_token.isdisjoint(node.reads):
+        if node.kind in (POSITION, GROUPED) or not state.per_token.isdisjoint(node.reads):
             state.per_token.update(filter(None, node.outputs))
 
 
@@ -44,7 +44,7 @@ def _run(state: ForwardPass, node: Node) -> list[Any]:
 def _run_in_layer(state: ForwardPass, node: Node) -> list[Any]:
     """Runs a node under a switch over the layers if it reads a large weight that each has its own of."""
     choices = {name: state.values[name] for name in node.reads if isinstance(state.values[name], LayerWeight)}
-    if is_linear(node) and "panels" in node.attributes:
+    if "panels" in node.attributes and node.kind != EMBED:
         choices.pop(node.inputs[1], None)  # that kernel picks its own matrix
     if not choices:
         return _run(state, node)
@@ -72,7 +72,10 @@ def _repeat(state: ForwardPass, loop: Repeat) -> list[Any]:
     def shaped(values: dict[str, Any]) -> dict[str, Any]:
         return jax.tree.map(lambda x, like: x.reshape(like.shape), values, start)
 
-    def turn(layer: jax.Array, carry: tuple[dict[str, Any], list[Any]]) -> Any:
+    # The last turn ends after its attention. A branch would copy a recurrent state, so then that turn is outside.
+    branches = not any(map(is_recurrent, rest))
+
+    def turn(layer: Any, carry: tuple[dict[str, Any], list[Any]], is_last: bool = False) -> Any:
         carried, cache = carry
         values = state.values | shaped(carried)
         for name, stack in loop.stacked.items():
@@ -87,9 +90,13 @@ def _repeat(state: ForwardPass, loop: Repeat) -> list[Any]:
             return flat({name: values[produced] for name, produced in loop.carried.items()})
 
         unchanged = {name: carried[name] for name in loop.carried}
-        carried = lax.cond(layer < loop.count - 1, finish, lambda: unchanged)
+        if branches:
+            carried = lax.cond(layer < loop.count - 1, finish, lambda: unchanged)
+        else:
+            carried = unchanged if is_last else finish()
         return carried | flat({attended: values[attended]}), inner.cache
 
-    carried, state.cache = lax.fori_loop(0, loop.count, turn, (flat(start), state.cache))
+    carry = lax.fori_loop(0, loop.count - (not branches), turn, (flat(start), state.cache))
+    carried, state.cache = carry if branches else turn(jnp.int32(loop.count - 1), carry, is_last=True)
     results = shaped(carried)
     return [results[name] for name in loop.results]

@@ -12,7 +12,8 @@ import jax
 import numpy as np
 
 from accel.errors import UnsupportedError
-from accel.model.stores import PagedKV, SlotStore, Store
+from accel.model.adapters import AdapterSlots
+from accel.model.stores import PagedKV, RecurrentState, SlotStore, Store
 from accel.package import Decoder
 from accel_kernels import Backend
 
@@ -31,9 +32,12 @@ class Batch(NamedTuple):
     counts: Array  # (slots,) tokens in this step
     cached: Array  # (slots,) tokens before them
     tables: tuple[Array, ...]  # for each `PagedKV`, the (slots, columns) block table
-    inputs: dict[str, Array] | None = None  # further (rows, ...) inputs; "embeddings" stand in for negative token ids
+    inputs: dict[str, Array] | None = (
+        None  # further (rows, ...) inputs: "embeddings" for negative token ids, and "adapters"
+    )
     logit_rows: Array | None = None  # the rows that need logits, any number of them for a slot
     num_logits: Array | None = None  # how many of those are not padding; None for all
+    state_rows: tuple[Array, Array, Array] | None = None  # of `state_batch`; None if each slot keeps to its own
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -47,6 +51,7 @@ class Model(ABC):
     reason: str  # why it takes its path
     groups: tuple[PagedKV, ...] = ()
     slot_stores: tuple[SlotStore, ...] = ()
+    recurrent: tuple[RecurrentState, ...] = ()
     backend: Backend
     dtype: np.dtype
     mesh: jax.sharding.Mesh | None = None
@@ -59,12 +64,16 @@ class Model(ABC):
     is_quantised: bool = False  # some quantised weights are multiplied in ONNX's own layout
     allows_int8: bool = False  # the graph lets all their activations be rounded to int8
     int8_activations: bool = False
+    has_latents: bool = False
+    idle_parameters: int = 0  # those of the experts that one token does not use
+    caveats: tuple[str, ...] = ()  # layers that run on a slower path, and why
+    adapters: AdapterSlots | None = None
     draft: Model | None = None  # a smaller model that guesses this one's tokens
     key: str | None = None  # under which its plan is cached, and from which its loop's key is made
 
     @property
     def stores(self) -> tuple[Store, ...]:
-        return *self.groups, *self.slot_stores
+        return *self.groups, *self.recurrent, *self.slot_stores
 
     @property
     def widest_group(self) -> int:
@@ -86,12 +95,22 @@ class Model(ABC):
         return all(store.can_share for store in self.stores)
 
     @property
+    def can_rewind(self) -> bool:
+        """Whether a request can take back its last tokens at no cost, as it must after a wrong guess."""
+        return self.can_share and not self.recurrent
+
+    @property
+    def state_bytes(self) -> int:
+        """What one request's recurrent state takes."""
+        return sum(store.row_bytes for store in self.recurrent)
+
+    @property
     def prefix_reusable(self) -> bool:
         """Whether the package also allows that between unrelated prompts."""
-        return self.can_share and all(port.prefix_reusable for port in self.decoder.caches)
+        return self.can_share and all(port.prefix_reusable for port in self.decoder.carried)
 
-    def make_cache(self, pages: Sequence[int], page_size: int, slots: int) -> tuple[Any, ...]:
-        units = [*pages, *[slots] * len(self.slot_stores)]
+    def make_cache(self, pages: Sequence[int], page_size: int, slots: int, saved_states: int = 0) -> tuple[Any, ...]:
+        units = [*pages, *[saved_states + slots] * len(self.recurrent), *[slots] * len(self.slot_stores)]
         pairs = zip(self.stores, units, strict=True)
         return tuple(store.allocate(count, page_size, self.backend, self.mesh) for store, count in pairs)
 

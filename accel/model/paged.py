@@ -13,17 +13,29 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import accel_kernels as kernels
-from accel.errors import UnsupportedError
+from accel.errors import RequestError, UnsupportedError
+from accel.model.caveats import slower_layers
 from accel.model.forward import run_nodes
 from accel.model.model import Batch, Model, Weights
-from accel.model.nodes import EMBED, POSITION, QUANTISED_LINEAR, is_attention, is_linear
+from accel.model.nodes import (
+    ADAPTERS,
+    EMBED,
+    GROUPED,
+    POSITION,
+    QUANTISED_LINEAR,
+    is_attention,
+    is_linear,
+    is_recurrent,
+)
 from accel.model.ops import OPS
 from accel.model.ops.base import ForwardPass
-from accel.model.passes import fuse, pointwise, precision, repack, shard
+from accel.model.passes import adapters, experts, fuse, pointwise, precision, repack, shard, spelled_experts
+from accel.model.passes.latent import absorb_expansions
 from accel.model.passes.layers import roll_layers
+from accel.model.passes.quantised import restate_quantised
 from accel.model.probe.tape import Tape, read_tape
 from accel.model.program import Program, from_tape
-from accel.model.stores import PagedKV, SlotStore
+from accel.model.stores import PagedKV, RecurrentState, SlotStore
 from accel.model.weights import FLOAT, HALVES
 from accel.package import Decoder
 from accel_kernels.backend import TRITON, Backend, on_cpu
@@ -47,14 +59,16 @@ class PagedModel(Model):
 
     def with_cache_dtype(self, dtype: np.dtype | None) -> PagedModel:
         """The same model over pages of an 8-bit type, or with None of its own."""
+        if dtype is not None and self.has_latents:
+            raise RequestError("kv_cache_dtype is not for latent attention, whose cache is small already")
         return replace(self, groups=tuple(replace(group, narrow_dtype=dtype) for group in self.groups))
 
     def with_outputs(self, names: tuple[str, ...], weights: Weights) -> tuple[PagedModel, Weights]:
         tape = read_tape(self.decoder, self.max_len, self.max_len_reason, names)
         model = build_paged(self.decoder, tape, self.backend, self.dtype, self.mesh, self.deterministic)
-        model = replace(model.with_cache_dtype(self.groups[0].narrow_dtype), cascades=self.cascades)
-        model = replace(model, int8_activations=self.int8_activations)
+        model = model.with_cache_dtype(next((group.narrow_dtype for group in self.groups), None))
         assert model.stores == self.stores, "keeping a value must not change the pools"
+        model = replace(model, cascades=self.cascades, int8_activations=self.int8_activations)
         return model, model.load_weights(weights)
 
     def weight_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
@@ -69,7 +83,7 @@ class PagedModel(Model):
         `loaded` are those of another program of the same decoder and type, in which equal names mean equal arrays.
         """
         arrays = dict(loaded or {})
-        device = jax.config.jax_default_device  # a thread's own setting
+        device = jax.default_device.value  # a thread's own setting
 
         def load(name: str) -> jax.Array:
             with jax.default_device(device):
@@ -98,9 +112,12 @@ class PagedModel(Model):
             ragged = [
                 x if pool.window else kernels.share_prefixes(x) for x, pool in zip(ragged, self.groups, strict=True)
             ]
-        tokens = {program.tokens: batch.tokens.reshape(-1, 1, 1)}
-        state = self._start(weights, tokens, batch.positions, cache=list(cache), ragged=ragged)
-        state.inputs = batch.inputs or {}
+        inputs, rows = batch.inputs or {}, {program.tokens: batch.tokens.reshape(-1, 1, 1)}
+        if self.adapters is not None:
+            rows[ADAPTERS] = inputs.get("adapters", jnp.full(len(batch.tokens), -1, jnp.int32))
+        state = self._start(weights, rows, batch.positions, cache=list(cache), ragged=ragged, inputs=inputs)
+        if self.recurrent:
+            state.state_batch = _state_batch(batch, cache[len(self.groups)].shape[1], decoding)
         state.live_rows = batch.counts.sum()
         run_nodes(state, program.trunk)
         needed = {*program.outputs, *(name for node in program.head for name in node.reads)}
@@ -150,13 +167,26 @@ class PagedModel(Model):
         )
 
 
+def _state_batch(batch: Batch, num_rows: int, decoding: bool) -> kernels.StateBatch:
+    own = jnp.arange(num_rows - len(batch.counts), num_rows)
+    rows = batch.state_rows or (jnp.where(batch.cached > 0, own, -1), own)
+    return kernels.state_batch(batch.counts, *rows, num_tokens=len(batch.tokens), num_rows=num_rows, decoding=decoding)
+
+
 def build_paged(
-    decoder: Decoder, tape: Tape, backend: Backend, dtype: np.dtype | None, mesh: Mesh | None, deterministic: bool
+    decoder: Decoder,
+    tape: Tape,
+    backend: Backend,
+    dtype: np.dtype | None,
+    mesh: Mesh | None,
+    deterministic: bool,
+    lora: tuple[int, int] | None = None,
 ) -> PagedModel:
-    """Runs the passes over a tape. With no `dtype`, `precision.default_type` chooses one."""
-    program = fuse.find_matrices(from_tape(tape))
-    calls = list(filter(is_attention, program.nodes))
-    graph_type = program.shapes[calls[0].outputs[0]].dtype
+    """Runs the passes over a tape. With no `dtype`, `precision.default_type` chooses one. `lora` is (slots, rank)."""
+    program = _with_products(from_tape(tape))
+    calls, recurrent = (list(filter(is_kind, program.nodes)) for is_kind in (is_attention, is_recurrent))
+    graph_type = program.shapes[(calls or recurrent)[0].outputs[0]].dtype
+    program, projections = adapters.name_projections(program) if lora else (program, {})
     dtype = precision.default_type(program, graph_type) if dtype is None else dtype
     if dtype != graph_type:
         program = precision.widened(program)
@@ -168,6 +198,9 @@ def build_paged(
     if dtype in HALVES:
         program = precision.narrowed(program, dtype)
         program = pointwise.match_products(program, dtype) if backend in TRITON else program
+    slots = None
+    if lora:
+        program, slots = adapters.add_updates(program, projections, *lora, FLOAT if on_cpu() else dtype)
     source, stores = _with_stores(program, decoder, dtype)
     program = fuse.in_panels(source) if uses_panels(backend, mesh) else source
     if on_cpu() and mesh is None:
@@ -176,8 +209,9 @@ def build_paged(
     quantised = [node for node in source.nodes if node.kind == QUANTISED_LINEAR]
     return PagedModel(
         decoder=decoder,
-        reason=f"all {len(calls)} attention calls are causal or windowed, and tokens meet nowhere else",
+        reason=_reason(len(calls), len(recurrent)),
         groups=tuple(store for store in stores if isinstance(store, PagedKV)),
+        recurrent=tuple(store for store in stores if isinstance(store, RecurrentState)),
         slot_stores=tuple(store for store in stores if isinstance(store, SlotStore)),
         backend=backend,
         dtype=dtype,
@@ -189,6 +223,10 @@ def build_paged(
         widest=max(math.prod(value.shape) for value in computed if value.from_tokens),
         is_quantised=bool(quantised),
         allows_int8={node.attributes.get("accuracy_level") for node in quantised} == {INT8_ACCURACY},
+        has_latents=any(node.attributes["spec"].latent for node in calls),
+        idle_parameters=_idle_parameters(source),
+        caveats=tuple(slower_layers(source, backend, mesh.size if mesh else 1)),
+        adapters=slots,
         program=program,
         source=source,
         partition={} if mesh is None else shard.partition(source, mesh.size),
@@ -198,6 +236,25 @@ def build_paged(
 def uses_panels(backend: Backend, mesh: Mesh | None) -> bool:
     """Whether the native kernels do the products. Over several devices those are left to XLA, which partitions them."""
     return backend == "native" and mesh is None
+
+
+def _with_products(program: Program) -> Program:
+    """Finds the products, however the graph spells them."""
+    program = fuse.find_matrices(restate_quantised(absorb_expansions(program)))
+    program = spelled_experts.group_masked_experts(spelled_experts.group_gathered_matrices(program))
+    return experts.mark_routers(experts.lower_experts(program))
+
+
+def _reason(attention: int, recurrent: int) -> str:
+    facts = [f"all {attention} attention calls are causal or windowed"] * bool(attention)
+    facts += [f"{recurrent} recurrent calls each update a state of fixed size"] * bool(recurrent)
+    return f"{', '.join(facts)}, and tokens meet nowhere else"
+
+
+def _idle_parameters(program: Program) -> int:
+    products = (node for node in program.nodes if node.kind == GROUPED and node.inputs[3] in program.shapes)
+    sizes = ((program.weights[node.inputs[1]].shape, program.shapes[node.inputs[3]].shape) for node in products)
+    return sum((groups - math.prod(ids)) * math.prod(matrix) for (groups, *matrix), ids in sizes)
 
 
 def _fused(program: Program, backend: Backend, mesh: Mesh | None) -> Program:

@@ -44,11 +44,12 @@ def plan_model(
     deterministic: bool = False,
     dense: bool = True,
     identity: str | None = None,
+    lora: tuple[int, int] | None = None,
 ) -> Model:
     """The paged model of a decoder if it has one, else the dense one, or without `dense` an error.
 
     `declared_len` is the package's context limit, and `max_len` the caller's. Given an `identity`, which must
-    differ whenever the decoder does, a paged model is kept for the next start.
+    differ whenever the decoder does, a paged model is kept for the next start. `lora` is (slots, rank).
     """
     graph = decoder.graph
     check_supported(graph)
@@ -62,9 +63,9 @@ def plan_model(
     wanted, mesh = limit, _mesh(devices)
 
     def paged() -> PagedModel:
-        return build_paged(decoder, read_tape(decoder, wanted, reason), backend, dtype, mesh, deterministic)
+        return build_paged(decoder, read_tape(decoder, wanted, reason), backend, dtype, mesh, deterministic, lora)
 
-    key = identity and keys.key_of("plan", identity, limit, reason, backend, dtype, devices, deterministic)
+    key = identity and keys.key_of("plan", identity, limit, reason, backend, dtype, devices, deterministic, lora)
     model: Model
     with jax.enable_x64(False):
         try:
@@ -72,6 +73,10 @@ def plan_model(
         except NotPageable as error:
             if cache_dtype is not None:
                 raise RequestError(f"kv_cache_dtype needs pages, and {graph.source} has none: {error}") from None
+            if lora is not None:
+                raise RequestError(
+                    f"enable_lora needs the served path, and {graph.source} is not on it: {error}"
+                ) from None
             if not dense:
                 raise UnsupportedError(f"its decoder cannot be paged: {error}") from None
             if max_len is None and limit > DENSE_LIMIT:
@@ -113,6 +118,8 @@ def _dense(decoder: Decoder, backend: Backend, limit: int, limit_reason: str, re
     for left_padded in (True, False):
         try:
             model = build_dense(decoder, left_padded, backend, limit, limit_reason, reason)
+            if not decoder.caches:  # nothing is padded, and the graph may take no more than a token
+                return model
             result, other = verify(decoder, model, DENSE_CHECK), "without"
             if result.passed:
                 result, other = verify_padding(model), "with no padding"

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from accel.model.nodes import DOMAIN
 from accel.model.ops import is_stateful
 from accel.model.ops.base import Rewrite
@@ -16,7 +18,7 @@ from accel.model.probe.tape import Tape
 from accel.model.probe.values import Traced
 from accel.model.weights import FLOAT, HALVES, Weight
 from accel.package.graph import Graph, Node, live_nodes
-from accel.package.stored import Tensor
+from accel.package.stored import StoredTensor, Tensor
 from accel.tracer import shape_deciding
 from accel.tracer.values import at_hand
 
@@ -113,7 +115,18 @@ def _fold(
         return {name: source.transposed()}
     if node.op == "Cast" and source.dtype in HALVES and result.dtype == FLOAT:
         return {name: source.cast(FLOAT)}
+    index = constants.get(node.inputs[-1]) if node.op == "Gather" and not node.attributes.get("axis") else None
+    if np.size(index) == 1 and index is not None and (entry := _entry(source, index.item(), result.shape)):
+        return {name: entry}
     if sum(math.prod(x.shape) * x.dtype.itemsize for x in results.values()) > sum(x.nbytes for x in sources):
         return None
     reads = [weights.get(name, constants.get(name)) for name in node.reads]
     return {name: Weight.like(x, "operator", node, node.outputs.index(name), *reads) for name, x in results.items()}
+
+
+def _entry(stack: Weight, index: int, shape: tuple[int, ...]) -> Weight | None:
+    """One entry of a stored stack, such as an expert's matrix, to be read without the others."""
+    tensor = stack.arguments[0]
+    if not isinstance(tensor, StoredTensor) or tensor.bits < 8 or not 0 <= index < tensor.shape[0]:
+        return None
+    return Weight.of(replace(tensor, shape=shape, offset=tensor.offset + index * math.prod(shape) * tensor.bits // 8))

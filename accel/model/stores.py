@@ -16,14 +16,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from accel_kernels import Backend, KVPool, make_pool
 from accel_kernels.backend import on_cpu
+from accel_kernels.pool import lazy_zeros
 
 AXIS = "tensor"  # of the mesh, under tensor parallelism
 
 
 class Store(Protocol):
-    """One kind of state, for all requests. It is divided into units: pages, or a row for each slot."""
+    """One kind of state, for all requests. It is divided into units: pages, or rows."""
 
-    can_share: ClassVar[bool]  # whether requests can hold a prefix in common, and one can go back to a prefix
+    can_share: ClassVar[bool]  # whether requests can hold a prefix in common
 
     @property
     def token_bytes(self) -> int:
@@ -71,29 +72,55 @@ class PagedKV:
 
     @staticmethod
     def copy(pool: KVPool, pairs: jax.Array) -> KVPool:
-        """Copies pages in place. `pairs` is (n, 2): a source and a destination, padded with -1.
+        """Copies pages in place. `pairs` is (n, 2): a source and a destination, padded with -1."""
+        return pool.with_paged(_copy_units(pool.paged, pairs, per_turn=1 if on_cpu() else 32))
 
-        Each turn writes a few pages and reads those of the next, since to do both in one operation would copy the pool.
-        """
-        per_turn = 1 if on_cpu() else 32
-        layers, num_pages = pool.k.shape[:2]
-        sources, destinations = jnp.pad(pairs, ((0, 2 * per_turn), (0, 0)), constant_values=-1).T
 
-        def places(pages: jax.Array, turn: Any) -> tuple[jax.Array, jax.Array]:
-            pages = lax.dynamic_slice_in_dim(pages, turn * per_turn, per_turn)
-            return jnp.arange(layers)[:, None], jnp.where(pages < 0, num_pages, pages)
+@dataclass(frozen=True)
+class RecurrentState:
+    """The float32 states of recurrent layers of one shape: first the saved states, then a row for each slot.
 
-        def read(turn: Any, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-            return [array.at[places(sources, turn)].get(mode="clip") for array in arrays]
+    Every token overwrites a state, so a request can go on from a prefix only where a copy of it was saved.
+    """
 
-        def write(turn: jax.Array, carry: Any) -> Any:
-            target = places(destinations, turn)
-            arrays = [array.at[target].set(pages, mode="drop") for array, pages in zip(*carry, strict=True)]
-            return arrays, read(turn + 1, arrays)
+    cells: tuple[str, ...]  # of each layer
+    shape: tuple[int, ...]  # (heads, key size, value size), or for a convolution (tokens, channels)
+    can_share: ClassVar[bool] = True
+    token_bytes: ClassVar[int] = 0
 
-        turns = ((sources >= 0).sum() + per_turn - 1) // per_turn
-        arrays, _ = lax.fori_loop(0, turns, write, (list(pool.paged), read(0, pool.paged)))
-        return pool.with_paged(arrays)
+    @property
+    def row_bytes(self) -> int:
+        return 4 * len(self.cells) * math.prod(self.shape)
+
+    def allocate(self, units: int, page_size: int, backend: Backend, mesh: Mesh | None) -> jax.Array:
+        make = partial(lazy_zeros, (len(self.cells), units, *self.shape), "float32", backend if mesh is None else "xla")
+        return make() if mesh is None else jax.jit(make, out_shardings=NamedSharding(mesh, PartitionSpec()))()
+
+    @staticmethod
+    def copy(states: jax.Array, pairs: jax.Array) -> jax.Array:
+        """As `PagedKV.copy`, for rows."""
+        return _copy_units([states], pairs, per_turn=1)[0]
+
+
+def _copy_units(arrays: Sequence[jax.Array], pairs: jax.Array, per_turn: int) -> list[jax.Array]:
+    """Each turn writes a few units and reads the next few, since one operation that did both would copy them all."""
+    layers, count = arrays[0].shape[:2]
+    sources, destinations = jnp.pad(pairs, ((0, 2 * per_turn), (0, 0)), constant_values=-1).T
+
+    def places(units: jax.Array, turn: Any) -> tuple[jax.Array, jax.Array]:
+        units = lax.dynamic_slice_in_dim(units, turn * per_turn, per_turn)
+        return jnp.arange(layers)[:, None], jnp.where(units < 0, count, units)
+
+    def read(turn: Any, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        return [array.at[places(sources, turn)].get(mode="clip") for array in arrays]
+
+    def write(turn: jax.Array, carry: Any) -> Any:
+        target = places(destinations, turn)
+        arrays = [array.at[target].set(units, mode="drop") for array, units in zip(*carry, strict=True)]
+        return arrays, read(turn + 1, arrays)
+
+    turns = ((sources >= 0).sum() + per_turn - 1) // per_turn
+    return lax.fori_loop(0, turns, write, (list(arrays), read(0, arrays)))[0]
 
 
 def by_kv_heads(pool: KVPool) -> Any:

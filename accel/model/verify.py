@@ -61,6 +61,9 @@ def verify_padding(model: DenseModel) -> Verification:
         if capacity is None:
             padding[axis] = (model.max_len - 1 - past, 0) if model.left_padded else (0, model.max_len - past)
         padded[port.cell] = np.pad(cache, padding)[None]
+    for state in decoder.states:
+        exact[state.input] = np.zeros(state.shape, state.dtype)
+        padded[state.cell] = exact[state.input][None]
 
     @jax.jit
     def both(weights: dict[str, jax.Array], exact: Any, padded: Any, batch: Batch) -> tuple[jax.Array, Any]:
@@ -74,7 +77,7 @@ def verify_padding(model: DenseModel) -> Verification:
 
 
 def _compare(decoder: Decoder, model: Model, found: np.ndarray, expected: np.ndarray) -> Verification:
-    types = [model.dtype, *(port.dtype for port in decoder.caches)]
+    types = [model.dtype, *(port.dtype for port in decoder.carried)]
     tolerance = max(TOLERANCES.get(dtype.name, 0.0) for dtype in types)
     error, same = np.abs(found - expected).max(), (found.argmax(-1) == expected.argmax(-1)).sum()
     return Verification(len(expected), float(error), tolerance * float(np.ptp(expected)), int(same))
@@ -82,7 +85,7 @@ def _compare(decoder: Decoder, model: Model, found: np.ndarray, expected: np.nda
 
 def _uncached(decoder: Decoder, tokens: np.ndarray) -> np.ndarray:
     fixed = length_inputs(decoder, 0, len(tokens))
-    fixed |= {port.input: np.zeros([size or 0 for size in port.shape], port.dtype) for port in decoder.caches}
+    fixed |= {port.input: np.zeros([size or 0 for size in port.shape], port.dtype) for port in decoder.carried}
     graph = decoder.graph.pruned([decoder.logits])
     run = jax.jit(lambda weights, ids: evaluate(graph, weights | fixed | {decoder.tokens: ids})[decoder.logits])
     logits = np.asarray(run(load_weights(split_weights(graph)), tokens[None]), np.float32)

@@ -31,6 +31,7 @@ STEPS: dict[str, Callable[..., np.ndarray]] = {
     "concatenate": lambda *parts: np.concatenate(parts, -1),
     "stack": lambda *parts: np.stack(parts),
     "operator": lambda node, output, *reads: apply_to_reads(node, reads)[output],
+    "function": lambda function, *arguments: function(*arguments),
     "panels": panels.pack,
     "quantised_panels": panels.pack_quantised,
     "int4": lambda codes, scales, zeros, depth, dtype: repack_int4(codes, scales, zeros, depth=depth, dtype=dtype),
@@ -56,6 +57,17 @@ class Weight:
         """The weight that `step` makes of `arguments`, with the shape and type of `result`."""
         return cls(result.shape, result.dtype, result.dtype, step, arguments)
 
+    @classmethod
+    def made_by(cls, function: Callable[..., Any], shape: tuple[int, ...], dtype: Any, *arguments: Any) -> Weight:
+        """`function(*arguments)`. A plan keeps only the function's name, so it must be one of a module."""
+        return cls(shape, np.dtype(dtype), np.dtype(dtype), "function", (function, *arguments))
+
+    @classmethod
+    def computed(cls, function: Callable[..., Any], weight: Weight, *arguments: Any) -> Weight:
+        """As `made_by`, for a function that JAX can trace for its shape and type."""
+        result = jax.eval_shape(lambda x: function(x, *arguments), jax.ShapeDtypeStruct(weight.shape, weight.dtype))
+        return cls.made_by(function, result.shape, result.dtype, weight, *arguments)
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
@@ -67,6 +79,10 @@ class Weight:
     def then(self, step: str, shape: tuple[int, ...], *arguments: Any) -> Weight:
         """The weight after one more step, which only moves its elements."""
         return Weight(shape, self.dtype, self.stored, step, (self, *arguments))
+
+    def through(self, function: Callable[..., Any], shape: tuple[int, ...], *arguments: Any) -> Weight:
+        """As `then`, for a step that is a function of a module."""
+        return Weight(shape, self.dtype, self.stored, "function", (function, self, *arguments))
 
     def transposed(self) -> Weight:
         return self.transpose_of or self.then("transpose", self.shape[::-1])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from accel.errors import PackageError, UnsupportedError
-from accel.package.flow import Edges, Flow, past_to_present
+from accel.package.flow import RECURRENT, Edges, Flow, past_to_present
 from accel.package.graph import Dim, Node, Port
 from accel.package.roles import is_float, is_integer
 
@@ -31,6 +31,18 @@ class CachePort:
 
 
 @dataclass(frozen=True)
+class StatePort:
+    """One tensor of recurrent state, which starts as zeros and is replaced on every call. `shape` is for one row."""
+
+    cell: str
+    input: str
+    output: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    prefix_reusable: bool = True
+
+
+@dataclass(frozen=True)
 class Declared:
     """What a manifest or config says about one cache. The graph supplies the rest."""
 
@@ -41,6 +53,7 @@ class Declared:
     capacity: int | None = None
     prefix_reusable: bool = True
     evictable: bool = True
+    is_state: bool = False
 
 
 def check_wiring(flow: Flow) -> None:
@@ -79,7 +92,7 @@ def _continues(past: Port, present: Port) -> bool:
 
 def describe(
     flow: Flow, port: Port, declared: Declared, head_size: Callable[[], int | None], limit: int | None
-) -> CachePort:
+) -> CachePort | StatePort:
     """`head_size` asks the configs, and `limit` is the capacity of a fixed cache that states none."""
     where = f"{flow.graph.source}: the cache '{port.name}'"
     shape = port.shape or declared.shape
@@ -87,11 +100,20 @@ def describe(
         raise UnsupportedError(f"{where} has no declared type and shape")
     writer = _writer(flow, port)
     axis = _sequence_axis(writer, shape) if declared.sequence_axis is None else declared.sequence_axis
-    if axis is None or axis >= len(shape):
-        raise UnsupportedError(f"{where} has no sequence axis; recurrent state needs a workflow with its own loop")
     present = next(output.shape for output in flow.graph.outputs if output.name == declared.output)
     stated = [other for other in (shape, present, declared.shape) if other is not None and len(other) == len(shape)]
     sizes = [next((size for size in dims if isinstance(size, int)), None) for dims in zip(*stated, strict=True)]
+    # A convolution spelled in primitives appends to its state too, but along the last axis, and cuts it back.
+    slides = (
+        axis == len(shape) - 1 and isinstance(shape[axis], int) and present is not None and present[1:] == shape[1:]
+    )
+    if declared.is_state or axis is None or (writer and (writer.op in RECURRENT or (writer.op == "Concat" and slides))):
+        if not all(sizes[1:]):
+            raise UnsupportedError(f"{where} has neither a sequence axis nor the fixed shape of recurrent state")
+        fixed = 1, *filter(None, sizes[1:])
+        return StatePort(declared.cell, port.name, declared.output, port.dtype, fixed, declared.prefix_reusable)
+    if axis >= len(shape):
+        raise UnsupportedError(f"{where} has no axis {axis}")
     sizes[1 if len(shape) == 5 and sizes[0] == 2 else 0] = 1  # the batch, after the axis that stacks key and value
     if writer is not None and past_to_present(writer) and len(shape) == 4:
         sizes[1] = sizes[1] or writer.attributes.get("kv_num_heads") or writer.attributes.get("num_heads")
@@ -114,7 +136,7 @@ def describe(
 def _writer(flow: Flow, port: Port) -> Node | None:
     """The node that adds the new tokens to a cache."""
     for node, index in flow.uses(port.name, _SAME_AXES):
-        appends = index in past_to_present(node) or node.op == "Concat"
+        appends = index in past_to_present(node) or node.op == "Concat" or (node.op in RECURRENT and index == 3)
         if appends or (node.op in _SCATTERS and index == 0):
             return node
     return None
@@ -123,7 +145,7 @@ def _writer(flow: Flow, port: Port) -> Node | None:
 def _sequence_axis(writer: Node | None, shape: tuple[Dim, ...]) -> int | None:
     if writer is not None and past_to_present(writer):
         return len(shape) - 2
-    if writer is not None and writer.op != "ScatterND":
+    if writer is not None and writer.op not in ("ScatterND", *RECURRENT):
         axis = writer.attributes.get("axis", -2 if writer.op == "TensorScatter" else 0)
         return axis % len(shape) if isinstance(axis, int) else None
     free = [axis for axis, size in enumerate(shape) if not (isinstance(size, int) and size)]

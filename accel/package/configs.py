@@ -12,7 +12,8 @@ from msgspec import Meta
 from accel.errors import PackageError, UnsupportedError
 from accel.package.dialects import section, typed
 from accel.package.documents import read_json
-from accel.package.facts import GenerationDefaults, ModelIo, TokenId
+from accel.package.facts import GenerationDefaults, ModelIo, StatePair, TokenId
+from accel.package.graph import Graph
 from accel.package.layout import GENAI_CONFIG
 
 _LIMITS = ("max_position_embeddings", "n_positions", "max_seq_len")
@@ -100,13 +101,17 @@ class Configs:
         """The ports that genai_config.json names. It lists some that a graph may lack, so the graph filters them."""
         given = self.get(GENAI_CONFIG, "model.decoder.inputs", dict[str, str]) or {}
         returned = self.get(GENAI_CONFIG, "model.decoder.outputs", dict[str, str]) or {}
-        caches = {
-            given[f"past_{part}names"].replace("%d", layer): returned[f"present_{part}names"].replace("%d", layer)
-            for layer in map(str, range(len(inputs)))
-            for part in ("key_", "value_", "")
-            if f"past_{part}names" in given and f"present_{part}names" in returned
-        }
-        caches = {past: present for past, present in caches.items() if past in inputs}
+
+        def pairs(*parts: str) -> dict[str, str]:
+            named = {
+                given[f"past_{part}names"].replace("%d", layer): returned[f"present_{part}names"].replace("%d", layer)
+                for layer in map(str, range(len(inputs)))
+                for part in parts
+                if f"past_{part}names" in given and f"present_{part}names" in returned
+            }
+            return {past: present for past, present in named.items() if past in inputs}
+
+        caches = pairs("key_", "value_", "")
         ports = {role: port for role, port in given.items() if port in inputs}
         return ModelIo(
             token_input=ports.get("input_ids"),
@@ -115,7 +120,18 @@ class Configs:
             logits_output=returned.get("logits"),
             kv_inputs=tuple(caches),
             kv_outputs=tuple(caches.values()),
+            state_pairs=tuple(StatePair(*pair) for pair in pairs("conv_", "recurrent_").items()),
         )
+
+    def check_experts(self, graph: Graph) -> None:
+        """Refuses quantised experts that were exported for CUDA, whose bytes are shuffled with no sign in the graph."""
+        if any(node.op == "QMoE" and node.attributes.get("weights_prepacked") != 0 for node in graph.nodes):
+            providers = self.get(GENAI_CONFIG, "model.decoder.session_options.provider_options", list[dict[str, Any]])
+            if any("cuda" in provider for provider in providers or ()):
+                raise UnsupportedError(
+                    f"{graph.source}: its QMoE weights are shuffled for onnxruntime's CUDA kernels; export with "
+                    "`-e cpu`, which accel runs on a GPU too"
+                )
 
 
 def genai_graphs(path: Path) -> list[str]:

@@ -9,8 +9,9 @@ import numpy as np
 
 from accel.errors import PackageError, UnsupportedError
 from accel.package import bare, caches, roles
-from accel.package.caches import CachePort, Declared
+from accel.package.caches import CachePort, Declared, StatePort
 from accel.package.flow import Flow
+from accel.package.forms import with_float_activations, without_empty_adapters
 from accel.package.graph import Graph, Port
 from accel.package.inputs import filled
 from accel.package.manifest import Builtin, Invoke, Onnx, Workflow, walk
@@ -18,6 +19,7 @@ from accel.package.package import Package
 from accel.package.splice import joined, with_branch_taken, with_plain_concats
 
 _ATTENTION = ("full_attention", "sliding_attention", "multi_latent_attention")
+_KEPT = (*_ATTENTION, "recurrent")
 _ROLES = {"token_ids": "tokens", "attention_mask": "mask", "position_ids": "positions", "logits": "logits"}
 
 
@@ -36,6 +38,12 @@ class Decoder:
     kv_lengths: str | None = None  # how much of a fixed cache is valid, the new tokens included
     constants: Mapping[str, np.ndarray] = field(default_factory=dict)
     embedding: str | None = None  # the component that has been joined in ahead of `component`
+    states: tuple[StatePort, ...] = ()
+
+    @property
+    def carried(self) -> tuple[CachePort | StatePort, ...]:
+        """Every input that an output continues."""
+        return *self.caches, *self.states
 
 
 def find_decoder(package: Package, component: str | None = None) -> Decoder:
@@ -47,7 +55,7 @@ def find_decoder(package: Package, component: str | None = None) -> Decoder:
     component = component or _component(package)
     graph, embedding, values = _assembled(package, component)
     graph, constants = _without_first_call(graph)
-    graph = with_plain_concats(graph)
+    graph = without_empty_adapters(with_float_activations(with_plain_concats(graph)))
     flow = Flow(graph)
     caches.check_wiring(flow)
     ports, declared = _declared(package, component)
@@ -91,7 +99,9 @@ def find_decoder(package: Package, component: str | None = None) -> Decoder:
         for port in graph.inputs
         if port.name in declared
     )
-    return Decoder(component, graph, caches=described, constants=constants, embedding=embedding, **ports)
+    pages = tuple(port for port in described if isinstance(port, CachePort))
+    states = tuple(port for port in described if isinstance(port, StatePort))
+    return Decoder(component, graph, caches=pages, constants=constants, embedding=embedding, states=states, **ports)
 
 
 def _component(package: Package) -> str:
@@ -100,7 +110,7 @@ def _component(package: Package) -> str:
     found = []
     for name, component in graphs.items():
         tagged = set(component.ports.roles.values())
-        attends = any(name in group.ports and group.kind in _ATTENTION for group in workflow.groups.values())
+        attends = any(name in group.ports and group.kind in _KEPT for group in workflow.groups.values())
         if tagged & {"token_ids", "inputs_embeds"} and ("logits" in tagged or attends):
             found.append(name)
     if not found and (len(graphs) == 1 or graphs.keys() == {bare.EMBEDDING, bare.DECODER}):
@@ -162,17 +172,18 @@ def _declared(package: Package, component: str) -> tuple[dict[str, str], dict[st
         pairs += zip(static.key_cache_inputs, static.key_cache_outputs, strict=True)
         pairs += zip(static.value_cache_inputs, static.value_cache_outputs, strict=True)
     declared = {past: Declared(past, present) for past, present in pairs}
+    declared |= {pair.input: Declared(pair.input, pair.output, is_state=True) for pair in io.state_pairs}
     ports |= {_ROLES[role]: port for port, role in workflow.components[component].ports.roles.items() if role in _ROLES}
     for name, group in workflow.groups.items():
         bound = workflow.inputs.get(group.update.capacity or "")
         capacity = bound.default if bound and isinstance(bound.default, int) else None
         reuse = group.reuse.prefix_reusable, group.reuse.evictable_prefix
         for cell, port in group.ports.get(component, {}).items():
-            if group.kind not in _ATTENTION or port.output is None or port.access == "read_only":
-                what = f"{group.kind} state" if group.kind not in _ATTENTION else "a cache that it only reads"
+            if group.kind not in _KEPT or port.output is None or port.access == "read_only":
+                what = f"{group.kind} state" if group.kind not in _KEPT else "a cache that it only reads"
                 raise UnsupportedError(f"{package.manifest.source}: the decoder has {what} ('{cell}' in '{name}')")
-            shape = workflow.state[cell].contract.shape
-            declared[port.input] = Declared(cell, port.output, group.sequence_axis, shape, capacity, *reuse)
+            shape, is_state = workflow.state[cell].contract.shape, group.kind == "recurrent"
+            declared[port.input] = Declared(cell, port.output, group.sequence_axis, shape, capacity, *reuse, is_state)
         for role, named in (("write_indices", "write_indices_ports"), ("kv_lengths", "kv_length_ports")):
             ports[role] = getattr(group.update, named).get(component, ports.get(role))
     return {role: port for role, port in ports.items() if port is not None}, declared

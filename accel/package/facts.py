@@ -23,6 +23,13 @@ class StaticCacheIo(Record):
     kv_sequence_length_input: str
 
 
+class StatePair(Record):
+    input: str
+    output: str
+    init: Literal["zeros"] = "zeros"
+    update: Literal["replace"] = "replace"
+
+
 class ModelIo(Record):
     """The flat dialect: the ports of one decoder graph."""
 
@@ -43,7 +50,7 @@ class ModelIo(Record):
     inputs: tuple[dict[str, Any], ...] = ()  # these two repeat the graph, which is the authority
     outputs: tuple[dict[str, Any], ...] = ()
     optional_inputs: dict[str, Any] = {}
-    state_pairs: tuple[dict[str, Any], ...] = ()
+    state_pairs: tuple[StatePair, ...] = ()
     cross_kv_inputs: tuple[str, ...] = ()
     cross_kv_outputs: tuple[str, ...] = ()
     encoder_hidden_states_input: str | None = None

@@ -32,7 +32,7 @@ def _missing(manifest: Manifest) -> Iterator[tuple[str, str]]:
     if manifest.preprocessing.audio is not None:
         yield "audio preprocessing", "preprocessing.audio"
     if manifest.adapters is not None:
-        yield "LoRA adapters", "adapters"
+        yield "LoRA adapters that a manifest selects, where accel takes lora_request", "adapters"
     for name, profile in manifest.profiles.items():
         for stage, settings in (("decoding", profile.decoding), ("pooling", profile.pooling)):
             if settings is not None:
@@ -40,8 +40,6 @@ def _missing(manifest: Manifest) -> Iterator[tuple[str, str]]:
     if io := manifest.model.io:
         if io.cross_kv_inputs or io.encoder_hidden_states_input or io.audio_features_input:
             yield "an encoder outside a workflow", "model.io"
-        if io.state_pairs:
-            yield "recurrent state outside a workflow", "model.io.state_pairs"
         if io.kv_ownership == "shared":
             yield "a cache borrowed from another model", "model.io.kv_ownership"
     if manifest.pipeline is not None:

@@ -35,6 +35,7 @@ _PAST_TO_PRESENT = {
     ("com.microsoft", "GroupQueryAttention"): {3: 1, 4: 2},
     ("com.microsoft", "MultiHeadAttention"): {6: 1, 7: 2},
 }
+RECURRENT = frozenset({"CausalConvWithState", "LinearAttention"})  # output 1 continues input 3
 _KEEPS_WIDTH = {
     "Identity", "Cast", "Add", "Mul", "Div", "Tanh", "Clip", "RotaryEmbedding", "LayerNormalization",
     "RMSNormalization", "SimplifiedLayerNormalization",
@@ -71,11 +72,11 @@ class Flow:
         return any(index in sinks.get(node.op, ()) for node, index in self.uses(name, through))
 
     def descendants(self, name: str) -> Iterator[str]:
-        """Values computed from the contents of `name`, nearest first. In a fused attention, past leads to present."""
+        """Values computed from the contents of `name`, nearest first. In a fused layer, past leads to present."""
         queue, seen = deque([name]), {name, ""}
         while queue:
             for node, index in self.users[queue.popleft()]:
-                present = past_to_present(node).get(index)
+                present = ({3: 1} if node.op in RECURRENT else past_to_present(node)).get(index)
                 outputs = node.outputs if present is None else node.outputs[present : present + 1]
                 for output in outputs if node.op not in ("Shape", "Size") else ():
                     if output not in seen:
@@ -98,7 +99,7 @@ class Flow:
     def width(self, name: str) -> int | None:
         """The size of a value's last axis, if the weights that produce it show it."""
         while (node := self.producer.get(name)) is not None and node.inputs:
-            if node.op == "MatMulNBits":
+            if node.op in ("MatMulNBits", "MatMulBnb4"):
                 return size if isinstance(size := node.attributes.get("N"), int) else None
             if node.op in ("MatMul", "Gemm") and len(node.inputs) > 1:
                 shape = self.weight_shape(node.inputs[1])

@@ -29,9 +29,13 @@ from accel.package.tensors import TensorReader, element_type, external_location
 MAX_NODES = 2_000_000  # after inlining, which can grow a small file without bound
 MAX_DEPTH = 64  # of subgraphs and function calls
 
-# Exporters attach a portable body to these operators. Inlining it would hide the attention or unpack the weights.
+# Exporters attach a portable body to these operators. Inlining it would hide a state or unpack the weights.
 _KEPT_CALLS = {
-    ("com.microsoft", op) for op in ("GroupQueryAttention", "MultiHeadAttention", "MatMulNBits", "GatherBlockQuantized")
+    *(
+        ("com.microsoft", op)
+        for op in ("GroupQueryAttention", "MultiHeadAttention", "MatMulNBits", "GatherBlockQuantized")
+    ),
+    *((domain, op) for domain in ("", "com.microsoft") for op in ("CausalConvWithState", "LinearAttention")),
 }
 _CONSTANT_TYPES = {"value": None, "value_int": np.int64, "value_float": np.float32, "value_string": object}
 

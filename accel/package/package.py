@@ -21,6 +21,7 @@ from accel.package.files import inside, list_files
 from accel.package.graph import Graph
 from accel.package.manifest import Builtin, Invoke, Loop, Manifest, Onnx, walk
 from accel.package.onnx_file import load_graph
+from accel.package.paged_export import without_paged_attention
 from accel.package.source import Source, locate
 
 logger = logging.getLogger(__name__)
@@ -28,7 +29,6 @@ logger = logging.getLogger(__name__)
 Check = Callable[[Graph], None]
 
 _PARENTS_SEARCHED = 2  # for a tokenizer, as from cpu_and_mobile/cpu-int4/
-_DYNAMIC_QUANTIZATION = ("int8", "quantized", "bnb4", "qdq")  # in the names of hub variants
 
 
 def open_package(source: Source, *, check: Check | None = None) -> Package:
@@ -153,8 +153,9 @@ class Package:
                 raise UnsupportedError(f"{self.manifest.source} needs what accel lacks: {'; '.join(missing)}")
             if named_by is not None and not os.path.isfile(path):
                 raise PackageError(f"{named_by}: {path} is missing")
-            graph = load_graph(path, self.source.top or self.root)
+            graph = without_paged_attention(load_graph(path, self.source.top or self.root))
             try:
+                self.configs.check_experts(graph)
                 if self._check is not None:
                     self._check(graph)
             except UnsupportedError as error:
@@ -163,12 +164,11 @@ class Package:
         return self._graphs[path]
 
     def _suggestion(self) -> str:
-        """Names a variant to use instead: one that passes the check, or on the hub, one whose name promises to."""
+        """Names a variant to use instead: one that passes the check, or on the hub, any."""
         source = self.source
-        likely = [name for name in source.others if not any(word in name.lower() for word in _DYNAMIC_QUANTIZATION)]
         if source.repo is not None:
-            return f"\nTry another variant with file= (--file): {', '.join(likely)}" if likely else ""
-        for name in dict.fromkeys([*sorted(likely, key=len), *source.others]):
+            return f"\nTry another variant with file= (--file): {', '.join(source.others)}" if source.others else ""
+        for name in sorted(source.others, key=len):
             try:
                 sibling = Package(replace(locate(source.top or self.root, file=name), others=()), self._check)
                 if sibling.workflow_problem is None:

@@ -20,7 +20,7 @@ _AS_ANGLE: Edges = {**LAYOUT, **dict.fromkeys(("Mul", "Div", "MatMul", "Einsum",
 _AS_FLAG: Edges = {**LAYOUT, "Mul": None, "Add": None, "Gather": (0,), "GatherND": (0,), "Concat": None}
 _COUNTS = {"ReduceSum": (0,), "CumSum": (0,)}
 _MASKS = {"Sub": (1,), "Equal": (0, 1), "Where": (0,), "Not": (0,), "And": (0, 1), "MultiHeadAttention": (4,)}
-_ROTATIONS = {"RotaryEmbedding": (1, 3), "GroupQueryAttention": (9,)}
+_ROTATIONS = {"RotaryEmbedding": (1, 3), "GroupQueryAttention": (9,), "MRotaryEmbedding": (1,)}
 
 
 def is_integer(port: Port) -> bool:
@@ -74,7 +74,7 @@ def find_positions(flow: Flow, inputs: Sequence[Port], tokens: Port) -> Port | N
             or flow.feeds(port.name, {"Cos": (0,), "Sin": (0,)}, _AS_ANGLE)
         )
 
-    candidates = [port for port in inputs if is_integer(port) and has_rank(port, 2) and is_position(port)]
+    candidates = [port for port in inputs if is_integer(port) and has_rank(port, 2, 3) and is_position(port)]
     # Token types may index the token table, just as learned positions index theirs: only the name tells them apart.
     return _one(flow, "positions", [port for port in candidates if not _named("type")(port)], _named("pos"))
 

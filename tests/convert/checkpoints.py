@@ -198,7 +198,8 @@ def onnxruntime_logits(package, ids, decoded=3):
     session = onnxruntime.InferenceSession(str(package / "model.onnx"), options)
     types = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
     ports = session.get_inputs()[2:]
-    caches = [np.zeros((1, port.shape[1], 0, port.shape[3]), types[port.type]) for port in ports]
+    sizes = [[size if isinstance(size, int) else 0 for size in port.shape[1:]] for port in ports]
+    caches = [np.zeros((1, *shape), types[port.type]) for port, shape in zip(ports, sizes, strict=True)]
     rows, start = [], 0
     for end in range(len(ids) - decoded, len(ids) + 1):
         feed = {"input_ids": np.array([ids[start:end]]), "attention_mask": np.ones((1, end), np.int64)}

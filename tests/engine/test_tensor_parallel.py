@@ -19,7 +19,7 @@ llm = LLM(folder, backend=backend, tensor_parallel_size=devices, max_num_seqs=8,
 results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=6, ignore_eos=True))
 share = lambda arrays: sum(x.addressable_shards[0].data.size for x in arrays) / sum(x.size for x in arrays)
 engine = llm._engine
-matrices = [x for name, x in engine.weights.items() if "proj" in name and x.ndim == 2]
+matrices = [x for name, x in engine.weights.items() if "proj" in name and x.ndim >= 2]
 print(json.dumps([[r.outputs[0].token_ids for r in results], share(matrices), share([engine.state.cache[0].k])]))
 """
 CONFIG = {
@@ -35,12 +35,15 @@ CONFIG = {
 }
 
 
-@pytest.mark.parametrize(("devices", "backend"), [(2, "xla"), (4, "xla")])
+EXPERTS = {"model_type": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+
+
+@pytest.mark.parametrize(("devices", "fields"), [(2, {}), (4, {}), (2, EXPERTS)], ids=["2", "4", "experts"])
 @pytest.mark.slow
-def test_several_devices_give_the_tokens_of_one(tmp_path, devices, backend):
-    (tmp_path / "shape.json").write_text(json.dumps(CONFIG))
+def test_several_devices_give_the_tokens_of_one(tmp_path, devices, fields):
+    (tmp_path / "shape.json").write_text(json.dumps(CONFIG | fields))
     folder, prompts = convert(tmp_path / "shape.json", tmp_path / "model"), random_prompts(0, [1, 5, 19])
-    command = [sys.executable, "-c", SCRIPT, str(folder), str(devices), backend, json.dumps(prompts)]
+    command = [sys.executable, "-c", SCRIPT, str(folder), str(devices), "xla", json.dumps(prompts)]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

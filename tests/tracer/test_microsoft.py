@@ -13,6 +13,9 @@ pytestmark = pytest.mark.filterwarnings("error")
 X, SKIP, VECTOR = normal(2, 3, 32), normal(2, 3, 32, seed=1), [normal(32, seed=seed) for seed in range(3)]
 SUM = ("y", "", "", "sum")
 DELTA_RULE = [normal(2, 4, 8, 8), -abs(normal(2, 3, 4)), abs(normal(2, 3, 4, seed=1)) / 3]  # state, decay, beta
+ROUTER, UP, DOWN = normal(6, 4), normal(4, 32, 32) / 6, normal(4, 32, 16) / 4
+SWIGLU = {"activation_type": "swiglu", "swiglu_fusion": 1}
+AXES, SECTIONS = np.random.default_rng(0).integers(9, size=(3, 2, 3)), {"mrope_section": [3, 3, 2], "num_heads": 2}
 
 
 def random_bytes(*shape, below=256):
@@ -45,6 +48,53 @@ def random_bytes(*shape, below=256):
             [X[..., :16] / 4, SKIP[..., :16] / 4, X, *DELTA_RULE],
             "yz",
             {"q_num_heads": 2, "kv_num_heads": 4},
+        ),
+        ("LinearAttentionGate", [X, *VECTOR[:2], SKIP], "yz", {}),
+        ("GatedRMSNorm", [X, normal(8), SKIP], "y", {"epsilon": 0.1}),
+        ("GatedAdd", [X, SKIP, normal(2, 3, 1)], "y", {}),
+        ("MoE", [X, ROUTER, UP[:, :16], normal(4, 16), DOWN, normal(4, 32)], "y", {"k": 2, "activation_type": "gelu"}),
+        ("MoE", [X, ROUTER, UP, None, DOWN], "y", SWIGLU | {"k": 3, "normalize_routing_weights": 1}),
+        ("MoE", [X, ROUTER, UP, None, DOWN], "y", SWIGLU | {"swiglu_limit": 0.5, "activation_beta": 1.0}),
+        (
+            "QMoE",
+            [
+                X,
+                ROUTER,
+                random_bytes(4, 32, 32),
+                normal(4, 32) / 400,
+                None,
+                random_bytes(4, 32, 16),
+                normal(4, 32) / 400,
+            ],
+            "y",
+            SWIGLU | {"k": 2, "expert_weight_bits": 8},
+        ),
+        (
+            "MatMulBnb4",
+            [X, random_bytes(96), abs(normal(3))],
+            "y",
+            {"K": 32, "N": 6, "block_size": 64, "quant_type": 1},
+        ),
+        (
+            "MatMulBnb4",
+            [X, random_bytes(96), abs(normal(12))],
+            "y",
+            {"K": 32, "N": 6, "block_size": 16, "quant_type": 0},
+        ),
+        (
+            "DynamicQuantizeMatMul",
+            [X, random_bytes(32, 5, below=128), normal(5) / 99, random_bytes(5), normal(5)],
+            "y",
+            {},
+        ),
+        *(
+            (
+                "MRotaryEmbedding",
+                [X, AXES, normal(9, 8), normal(9, 8, seed=1)],
+                "y",
+                SECTIONS | {"mrope_layout": layout},
+            )
+            for layout in (0, 1)
         ),
         ("FusedMatMul", [X, SKIP], "y", {"transB": 1, "alpha": 0.5}),
         ("FusedMatMul", [X, normal(2, 3, 5)], "y", {"transA": 1, "transBatchA": 1, "transBatchB": 1}),

@@ -16,7 +16,7 @@ from accel.bench.kernels.timing import Timer, Timing
 from accel.errors import AccelError, RequestError
 from accel_kernels.backend import Backend, resolve
 
-WITHOUT_NATIVE = "matmul_nbits", "matmul_int4", "process_logits", "token_logprobs"
+WITHOUT_NATIVE = "matmul_nbits", "matmul_int4", "process_logits", "token_logprobs", "grouped_matmul"
 
 
 @dataclasses.dataclass(frozen=True)

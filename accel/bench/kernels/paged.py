@@ -109,6 +109,30 @@ class Attention(Paged, frozen=True, kw_only=True):
         return judge
 
 
+class LatentAttention(Paged, frozen=True, kw_only=True):
+    """One head of keys for all heads of queries: `head_dim` rotary channels, and the latent."""
+
+    kernel: ClassVar[str] = "latent_attention"
+
+    kv_heads: Literal[1] = 1
+    latent: Count
+
+    def problem(self, key: jax.Array) -> Problem:
+        keys, width = jax.random.split(key, 3), self.head_dim + self.latent
+        pool, batch = self.cache(keys[0], self.dtype)
+        (latents,) = self.normal(keys[1], (*pool.k.shape[:4], self.latent))
+        pool = KVPool(pool.k, to_stored(latents, None, pool.k.dtype))
+        (q,) = self.normal(keys[2], (self.tokens, self.heads, width))
+        return Problem((q, pool, batch), options=(("layer", 0), ("scale", width**-0.5)))
+
+    def bytes(self) -> int:
+        width = self.head_dim + self.latent
+        return (int(self.lengths()[1].sum()) * width + self.tokens * self.heads * (width + self.latent)) * self.itemsize
+
+    def flops(self) -> int:
+        return 2 * int((self.positions() + 1).sum()) * self.heads * (self.head_dim + 2 * self.latent)
+
+
 class Append(Paged, frozen=True, kw_only=True):
     """Batch QKV, with Q/K norm and a full-width rotation."""
 

@@ -9,12 +9,13 @@ from typing import Any
 import msgspec
 import yaml
 
-from accel.bench.kernels import around, paged
+from accel.bench.kernels import around, layers, paged
 from accel.bench.kernels.problem import Shape
 from accel.errors import RequestError
 
 _KINDS: tuple[type[Shape], ...] = (
     paged.Attention,
+    paged.LatentAttention,
     paged.Append,
     around.Norm,
     around.Activation,
@@ -23,6 +24,10 @@ _KINDS: tuple[type[Shape], ...] = (
     around.Processing,
     around.Sampling,
     around.Scoring,
+    layers.ExpertProduct,
+    layers.LowRankUpdate,
+    layers.DeltaRule,
+    layers.Convolution,
 )
 KERNELS = {kind.kernel: kind for kind in _KINDS}
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from accel.engine.loop import allocator
+from accel.engine.loop import allocator, saved_states
 from accel.engine.loop.allocator import Group
 from accel.engine.loop.columns import list_columns
 from accel.engine.loop.state import HEADER, Queue, Slots
-from accel.engine.pages import KEY_WORDS, resumable_columns
+from accel.engine.pages import KEY_WORDS, Pages, resumable_columns
 from accel.engine.sizes import Sizes, ceil_div
 from accel_kernels.ragged import running_total
 
@@ -57,13 +57,14 @@ def take_from_queue(sizes: Sizes, slots: Slots, queue: Queue, taken: jax.Array) 
 
 
 def start_waiting(
-    sizes: Sizes, slots: Slots, groups: tuple[Group, ...], clock: jax.Array
+    sizes: Sizes, slots: Slots, groups: tuple[Group, ...], saved: Pages | None, clock: jax.Array
 ) -> tuple[Slots, tuple[Group, ...], jax.Array]:
     """Runs the oldest waiting slots from their cached prefixes, whether or not there are pages for the rest.
 
-    Also returns the followers: slots that go on waiting, because another is about to compute their next page.
+    Also returns the followers: slots that go on waiting, because another is about to compute their next page, or
+    to save a state that they can use.
     """
-    if not groups:
+    if not groups and saved is None:
         return slots._replace(running=slots.running | slots.waiting), groups, jnp.zeros_like(slots.running)
     starts = _within_the_round(sizes, slots)
     for group in groups:
@@ -75,7 +76,14 @@ def start_waiting(
     keys = slots.keys[columns.slot, columns.column]
     found = [allocator.find(group, columns, keys) for group in groups]
     reach = (columns.column + 1) * resumable_columns(sizes, found, columns.column)
+    if saved is not None:
+        rows = saved_states.find(saved, columns, keys)
+        reach *= rows >= 0
     shared = jnp.zeros_like(wanted).at[columns.slot].max(reach, mode="drop")
+    if saved is not None:
+        last = jnp.where(columns.column + 1 == shared[columns.slot], rows, 0)
+        source = jnp.where(starts, 0, slots.saves.source).at[columns.slot].max(last, mode="drop")
+        slots = slots._replace(saves=slots.saves._replace(source=source))
 
     groups = tuple(
         allocator.share(group, columns, pages, jnp.where(starts, shared, group.end), clock)
@@ -86,7 +94,10 @@ def start_waiting(
         shared=jnp.where(starts, shared, slots.shared),
         published=jnp.where(starts, shared, slots.published),
     )
-    follows = (shared < wanted) & _is_being_computed(sizes, slots, starts, shared)
+    if saved is None:
+        follows = (shared < wanted) & _is_being_computed(sizes, slots, starts, shared)
+    else:
+        follows = _is_being_saved(sizes, slots, starts, wanted)
     return slots._replace(running=slots.running | (starts & ~follows)), groups, follows
 
 
@@ -106,4 +117,12 @@ def _is_being_computed(sizes: Sizes, slots: Slots, starts: jax.Array, column: ja
     leads = slots.running | (starts & slots.older)
     leads &= (slots.header["shareable"] > column) & (slots.cached < (column + 1) * sizes.page_size)
     same_key = (slots.keys[others, column] == slots.keys[others[:, None], column]).all(-1)
+    return jnp.any(leads & same_key, 1)
+
+
+def _is_being_saved(sizes: Sizes, slots: Slots, starts: jax.Array, wanted: jax.Array) -> jax.Array:
+    """(slots,) whether the next state that such a leader will save lies further along the slot's `wanted` pages."""
+    others, point = jnp.arange(sizes.slots), saved_states.next_point(sizes, slots)
+    leads = (slots.running | (starts & slots.older)) & (point > slots.shared[:, None]) & (point <= wanted[:, None])
+    same_key = (slots.keys[others, point - 1] == slots.keys[others[:, None], point - 1]).all(-1)
     return jnp.any(leads & same_key, 1)

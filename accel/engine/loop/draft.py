@@ -31,7 +31,9 @@ def catch_up(target: Model, sizes: Sizes, weights: Any, state: State) -> State:
     slots, rows = _as_drafted(target, sizes, state.slots), sizes.budgets[-1]
     wanted = jnp.where(slots.active, state.slots.cached - slots.cached, 0)
     counts = jnp.clip(rows - (running_total(wanted) - wanted), 0, wanted)
-    output = run_model(target.draft, weights, state.draft, _pack(target, state._replace(slots=slots), counts, rows))
+    output = run_model(
+        target.draft, weights, state.draft, _pack(target, sizes, state._replace(slots=slots), counts, rows)
+    )
     return state._replace(draft=output.cache, slots=state.slots._replace(drafted=slots.cached + counts))
 
 
@@ -55,7 +57,7 @@ def propose(
         place = running_total(sampled)
         picked = jnp.where(jnp.arange(rows) < place[-1], owner(place, jnp.arange(rows)), -1)
         last_rows = jnp.maximum(running_total(counts)[picked] - 1, 0)
-        batch = _pack(target, before, counts, rows)._replace(logit_rows=last_rows, num_logits=place[-1])
+        batch = _pack(target, sizes, before, counts, rows)._replace(logit_rows=last_rows, num_logits=place[-1])
         output = run_model(model, weights, before.draft, batch)
 
         slots = slots._replace(cached=slots.cached + counts)
@@ -77,9 +79,9 @@ def _as_drafted(target: Model, sizes: Sizes, slots: Slots) -> Slots:
     return slots._replace(cached=jnp.maximum(slots.drafted, first))
 
 
-def _pack(target: Model, state: State, counts: jax.Array, rows: int) -> Batch:
+def _pack(target: Model, sizes: Sizes, state: State, counts: jax.Array, rows: int) -> Batch:
     assert target.draft is not None
-    batch, group = pack(state, counts, rows), state.groups[target.widest_group]
+    batch, group = pack(sizes, state, counts, rows), state.groups[target.widest_group]
     table = group.table
     if target.groups[target.widest_group].window:  # the draft may look at a column whose entry means nothing
         table = jnp.clip(table, 0, len(group.free) - 1)

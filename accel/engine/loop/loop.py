@@ -113,7 +113,7 @@ class Loop:
             # On a GPU, XLA may turn a product of one row into an elementwise copy of the whole weight.
             wanted = last_rows[:rows] if on_cpu() or sizes.slots > 1 else jnp.pad(last_rows, (0, 7))
             with jax.named_scope("model"):
-                batch = pack(state, counts, rows)._replace(logit_rows=wanted, num_logits=place[-1])
+                batch = pack(sizes, state, counts, rows)._replace(logit_rows=wanted, num_logits=place[-1])
                 output = run_model(self.model, weights, cache, batch, decoding=rows in sizes.decode_budgets)
             return output.cache, output.logits[: sizes.slots], slots.failed | output.failed
 
@@ -181,7 +181,7 @@ class Loop:
             live = guesses.slot >= 0
         with jax.named_scope("model"):
             guessing = state._replace(slots=state.slots._replace(tokens=slots.tokens))
-            batch = pack(guessing, counts + guesses.counts, rows)
+            batch = pack(sizes, guessing, counts + guesses.counts, rows)
             wanted = jnp.where(live, first_rows[guesses.slot] + guesses.depth, 0)
             batch = batch._replace(logit_rows=wanted, num_logits=live.sum())
             output = run_model(self.model, weights[0], state.cache, batch)

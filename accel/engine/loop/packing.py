@@ -5,6 +5,7 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
+from accel.engine.loop.saved_states import state_rows
 from accel.engine.loop.state import Slots, State
 from accel.engine.sizes import Sizes
 from accel.model import Batch
@@ -68,7 +69,7 @@ def share_budget(sizes: Sizes, slots: Slots, rows: jax.Array) -> jax.Array:
     return jnp.where(wanted == 1, 1, jnp.clip(rows - (wanted == 1).sum() - older, 0, wanted))
 
 
-def pack(state: State, counts: jax.Array, rows: int) -> Batch:
+def pack(sizes: Sizes, state: State, counts: jax.Array, rows: int) -> Batch:
     """A batch of `rows`, with the next `counts` tokens of each slot."""
     slots = state.slots
     ends = running_total(counts)
@@ -77,4 +78,6 @@ def pack(state: State, counts: jax.Array, rows: int) -> Batch:
     live = row < ends[-1]
     positions = jnp.where(live, row + (slots.cached + counts - ends)[slot], 0)
     tokens = jnp.where(live, slots.tokens[slot, positions], 0)
-    return Batch(tokens, positions, counts, slots.cached, tuple(group.table for group in state.groups))
+    tables, inputs = tuple(group.table for group in state.groups), {"adapters": slots.header["adapter"][slot]}
+    batch = Batch(tokens, positions, counts, slots.cached, tables, inputs)
+    return batch._replace(state_rows=state_rows(sizes, slots, counts)) if sizes.saved_states else batch

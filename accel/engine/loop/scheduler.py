@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from accel.engine.loop import allocator
+from accel.engine.loop import allocator, saved_states
 from accel.engine.loop.admission import start_waiting, take_from_queue
 from accel.engine.loop.allocator import Group
 from accel.engine.loop.columns import list_columns
@@ -39,11 +39,14 @@ def schedule(sizes: Sizes, state: State, queue: Queue, counters: Counters) -> Ro
     clock = state.clock + 1
     was_stale = jnp.any(jnp.array([group.available < 0 for group in state.groups]))
     slots, groups = _publish(sizes, state.slots, state.groups, clock)
+    saved = state.saved
+    if saved is not None:
+        slots, saved = saved_states.publish(sizes, slots, saved, clock)
     groups = lax.optimization_barrier(groups)  # or XLA puts off reading the tables, and copies them to write
     slots = _retire(slots)
     slots, arrivals = take_from_queue(sizes, slots, queue, counters.admitted)
     incumbent = slots.running
-    slots, groups, follows = start_waiting(sizes, slots, groups, clock)
+    slots, groups, follows = start_waiting(sizes, slots, groups, saved, clock)
 
     plan = _Plan(slots.running, groups, jnp.int32(sizes.headroom))
     if groups:  # a loop of one turn at most, since a `cond` would copy the tables
@@ -55,6 +58,8 @@ def schedule(sizes: Sizes, state: State, queue: Queue, counters: Counters) -> Ro
     blocked = jnp.any(slots.running & ~plan.running)
     slots = slots._replace(running=plan.running, cached=jnp.where(plan.running, slots.cached, 0))
     slots, groups = _allocate(sizes, slots, plan)
+    if saved is not None:
+        slots, saved = saved_states.claim(sizes, slots, saved, clock)
 
     started = slots.running & ~incumbent
     if sizes.drafts:  # a page from the prefix cache need not hold the draft model's keys
@@ -68,7 +73,7 @@ def schedule(sizes: Sizes, state: State, queue: Queue, counters: Counters) -> Ro
     )
     has_moved = was_stale | (arrivals > 0) | jnp.any(started)
     again = has_moved & ~blocked & _wants_admission(sizes, slots, queue, counters, slots.waiting & ~follows)
-    return Round(state._replace(groups=groups, slots=slots, clock=clock), counters, blocked, again)
+    return Round(state._replace(groups=groups, slots=slots, clock=clock, saved=saved), counters, blocked, again)
 
 
 def is_due(sizes: Sizes, slots: Slots, queue: Queue, counters: Counters, blocked: jax.Array) -> jax.Array:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
+from accel.engine.branching import MAX_SAVES
 from accel.engine.loop.allocator import Group
 from accel.engine.pages import KEY_WORDS, Pages
 from accel.engine.sizes import MAX_LOGIT_BIAS, MAX_LOGPROBS, Sizes
@@ -27,6 +29,8 @@ HEADER = Layout(
         "min_tokens": _INT,
         "stop_ids": ((MAX_STOP_IDS,), np.dtype(np.int32)),  # held back until `min_tokens`; padded with -1
         "constraint": _INT,  # its row of `Constraints`; -1 for free text
+        "adapter": _INT,  # its slot in the model; -1 for none
+        "save_after": ((MAX_SAVES,), np.dtype(np.int32)),  # pages, for a recurrent state; padded with 0
         "repetition_penalty": _FLOAT,
         "presence_penalty": _FLOAT,
         "frequency_penalty": _FLOAT,
@@ -40,6 +44,14 @@ SCORES = Layout(
         "logprobs": ((1 + MAX_LOGPROBS,), np.dtype(np.float32)),
     }
 )
+
+
+class Saves(NamedTuple):
+    """(slots,) how each uses the rows for saved states."""
+
+    source: Array  # the row that holds the state after its `shared` pages
+    row: Array  # the row that gets its state, or -1...
+    at: Array  # ...once it has this many tokens
 
 
 class Slots(NamedTuple):
@@ -62,6 +74,7 @@ class Slots(NamedTuple):
     constraint_state: Array
     row: RowState
     drafted: Array = None  # tokens whose keys and values are in the draft model's pools, if there is one
+    saves: Any = None  # `Saves`, for a recurrent model
 
     @property
     def header(self) -> dict[str, Array]:
@@ -92,10 +105,17 @@ class State(NamedTuple):
     slots: Slots
     clock: Array  # counts the times that a scheduler has run
     draft: Any = ()  # the draft model's cache
+    saved: Pages | None = None  # the records of the saved recurrent states
 
     @property
     def pages(self) -> tuple[Pages, ...]:
-        return tuple(group.records for group in self.groups)
+        """The records of each group, and then any of saved states."""
+        return *(group.records for group in self.groups), *filter(None, [self.saved])
+
+    def with_pages(self, pages: Sequence[Pages]) -> State:
+        """The state after someone else has used what `pages` records."""
+        groups = tuple(group.with_records(records) for group, records in zip(self.groups, pages, strict=False))
+        return self._replace(groups=groups, saved=self.saved and pages[-1])
 
 
 class Queue(NamedTuple):
@@ -171,13 +191,15 @@ def empty_slots(sizes: Sizes, program: RowProgram) -> Slots:
         constraint_state=zeros(),
         row=program.empty_state(sizes.slots),
         drafted=zeros() if sizes.drafts else None,
+        saves=Saves(zeros(), zeros() - 1, zeros()) if sizes.saved_states else None,
     )
 
 
 def empty_state(model: Model, program: RowProgram, sizes: Sizes) -> State:
-    cache = model.make_cache(sizes.pages, sizes.page_size, sizes.slots)
+    cache = model.make_cache(sizes.pages, sizes.page_size, sizes.slots, sizes.saved_states)
     groups = tuple(Group.empty(count, sizes.slots, sizes.columns) for count in sizes.pages)
-    state = State(cache, groups, empty_slots(sizes, program), np.int32(0))
+    saved = Pages.empty(sizes.saved_states) if sizes.saved_states else None
+    state = State(cache, groups, empty_slots(sizes, program), np.int32(0), saved=saved)
     if model.draft is None or not sizes.drafts:
         return state
     pages = (sizes.pages[model.widest_group],) * len(model.draft.groups)

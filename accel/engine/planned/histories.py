@@ -42,7 +42,7 @@ class History:
         return replace(self, tokens=tokens, embeddings=(*self.embeddings, *embeddings), logits=None)
 
     def cut(self, length: int, sizes: Sizes) -> History:
-        """Its first `length` tokens. They are uncached if a window at that length needs pages that it gave up."""
+        """Its first `length` tokens. They are uncached if they need pages that it gave up, or an earlier state."""
         if length == len(self.tokens):
             return self
         tokens = self.tokens[:length]
@@ -51,7 +51,8 @@ class History:
         tables = tuple(table[: ceil_div(cached, sizes.page_size)] for table in self.tables)
         pairs = zip(tables, sizes.windows, strict=False)
         visible = [table[first_visible(window, cached - 1) // sizes.page_size :] for table, window in pairs]
-        if cached < max(self.floor, 1) or any((table < 0).any() for table in visible):
+        lacks_state = sizes.saved_states and cached < self.cached
+        if lacks_state or cached < max(self.floor, 1) or any((table < 0).any() for table in visible):
             return History(tokens, embeddings)
         return replace(self, tokens=tokens, embeddings=embeddings, tables=tables, cached=cached, logits=None)
 

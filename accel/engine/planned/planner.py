@@ -66,6 +66,7 @@ def plan_steps(roots: Sequence[Branch], pools: Sequence[Pool], slots: int, rows:
     """Yields steps of up to `rows` tokens until `roots` and all their forks have run. A branch keeps its slot."""
     ready = sorted(roots)  # a heap
     running: dict[int, Branch] = {}
+    has_states = any(pool.holds_states for pool in pools)
     while ready or running:
         step = Step([], [[] for _ in pools])
         rows_left = rows
@@ -74,10 +75,12 @@ def plan_steps(roots: Sequence[Branch], pools: Sequence[Pool], slots: int, rows:
                 break
             branch = running.get(slot) or ready[0]
             count = min(len(branch.tokens) - branch.cached, rows_left, max_chunk)
+            if branch.forks and has_states:  # a fork needs the state at the very token where it starts
+                count = min(count, branch.forks[-1].start - branch.cached)
             while (full := _take_pages(pools, branch, count, step)) and not step.chunks:
-                if branch.keep:
+                holders = [other for other in (*ready, *running.values()) if other.cached and other is not branch]
+                if branch.keep or not holders:
                     raise pool_is_full(full)
-                holders = (other for other in (*ready, *running.values()) if other.cached and other is not branch)
                 _drop_pages(pools, max(holders))
             if full:
                 break
@@ -96,6 +99,11 @@ def plan_steps(roots: Sequence[Branch], pools: Sequence[Pool], slots: int, rows:
 
 
 def pool_is_full(pool: Pool) -> RequestError:
+    if pool.holds_states:
+        return RequestError(
+            f"open sequences and this call need more than the {len(pool.references)} saved states; "
+            "close some sequences, or raise num_saved_states"
+        )
     return RequestError(
         f"the pool is full: open sequences and this call need more than its {len(pool.references)} pages of "
         f"{pool.page_size} tokens; close some sequences, or raise num_pages"

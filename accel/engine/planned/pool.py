@@ -9,6 +9,8 @@ import numpy as np
 from accel.engine.pages import Pages, eviction_rank, first_visible
 from accel.engine.sizes import ceil_div
 
+EVERY_TOKEN = 1 << 30  # the page size of a pool of recurrent states: one row stands for all the tokens so far
+
 
 class Pool:
     """Works on a copy of the group's records, so a plan that is never run has changed nothing.
@@ -21,6 +23,11 @@ class Pool:
         self.records = Pages(*map(np.array, records))
         self.references = self.records.pinned.copy()
         self.clock, self.page_size, self.window, self.margin = clock, page_size, window, margin
+
+    @property
+    def holds_states(self) -> bool:
+        """Then a table has one column, and serves only for the very tokens that have been run."""
+        return self.page_size == EVERY_TOKEN
 
     @cached_property
     def free(self) -> list[int]:

@@ -14,13 +14,14 @@ from accel.engine.compile import compiler_options, is_donated, jit
 from accel.engine.engine import Engine
 from accel.engine.planned.heads import score_rows
 from accel.engine.planned.planner import Chunk, Step
-from accel.engine.planned.pool import Pool
+from accel.engine.planned.pool import EVERY_TOKEN, Pool
 from accel.engine.step import StepOutput, run_model
-from accel.model import Batch, PagedKV
+from accel.model import Batch, PagedKV, RecurrentState
 
 KEPT_PROGRAMS = 8  # sets of named outputs whose compiled steps are kept
 
 copy_pages = jit(PagedKV.copy, donate_argnums=0)
+copy_states = jit(RecurrentState.copy, donate_argnums=0)
 
 
 class StepShape(NamedTuple):
@@ -46,11 +47,12 @@ class Runner:
         self.cache: list[Any] = []  # the stores' arrays, while `writing`
 
     def borrow_pools(self, margin: int = 0) -> list[Pool]:
-        """An allocator for each cache group, which leaves open sequences their pages."""
+        """An allocator for each cache group and any saved states, which leaves open sequences what they hold."""
         state = self.engine.borrow()
         sizes = self.engine.sizes
-        pairs = zip(jax.device_get(state.pages), sizes.windows, strict=True)
-        return [Pool(records, int(state.clock) + 1, sizes.page_size, window, margin) for records, window in pairs]
+        forms = [*((sizes.page_size, window) for window in sizes.windows), (EVERY_TOKEN, None)]
+        pairs = zip(jax.device_get(state.pages), forms, strict=False)
+        return [Pool(records, int(state.clock) + 1, *form, margin) for records, form in pairs]
 
     @contextmanager
     def writing(self, pools: Sequence[Pool]) -> Iterator[None]:
@@ -77,15 +79,21 @@ class Runner:
 
         With `logits`, the output has those of each slot's last token, in the order of the chunks.
         """
-        pools = range(first_pool, first_pool + len(self.engine.model.groups))
-        for group, pool in enumerate(pools):
+        model = self.engine.model
+        pools = range(first_pool, first_pool + len(model.groups))
+        copiers = [*((pool, copy_pages) for pool in pools), *[(pools.stop, copy_states)] * len(model.recurrent)]
+        for store, (pool, copy) in enumerate(copiers):
             if step.copies[pool]:
                 pairs = np.full((shape.slots, 2), -1, np.int32)
                 pairs[: len(step.copies[pool])] = step.copies[pool]
-                self.cache[group] = copy_pages(self.cache[group], pairs)
-        if self.engine.model.slot_stores:  # they have a row for each of the engine's slots
+                self.cache[store] = copy(self.cache[store], pairs)
+        if model.slot_stores:  # they have a row for each of the engine's slots
             shape = shape._replace(slots=self.engine.sizes.slots)
         batch = pack(step.chunks, shape, pools, self.engine.sizes.columns)
+        if model.recurrent:
+            own = np.zeros(shape.slots, np.int32)
+            own[[chunk.slot for chunk in step.chunks]] = [chunk.tables[pools.stop][0] for chunk in step.chunks]
+            batch = batch._replace(state_rows=(np.where(batch.cached > 0, own, -1), own, np.full_like(own, -1)))
         if logits:
             last_rows = np.zeros(min(shape.slots, len(batch.tokens)), np.int32)
             last_rows[: len(step.chunks)] = [rows.stop - 1 for _, rows in step.rows()]

@@ -22,9 +22,11 @@ FORMAT, VERSION = "accel.sequence", "1"
 
 
 def by_cell(model: Model, dense: Dense) -> dict[str, np.ndarray]:
-    return {
+    pairs = zip(model.recurrent, dense[len(model.groups) :], strict=True)
+    states = {cell: layers[layer] for store, (layers,) in pairs for layer, cell in enumerate(store.cells)}
+    return states | {
         cell: half[layer]
-        for group, halves in zip(model.groups, dense, strict=True)
+        for group, halves in zip(model.groups, dense, strict=False)
         for layer, cells in enumerate(group.cells)
         for cell, half in zip(cells, halves, strict=True)
     }
@@ -85,6 +87,9 @@ def load(path: Path, model: Model, fingerprint: str) -> tuple[History, Dense]:
         dense.append(
             [np.stack([tensor(f"cache.{cell}", group.dtype, *shape, size) for cell in cells]) for cells, size in halves]
         )
+    ports = {port.cell: port.shape[1:] for port in model.decoder.states}
+    for store in model.recurrent:
+        dense.append([np.stack([tensor(f"cache.{cell}", np.float32, *ports[cell]) for cell in store.cells])])
     tokens = np.where(tokens < 0, -np.cumsum(tokens < 0, dtype=np.int32), tokens)
     return History(tokens, embeddings, logits=logits), dense
 

@@ -49,6 +49,8 @@ def choose_shape(engines: Sequence[Engine]) -> StepShape:
     slots = min(engine.sizes.slots for engine in engines)
     if not any(engine.model.slot_stores for engine in engines):
         slots = max(slots, min(rows // 4, 512))
+    for engine in engines:  # half the saved states are left for the points where branches wait to fork
+        slots = min(slots, max(engine.sizes.saved_states // 2, 1)) if engine.model.recurrent else slots
     return StepShape(slots, (min(rows, slots * max_chunk),), max_chunk)
 
 

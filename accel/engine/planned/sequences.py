@@ -16,7 +16,7 @@ from accel.engine.planned.histories import History, count_references
 from accel.engine.planned.planner import Branch, Step, plan_steps, pool_is_full
 from accel.engine.planned.pool import Pool
 from accel.engine.planned.runner import Program, Runner, StepShape
-from accel.engine.planned.transfer import Dense, read_pages, write_pages
+from accel.engine.planned.transfer import Dense, read_pages, read_state, write_pages, write_state
 from accel.engine.sizes import ceil_div
 from accel.engine.step import not_finite_message
 from accel.errors import RequestError, UnsupportedError
@@ -38,7 +38,7 @@ class Sequences:
         engine.claim_memory()
         self.engine, self.model, self.sizes = engine, engine.model, engine.sizes
         self._runner = runner
-        self._shares_prefixes = shares_prefixes
+        self._shares_prefixes = shares_prefixes and not engine.model.recurrent
         self._histories: WeakKeyDictionary[Any, History] = WeakKeyDictionary()
         self._epoch = engine.epoch
 
@@ -119,6 +119,8 @@ class Sequences:
         """`history` with as many of its tokens before `start` cached as its own pages and published ones allow."""
         size = self.sizes.page_size
         cached = min(history.cached, start)
+        if self.model.recurrent and cached < history.cached:
+            return history.uncached()
         own = cached // size
         if self._shares_prefixes and start // size > own and len(keys := history.keys(start, size)) > own:
             tables = [pool.find(keys) for pool in pools]
@@ -149,25 +151,27 @@ class Sequences:
         return replace(history, tables=tuple(branch.tables), cached=branch.cached, logits=logits)
 
     def read(self, handle: Any) -> Dense:
-        """A sequence's keys and values, at the positions that its last token sees."""
+        """A sequence's keys and values, at the positions that its last token sees, and its recurrent states."""
         self.engine.borrow()  # which finds out whether the pools are lost
         length = len(self[handle].tokens)
         if self[handle].cached < length:
             self.advance({handle: self[handle]}, [length - 1], ())
         if self[handle].cached < length:
             raise RequestError(f"the sequence has no keys and values: {not_finite_message(self.model)}")
-        tables = self[handle].tables or [np.zeros(0, np.int32)] * len(self.model.groups)
+        cache, groups = self.engine.state.cache, self.model.groups
+        tables = self[handle].tables or [np.zeros(0, np.int32)] * len(cache)
         with jax.enable_x64(False):
-            return [
+            dense = [
                 read_pages(pool, table, first_visible(group.window, length - 1), length, group.dtype)
-                for pool, table, group in zip(self.engine.state.cache, tables, self.model.groups, strict=True)
+                for pool, table, group in zip(cache, tables, groups, strict=False)
             ]
+            return dense + [[read_state(states, tables[-1])] for states in cache[len(groups) :]]
 
     def write(self, handle: Any, history: History, dense: Dense) -> None:
         """Opens a handle on an uncached history and what `read` gave for it."""
         length = len(history.tokens)
-        starts = [first_visible(window, length - 1) for window in self.sizes.windows]
         pools = self._borrow_pools()
+        starts = [first_visible(pool.window, length - 1) for pool in pools]
         self._hold(pools, self._histories.values())
         tables = [pool.empty_table(length) for pool in pools]
         for pool, table, start in zip(pools, tables, starts, strict=True):
@@ -177,8 +181,11 @@ class Sequences:
             pool.fill(table, columns, start)
         with self._runner.writing(pools):
             cache = self._runner.cache
-            for group, halves in enumerate(dense):
-                cache[group] = write_pages(cache[group], tables[group], starts[group], halves)
+            for store, parts in enumerate(dense):
+                if store < len(self.model.groups):
+                    cache[store] = write_pages(cache[store], tables[store], starts[store], parts)
+                else:
+                    cache[store] = write_state(cache[store], tables[-1], *parts)
         floor = length if any(starts) else 0
         self[handle] = replace(history, tables=tuple(tables), cached=length, from_file=True, floor=floor)
         self.pin_pages()

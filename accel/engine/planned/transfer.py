@@ -1,4 +1,4 @@
-"""Moves one sequence's keys and values between its pages and dense arrays on the host."""
+"""Moves one sequence's keys, values and states between the device and dense arrays on the host."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from accel.engine.compile import jit
 from accel_kernels import KVPool
 from accel_kernels.pool import scale_of, to_stored
 
-Dense = Sequence[Sequence[np.ndarray]]  # for each group, keys and values: (layers, kv_heads, positions, head size)
+# For each group, keys and values: (layers, kv_heads, positions, head size). Then for each recurrent store, its layers.
+Dense = Sequence[Sequence[np.ndarray]]
 
 
 def read_pages(pool: KVPool, table: np.ndarray, start: int, end: int, dtype: np.dtype) -> list[np.ndarray]:
@@ -43,6 +44,20 @@ def write_pages(pool: KVPool, table: np.ndarray, start: int, halves: Sequence[np
         paged = whole.reshape(layers, heads, len(pages), -1, *size).swapaxes(1, 2)
         written.append(_write(array, paged, pages, np.int32(len(table) - column)))
     return pool.with_paged(written)
+
+
+def read_state(states: jax.Array, table: np.ndarray) -> np.ndarray:
+    """Each layer's state as the graph's port has it, which for a convolution is channels first. Zeros for no row."""
+    own = (
+        np.asarray(_read(states, table))[:, 0] if len(table) else np.zeros((len(states), *states.shape[2:]), np.float32)
+    )
+    return np.ascontiguousarray(own.swapaxes(1, 2) if own.ndim == 3 else own)
+
+
+def write_state(states: jax.Array, table: np.ndarray, own: np.ndarray) -> jax.Array:
+    """The inverse of `read_state`."""
+    own = own.swapaxes(1, 2) if own.ndim == 3 else own
+    return _write(states, own[:, None], np.resize(table, 1), np.int32(len(table)))
 
 
 def _as_stored(pool: KVPool, halves: Sequence[Any]) -> Sequence[np.ndarray]:

@@ -81,10 +81,10 @@ def attend(state: ForwardPass, node: Node, *inputs: Any) -> list[jax.Array]:
     sinks = jnp.zeros(spec.heads, jnp.float32) if spec.smooth else operands.sinks
     operands = operands._replace(query=query, key=key, value=value, positions=positions, sinks=sinks)
 
-    run = partial(_append_and_attend, spec, model)
+    run = partial(_attend_to_latents if spec.latent else _append_and_attend, spec, model)
     if model.mesh is not None:
         heads, whole = PartitionSpec(None, AXIS), PartitionSpec()
-        specs = Operands(heads, heads, heads, *[whole] * 7)._replace(sinks=PartitionSpec(AXIS))
+        specs = Operands(heads, heads, heads, *[whole] * 8)._replace(sinks=PartitionSpec(AXIS))
         pool = by_kv_heads(state.cache[group])
         in_specs, out_specs = (pool, whole, specs), (heads, pool)
         run = jax.shard_map(run, mesh=model.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
@@ -116,3 +116,11 @@ def _append_and_attend(
     attend = partial(kernels.paged_attention, deterministic=model.deterministic, backend=model.backend)
     scores: dict[str, Any] = {"scale": spec.scale, "window": spec.window, "softcap": spec.softcap, "sinks": x.sinks}
     return attend(query, pool, batch, layer=x.layer, **scores), pool
+
+
+def _attend_to_latents(
+    spec: AttentionSpec, model: Model, pool: kernels.KVPool, batch: kernels.RaggedBatch, x: Operands
+) -> tuple[jax.Array, kernels.KVPool]:
+    _, pool = kernels.rope_append(pool, batch, x.key, x.key, x.value, layer=x.layer, backend=model.backend)
+    options: dict[str, Any] = {"scale": spec.scale, "window": spec.window, "deterministic": model.deterministic}
+    return kernels.latent_attention(x.query, pool, batch, layer=x.layer, backend=model.backend, **options), pool

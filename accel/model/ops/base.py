@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
 from accel.model.model import Model
 from accel.model.weights import Weight
 from accel.package.graph import Node
-from accel_kernels import RaggedBatch
+from accel_kernels import RaggedBatch, StateBatch
 
 Rewrite = tuple[Node, dict[str, Weight]]  # a node in another's place, and the new weights that it reads
 Partition = tuple[dict[str, PartitionSpec], bool]  # how a node's weights are sharded, and whether its outputs are
@@ -32,6 +33,12 @@ class ForwardPass:
     inputs: Mapping[str, jax.Array] = field(default_factory=dict)  # `Batch.inputs`
     cache: list[Any] = field(default_factory=list)  # a stateful operator replaces its store's entry
     ragged: Sequence[RaggedBatch] = ()  # the batch as the kernels take it, for each cache group
+    state_batch: StateBatch | None = None  # and as the recurrent ones do
+
+    def rows_of(self, name: str) -> jax.Array:
+        """A value with a leading axis of rows, even if it is the same for all."""
+        value = self.values[name]
+        return value if name in self.per_token else jnp.broadcast_to(value, (len(self.positions), *value.shape))
 
 
 @dataclass(frozen=True)

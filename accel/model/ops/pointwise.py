@@ -25,7 +25,8 @@ def for_each_row(state: ForwardPass, node: Node, *inputs: Any) -> list[Any]:
 
 
 def position(state: ForwardPass, node: Node) -> list[jax.Array]:
-    positions = (state.positions + node.attributes["offset"]).reshape(-1, *node.attributes["shape"])
+    shape = len(state.positions), *node.attributes["shape"]
+    positions = jax.lax.broadcast_in_dim(state.positions + node.attributes["offset"], shape, (0,))
     return [positions.astype(jax.dtypes.canonicalize_dtype(node.attributes["dtype"]))]
 
 

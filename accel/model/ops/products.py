@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -59,6 +60,7 @@ def _multiply_panels(state: ForwardPass, node: Node, rows: jax.Array, rows_per_t
         live_rows = state.live_rows * rows_per_token
     _, width = node.attributes["panels"]
     in_bfloat16 = state.model.dtype == jnp.bfloat16 and all(option.dtype == jnp.uint16 for option in options)
+    table, may_round = _table(node), not node.attributes.get("routes")
     return panels.matmul(
         rows,
         options,
@@ -67,9 +69,15 @@ def _multiply_panels(state: ForwardPass, node: Node, rows: jax.Array, rows_per_t
         live_rows=live_rows,
         bits=bits,
         block_size=block_size,
-        int8_activations=bits > 0 and state.model.int8_activations,
-        bfloat16_activations=in_bfloat16 and panels.has_bfloat16_products(),
+        table=table,
+        int8_activations=may_round and bits > 0 and table is None and state.model.int8_activations,
+        bfloat16_activations=may_round and in_bfloat16 and panels.has_bfloat16_products(),
     )
+
+
+def _table(node: Node) -> jax.Array | None:
+    """What the codes stand for, if not for integers."""
+    return jnp.array(node.attributes["table"], jnp.float32) if "table" in node.attributes else None
 
 
 def _multiply_int4(state: ForwardPass, node: Node, rows: jax.Array, matrix: Any, bias: jax.Array | None) -> jax.Array:
@@ -102,9 +110,10 @@ def multiply_quantised(
     bits, block_size = node.attributes.get("bits", 4), node.attributes["block_size"]
     codes = codes.reshape(node.attributes["N"], -1, block_size * bits // 8)
     rows = x.reshape(-1, x.shape[-1])
-    if model.dtype in HALVES and (model.backend in TRITON or not on_cpu()):  # tensor cores take 16 bits
+    has_tensor_cores = model.backend in TRITON or not on_cpu()
+    if model.dtype in HALVES and has_tensor_cores and not node.attributes.get("routes"):
         rows = rows.astype(model.dtype)
-    product = partial(kernels.matmul_nbits, bits=bits, block_size=block_size, backend=model.backend)
+    product = partial(kernels.matmul_nbits, bits=bits, block_size=block_size, table=_table(node), backend=model.backend)
     y = on_every_device(product, model.mesh)(rows, codes, scales, zero_points, bias)
     return [y.reshape(*x.shape[:-1], -1).astype(x.dtype)]
 
@@ -149,7 +158,8 @@ def quantised_to_panels(node: Node, weights: Mapping[str, Weight]) -> Rewrite:
     result = panels.quantised_like(num_blocks, width, bits, block_size, zero_points is not None)
     matrix = Weight.like(result, "quantised_panels", codes.then("reshape", shape, shape), scales, zero_points, bits)
     name = f"{'+'.join(names)}/panels"
-    product = linear(node, (x, name, bias), node.outputs, (width,))
+    kept = {key: node.attributes[key] for key in ("table", "routes") if key in node.attributes}
+    product = linear(node, (x, name, bias), node.outputs, (width,)).with_attributes(**kept)
     return product.with_attributes(panels=(depth, width), codes=(bits, block_size)), {name: matrix}
 
 
@@ -160,6 +170,8 @@ def by_rows_or_columns(node: Node, weights: Mapping[str, Weight], sharded: set[s
     whole_rows = True
     if "int4" in node.attributes:  # it can be cut between whole units of its depth, and between strips
         whole_rows, columns = node.attributes["depth"] % UNIT == 0, sum(node.attributes["widths"]) // STRIP
+    if node.attributes.get("routes"):  # every device needs all of its few columns
+        return {}, False
     if x in sharded and whole_rows and rows % devices == 0:
         return {matrix: BY_ROWS}, False
     if columns % devices == 0:

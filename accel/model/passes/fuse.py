@@ -79,7 +79,7 @@ def merge_linears(program: Program) -> Program:
     """Linears that read one input become one product: Q, K and V; gate and up."""
     readers, siblings = program.readers(), defaultdict(list)
     for node in program.nodes:
-        if is_linear(node) and len(readers[node.inputs[1]]) == 1:
+        if is_linear(node) and len(readers[node.inputs[1]]) == 1 and not node.attributes.get("routes"):
             siblings[node.inputs[0], bool(node.inputs[2]), node.attributes.get("int4")].append(node)
     merged: dict[Node, Node | None] = {}
     added = {}
@@ -93,7 +93,8 @@ def merge_linears(program: Program) -> Program:
             added[name] = joined("concatenate", parts, (*parts[0].shape[:-1], sum(x.shape[-1] for x in parts)))
         outputs = tuple(name for node in group for name in node.outputs)
         merged |= dict.fromkeys(group)
-        merged[group[0]] = linear(group[0], (x, *names, "")[:3], outputs, widths)
+        whole = replace(group[0], name="+".join(node.name for node in group))
+        merged[group[0]] = linear(whole, (x, *names, "")[:3], outputs, widths)
     return program.replacing(merged, added)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 
-from accel.model.nodes import REPEAT, is_attention, make_node
+from accel.model.nodes import REPEAT, is_attention, is_recurrent, make_node
 from accel.model.probe.values import fingerprint
 from accel.model.program import Program
 from accel.model.weights import Weight, joined
@@ -39,6 +39,8 @@ class Repeat:
 
 def roll_layers(program: Program) -> Program:
     starts = [index for index, node in enumerate(program.nodes) if is_attention(node)]
+    if not starts:
+        return program
     layers = [program.nodes[start:end] for start, end in pairwise([*starts, len(program.nodes)])]
     forms = [_form(program, layer) for layer in layers]
     nodes: list[Node] = list(program.nodes[: starts[0]])
@@ -96,13 +98,14 @@ def _roll(program: Program, layers: list[Layer], rest: Layer, added: dict[str, W
     stacked: dict[str, str] = {}
     carried, chosen, stacks = {}, {}, {}
     results = {made[-1][0]: made[0][0]}
+    beside_states = {name for node in filter(is_recurrent, body) for name in node.inputs}  # a switch would copy those
     for uses in zip_longest(*map(_taken, layers)):
         name, *later = names = tuple(filter(None, uses))
         if name in program.constants or (name in program.weights and len(set(names)) == 1):
             continue
         if name in program.weights:
             parts = [program.weights[name] for name in names]
-            if math.prod(parts[0].shape) <= STACK_LIMIT:
+            if math.prod(parts[0].shape) <= STACK_LIMIT or name in beside_states:
                 if stacked.setdefault(name, stack := f"{name}/stack{len(parts)}") != stack:
                     return None
                 stacks[stacked[name]] = joined("stack", parts, (len(parts), *parts[0].shape))

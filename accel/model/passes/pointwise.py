@@ -51,6 +51,8 @@ def match_products(program: Program, quantised_type: np.dtype) -> Program:
     producers, readers = program.producers(), program.readers()
 
     def works_in(node: Node | None) -> np.dtype:
+        if node and node.attributes.get("routes"):
+            return FLOAT
         if node and is_linear(node):
             return quantised_type if "int4" in node.attributes else program.weights[node.inputs[1]].dtype
         return quantised_type if node and node.kind == QUANTISED_LINEAR else FLOAT

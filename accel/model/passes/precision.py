@@ -27,7 +27,8 @@ def default_type(program: Program, graph_type: np.dtype) -> np.dtype:
     """The type that the matrices are stored in. On a CPU, which has no fast 16-bit path for every shape, float32."""
     if on_cpu():
         return FLOAT
-    stored = {program.weights[node.inputs[1]].stored for node in program.nodes if is_linear(node)}
+    products = (node for node in program.nodes if is_linear(node) and not node.attributes.get("routes"))
+    stored = {program.weights[node.inputs[1]].stored for node in products}
     return stored.pop() if graph_type == FLOAT and len(stored) == 1 else graph_type
 
 
@@ -58,10 +59,11 @@ def _matrices(program: Program, count: int | None = None) -> Iterator[str]:
 
 
 def narrowed(program: Program, dtype: np.dtype) -> Program:
-    """Holds the matrices and their biases in `dtype`. Products take that type; norms and residuals keep the graph's."""
+    """Holds the matrices and their biases in `dtype`. Norms, residuals and routers keep the graph's type."""
     readers, weights = program.readers(), dict(program.weights)
     for name in _matrices(program):
-        if weights[name].dtype == FLOAT and all(batched_op(node).matrices for node in readers[name]):
+        may_round = all(batched_op(node).matrices and not node.attributes.get("routes") for node in readers[name])
+        if weights[name].dtype == FLOAT and may_round:
             weights[name] = replace(weights[name], dtype=dtype)
     return replace(program, weights=weights)
 

@@ -30,7 +30,8 @@ def _can_repack(program: Program, node: Node) -> bool:
     has_whole_zeros = not zero_points or program.weights[zero_points].dtype == np.uint8
     depth, width, block_size = (node.attributes[key] for key in ("K", "N", "block_size"))
     fits = depth > 0 and width % STRIP == 0 and block_size >= PLANE
-    return node.attributes.get("bits", 4) == 4 and has_whole_zeros and fits
+    is_plain = node.attributes.keys().isdisjoint({"table", "routes"})
+    return is_plain and node.attributes.get("bits", 4) == 4 and has_whole_zeros and fits
 
 
 def _repacked(program: Program, node: Node, dtype: np.dtype) -> Rewrite:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from accel.model.nodes import ATTENTION, make_node
+from accel.model.probe import latent
 from accel.model.probe.record import Probe
 from accel.model.probe.values import Cache, NotPageable, Traced, position_labels
 from accel.package.graph import Node
@@ -29,6 +30,7 @@ class Operands(NamedTuple):
     query_norm: Any = ""
     key_norm: Any = ""
     layer: Any = ""
+    expansion: Any = ""  # of a latent, until a pass has folded it into the products on either side
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class AttentionSpec:
     interleaved: bool = False
     norm_eps: float = 1e-6
     smooth: bool = False  # a sink of zero for every head
+    latent: bool = False  # the cache's key is a rotary key, and its value a latent that the queries meet too
 
 
 def append(probe: Probe, node: Node, cache: Any, new: str, stride: int) -> Cache:
@@ -77,6 +80,8 @@ def check_layout(node: Node, cache: Cache, labels: np.ndarray | None, dim: int) 
     """Checks that `labels`, (heads, positions, dim), show the cache in order, heads repeated in place. -> KV heads."""
     if not cache.written:
         raise NotPageable(f"{node} reads cache '{cache.cell}' without the new tokens")
+    if cache.expansion:  # `record` checks its order
+        return 1
     if cache.width % dim:
         raise NotPageable(f"{node} reads cache '{cache.cell}' of {cache.width} channels as heads of {dim}")
     kv_heads = cache.width // dim
@@ -106,6 +111,14 @@ def record(
     query = probe.values[operands.query]
     if not isinstance(query, Traced):
         raise NotPageable(f"{node}: the queries '{operands.query}' are not computed from the tokens")
+    query_stride = spec.head_dim if heads_first else math.prod(query.shape) // probe.chunk
+    result_stride, channels = spec.v_head_dim * (1 if heads_first else spec.heads), None
+    if keys.expansion or values.expansion:
+        if values.scale != 1 or spec.softcap or spec.smooth or any(operands[1:]):
+            raise NotPageable(f"{node} has a cap, sinks or rotary tables, which latent attention does not take")
+        matrix, keys, values, channels = latent.absorb(node, keys, values, spec.heads)
+        spec = replace(spec, kv_heads=1, head_dim=keys.width, v_head_dim=values.width, latent=True)
+        operands = operands._replace(expansion=matrix)
     if values.scale != 1 or keys.cell == values.cell or spec.heads % spec.kv_heads:
         raise NotPageable(f"{node}: caches '{keys.cell}' and '{values.cell}' are not plain keys and values")
     if (keys.cell in probe.appended) != (values.cell in probe.appended):
@@ -118,9 +131,9 @@ def record(
 
     output = node.outputs[0]
     probe.key_counts[output] = _count_keys(probe, node, visible)
-    query_stride = spec.head_dim if heads_first else math.prod(query.shape) // probe.chunk
-    strides = query_stride, keys.new_stride, values.new_stride, spec.v_head_dim * (1 if heads_first else spec.heads)
+    strides = *Operands(query_stride, keys.new_stride, values.new_stride, None, None, 1, *[None] * 5), result_stride
     attributes = {"spec": spec, "cells": (keys.cell, values.cell), "strides": strides, "shape": shape}
+    attributes |= {"channels": channels} if spec.latent else {}
     probe.steps.append(make_node(ATTENTION, node.name or output, tuple(operands), (output,), **attributes))
     return Traced(shape, query.dtype)
 

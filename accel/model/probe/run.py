@@ -16,12 +16,13 @@ import jax
 import numpy as np
 
 from accel.errors import UnsupportedError
-from accel.model.probe import fused_attention, spelled_attention
+from accel.model.probe import fused_attention, recurrence, spelled_attention
 from accel.model.probe.record import Probe
 from accel.model.probe.values import (
     Cache,
     NotPageable,
     Scores,
+    State,
     Traced,
     apply_to_reads,
     is_static,
@@ -58,6 +59,8 @@ def for_ports(decoder: Decoder, mask: Any, positions: Any, write_indices: Any, k
         if name in ports:
             shape, dtype = ports[name].shape, ports[name].dtype
             value = value[0] if shape is not None and len(shape) < value.ndim else value
+            if name == decoder.positions and len(shape or ()) == 3:  # text has the same position on every axis
+                value = value[None].repeat(shape[0] if shape and isinstance(shape[0], int) else 3, 0)
             inputs[name] = value.astype(dtype if is_static(value) else jax.dtypes.canonicalize_dtype(dtype))
     return inputs
 
@@ -83,6 +86,7 @@ def run_probe(decoder: Decoder, past: int, chunk: int, memo: dict[Hashable, Any]
             labels = memo[shape, axis]
         width = math.prod(shape[:axis] + shape[axis + 1 :])
         probe.values[port.input] = Cache(port.cell, shape, port.dtype, width, labels, axis)
+    probe.values.update({port.input: State(port.cell, port.shape, port.dtype) for port in decoder.states})
 
     _run(probe, decoder.graph)
     for port in decoder.caches:
@@ -93,6 +97,9 @@ def run_probe(decoder: Decoder, past: int, chunk: int, memo: dict[Hashable, Any]
             raise NotPageable(f"no attention appends to and reads cache '{port.input}'")
         if present.new != probe.appended[port.cell]:
             raise NotPageable(f"output '{port.output}' keeps '{present.new}', which is not what attention reads")
+    for state in decoder.states:
+        if probe.values.get(state.output) != State(state.cell, state.shape, state.dtype, updated=True):
+            raise NotPageable(f"output '{state.output}' is not the state '{state.input}' after the new tokens")
     if not isinstance(probe.values[decoder.logits], Traced):
         raise NotPageable(f"output '{decoder.logits}' does not depend on the tokens")
     return probe
@@ -102,7 +109,7 @@ def run_as_written(decoder: Decoder, past: int, memo: dict[Hashable, Any]) -> No
     """Raises `TooLong` if one token cannot follow `past` others, as when a table ends. Caches are plain tensors."""
     probe = Probe(past, 1, memo, length_inputs(decoder, past, 1))
     probe.values[decoder.tokens] = Traced((1, 1), np.dtype(np.int32))
-    for port in decoder.caches:
+    for port in decoder.carried:
         probe.values[port.input] = Traced(tuple(size or past for size in port.shape), port.dtype)
     with refusal_as(TooLong):
         _run(probe, decoder.graph)
@@ -150,6 +157,8 @@ def _step(probe: Probe, node: Node, reads: list[Any]) -> list[Any]:
         return apply_to_reads(node, [np.broadcast_to(np.int8(0), reads[0].shape)])
     if any(isinstance(leaf, Cache | Scores) for leaf in leaves):
         return fused_attention.FORMS.get(node.kind, spelled_attention.step)(probe, node)
+    if any(isinstance(leaf, State) for leaf in leaves):
+        return recurrence.step(probe, node)
     outputs = probe.infer(node, reads)
     if not is_static(outputs):
         probe.steps.append(node)

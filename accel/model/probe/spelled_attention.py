@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from accel.model.probe import latent
 from accel.model.probe.attention_call import MASKED, AttentionSpec, Operands, append, check_layout, record, visible_keys
 from accel.model.probe.record import Probe
 from accel.model.probe.values import Cache, NotPageable, Scores, Traced, apply_to_reads
@@ -27,6 +28,11 @@ def step(probe: Probe, node: Node) -> list[Any]:
         probe.values[like := f"{node.outputs[0]}/like"] = np.zeros((), inputs[1].dtype)
         cast = replace(node, inputs=(node.inputs[0], like))
         return apply_to_reads(cast, [probe.known(name, node) for name in cast.reads])
+    joins_caches = node.op == "Concat" and all(isinstance(value, Cache) for value in inputs)
+    if isinstance(subject, Cache) and (joins_caches or node.op in ("Split", "ScatterND")):
+        is_latent = subject.expansion or node.op != "Split"
+        if is_latent and (results := latent.rearrange(probe, node, inputs)):
+            return results
     if subject is None:
         result = None
     elif node.op in TRANSPARENT:
@@ -86,6 +92,9 @@ def _on_cache(probe: Probe, node: Node, cache: Cache, inputs: list[Any]) -> Cach
         fits = inputs[1].shape == (*cache.shape[:axis], probe.chunk, *cache.shape[axis + 1 :])
         if axis == cache.axis and start == probe.past and fits:
             return append(probe, node, cache, node.inputs[1], math.prod(cache.shape[axis + 1 :]))
+
+    if node.op == "MatMul" and inputs[0] is cache:
+        return latent.expand(probe, node, cache)
 
     if node.op == "MatMul" and isinstance(query := inputs[0], Traced) and len(query.shape) > 1:
         batch = np.broadcast_shapes(query.shape[:-2], cache.shape[:-2])
@@ -201,6 +210,8 @@ def _weigh_values(probe: Probe, node: Node, scores: Scores, values: Any) -> Trac
     kv_heads = check_layout(node, keys, None if key_labels is None else key_labels.swapaxes(1, 2), dim)
     if check_layout(node, values, per_head(values, batch), v_dim) != kv_heads:
         return None
+    if key_labels is not None:  # as the fused operators have them
+        keys, values = replace(keys, labels=key_labels.swapaxes(1, 2)), replace(values, labels=per_head(values, batch))
     visible = np.ones((1, extent), bool) & (True if scores.visible is None else scores.visible)
     spec = AttentionSpec(heads, kv_heads, dim, v_dim, scores.scale, scores.softcap)
     shape = (*batch, probe.chunk, v_dim)

@@ -11,8 +11,7 @@ import jax
 import numpy as np
 
 from accel.errors import RequestError
-from accel.model.nodes import POSITION, is_attention, make_node
-from accel.model.probe.attention_call import Operands
+from accel.model.nodes import POSITION, is_attention, is_recurrent, make_node
 from accel.model.probe.lookups import table_lookups
 from accel.model.probe.mixing import CHUNK, Mixes, across, follow
 from accel.model.probe.record import Probe
@@ -23,7 +22,8 @@ from accel.package.graph import Node, live_nodes
 from accel.tracer import static_inputs
 
 PASTS = 2, 5  # two short lengths; what differs between them depends on the length
-ROW_WISE = frozenset({"MatMulNBits"})  # mix the last axis alone, but loop where a jaxpr is hard to follow
+# These mix only the last axis of the inputs at these places, but loop or sort where a jaxpr is hard to follow.
+ROW_WISE = {"MatMulNBits": (0,), "MoE": (0, 1), "QMoE": (0, 1, 14)}
 AXIS_AWARE = frozenset({"Trilu", "EyeLike"})  # treat each row differently without reading another
 
 
@@ -70,7 +70,7 @@ def read_tape(decoder: Decoder, limit: int, limit_reason: str, activations: tupl
         if not isinstance(value := one.values.get(name), Traced) or not value.from_tokens:
             what = "is no value of the graph" if value is None else "is not a tensor that is computed for each token"
             raise RequestError(f"activation '{name}' {what}")
-    wanted = [decoder.logits, *activations, *one.key_counts]
+    wanted = [decoder.logits, *activations, *one.key_counts, *one.updated.values()]
     for node in live_nodes(one.steps, wanted)[0]:
         for name in node.reads:
             if not _resolve(reading, name):
@@ -104,6 +104,10 @@ def read_tape(decoder: Decoder, limit: int, limit_reason: str, activations: tupl
     return Tape(nodes, reading.constants, shapes, decoder.tokens, decoder.logits, activations, limit, limit_reason)
 
 
+def _joins_tokens(node: Node) -> bool:
+    return is_attention(node) or is_recurrent(node)
+
+
 def _abstract(value: Any) -> Any:
     return jax.tree.map(lambda x: x if isinstance(x, Traced) else Traced(x.shape, x.dtype, from_tokens=False), value)
 
@@ -118,7 +122,11 @@ def _equal(left: Any, right: Any) -> bool:
 
 def _is_position(probe: Probe, name: str, offset: int) -> bool:
     value = probe.values.get(name)
-    return isinstance(value, np.ndarray) and np.array_equal(value.reshape(-1), probe.positions + offset)
+    if not isinstance(value, np.ndarray) or not value.size:
+        return False
+    is_repeated = value.ndim == 3 and value.shape[1:] == (1, probe.chunk)  # once for each axis of a position
+    rows = value.reshape(len(value) if is_repeated else 1, -1)
+    return rows.shape[1] == probe.chunk and bool((rows == probe.positions + offset).all())
 
 
 def _resolve(reading: _Reading, name: str) -> bool:
@@ -144,7 +152,7 @@ def _resolve(reading: _Reading, name: str) -> bool:
         return False
     if _stage(reading, name):
         return True
-    offset = int(value.item()) - reading.one.past if value.size == 1 and np.isfinite(value).all() else 0
+    offset = int(value.flat[0]) - reading.one.past if value.size and np.isfinite(value).all() else 0
     if not all(_is_position(probe, name, offset) for probe in (reading.one, reading.other, reading.chunk)):
         return False
     reading.nodes.append(make_node(POSITION, "", (), (name,), offset=offset, shape=value.shape, dtype=value.dtype))
@@ -175,7 +183,7 @@ def _depends_on_length(reading: _Reading, node: Node) -> bool:
 
 def _check_steps(expected: Probe, probe: Probe) -> None:
     def identity(node: Node) -> Any:
-        return (node.inputs, node.attributes["spec"], node.attributes["cells"]) if is_attention(node) else node
+        return (node.inputs, *map(node.attributes.get, ("spec", "cells", "cell"))) if _joins_tokens(node) else node
 
     for ours, theirs in zip(expected.steps, probe.steps, strict=False):
         if identity(ours) != identity(theirs):
@@ -202,7 +210,7 @@ def _check_agreement(reading: _Reading, probe: Probe) -> None:
                 raise NotPageable(f"value '{name}' comes from another branch at length {probe.past + probe.chunk}")
         if node.op == "Gather" and node.inputs[1] in reading.staged and not is_static(probe.values[node.inputs[0]]):
             _check_rows(node, probe, node.inputs[0], node.inputs[1], node.attributes.get("axis", 0))
-        elif node.op == "RotaryEmbedding" and len(node.inputs) == 4 and node.inputs[3]:
+        elif node.op in ("RotaryEmbedding", "MRotaryEmbedding") and len(node.inputs) == 4 and node.inputs[3]:
             table, index = (2, 1) if node.domain else (1, 3)
             _check_rows(node, probe, node.inputs[table], node.inputs[index], 0)
 
@@ -231,19 +239,16 @@ def _check_tokens_apart(reading: _Reading, decoder: Decoder) -> None:
     """Follows the token axis through the tape at a chunk of several tokens, since one alone cannot show mixing."""
     values, memo = reading.chunk.values, reading.chunk.memo
     strides: dict[str, list[int | None]] = {decoder.tokens: [1]}  # one for each traced leaf
-    calls = {node.outputs[0]: node for node in reading.chunk.steps if is_attention(node)}
-    last_call = max(index for index, node in enumerate(reading.nodes) if is_attention(node))
+    calls = {node.outputs[0]: node for node in reading.chunk.steps if _joins_tokens(node)}
+    last_call = max(index for index, node in enumerate(reading.nodes) if _joins_tokens(node))
 
     for index, node in enumerate(reading.nodes):
         if node.kind == POSITION:
             strides[node.outputs[0]] = [1]
             continue
         _check_constants(reading, node)
-        if is_attention(node):
-            query, keys, new_values, result = calls[node.outputs[0]].attributes["strides"]
-            expected = Operands._make([None] * len(node.inputs))._replace(
-                query=query, key=keys, value=new_values, positions=1
-            )
+        if _joins_tokens(node):
+            *expected, result = calls[node.outputs[0]].attributes["strides"]
             for name, stride in zip(node.inputs, expected, strict=True):
                 if name and strides.get(name, [None]) != [stride]:
                     raise NotPageable(f"{node}: input '{name}' does not hold one row for each token")
@@ -291,8 +296,8 @@ def _follow_node(node: Node, reads: list[Any], incoming: list[int | None]) -> li
     try:
         if node.op in AXIS_AWARE:
             raise Mixes(node.op)
-        if node.op in ROW_WISE and incoming[0] and not any(incoming[1:]) and incoming[0] % reads[0].shape[-1] == 0:
-            return [[incoming[0] // reads[0].shape[-1] * outputs[0].shape[-1]]]
+        if node.op in ROW_WISE and (rows := _rows_apart(node, reads, incoming)):
+            return [[rows * outputs[0].shape[-1]]]
         if node.op == "ScatterElements":  # as a router does with its weights; the jaxpr spells out every coordinate
             traced = iter(incoming)
             strides = [next(traced) if isinstance(read, Traced) else None for read in reads]
@@ -301,6 +306,15 @@ def _follow_node(node: Node, reads: list[Any], incoming: list[int | None]) -> li
     except Mixes as primitive:
         raise NotPageable(f"{node} may mix the tokens of a sequence outside attention ({primitive})") from None
     return [[next(found) for leaf in jax.tree.leaves(output) if isinstance(leaf, Traced)] for output in outputs]
+
+
+def _rows_apart(node: Node, reads: list[Any], incoming: list[int | None]) -> int | None:
+    """The rows from one token to the next, if those agree in a row-wise node's inputs, and no other has tokens."""
+    traced = [(name, read) for name, read in zip(node.reads, reads, strict=True) if isinstance(read, Traced)]
+    rows = {name: stride / read.shape[-1] for (name, read), stride in zip(traced, incoming, strict=True) if stride}
+    wanted = {name for place, name in enumerate(node.inputs) if name and place in ROW_WISE[node.op]}
+    count, *others = set(rows.values())
+    return int(count) if rows.keys() == wanted and not others and count.is_integer() else None
 
 
 def _check_constants(reading: _Reading, node: Node) -> None:

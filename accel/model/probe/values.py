@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -28,6 +28,14 @@ class Traced:
     from_tokens: bool = True
 
 
+class Expansion(NamedTuple):
+    """What the keys or values of latent attention are made of."""
+
+    matrix: str | None  # the value that multiplies...
+    latent: Cache | None  # ...this cache
+    rotary: Cache | None  # a cache that is taken as it is
+
+
 @dataclass(frozen=True, eq=False)
 class Cache:
     """A view of one state cell.
@@ -47,6 +55,17 @@ class Cache:
     written: bool = False  # whether the chunk's own positions are in it
     new: str = ""  # the graph value that holds those positions...
     new_stride: int = 0  # ...and the distance in it, in elements, from one token to the next
+    expansion: Expansion | None = None
+
+
+@dataclass(frozen=True)
+class State:
+    """One cell of recurrent state, before or after its operator has run."""
+
+    cell: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    updated: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ from accel.tracer.ops import (  # noqa: F401
     control,
     convolution,
     elementwise,
+    experts,
     group_query,
     indexing,
     layout,

@@ -11,8 +11,20 @@ from onnx import TensorProto
 import accel_kernels
 from accel.tracer.ops.casting import cast
 from accel.tracer.ops.indexing import Gather, checked
+from accel.tracer.ops.linear import MatMul
 from accel.tracer.registry import MICROSOFT, operator
 from accel.tracer.values import Array, along, axis_of, convert, element_type, is_float, namespace, widen
+
+# What each code of MatMulBnb4 stands for, by `quant_type`: a 4-bit float, and QLoRA's quantiles of the normal.
+_FP4 = 0.0, 1 / 192, 2 / 3, 1.0, 1 / 3, 1 / 2, 1 / 6, 1 / 4
+BNB4_TABLES = (
+    (*_FP4, *(-value for value in _FP4)),
+    (
+        *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
+        *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
+        *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+    ),
+)
 
 
 @operator(domain=MICROSOFT)
@@ -39,6 +51,62 @@ def MatMulNBits(
     codes = b.reshape(N, -(-K // block_size), block_size * bits // 8)
     arrays = jax.tree.map(jnp.asarray, (a, codes, scales, zero_points, bias))
     return accel_kernels.matmul_nbits(*arrays, bits=bits, block_size=block_size, backend="xla")
+
+
+@operator(domain=MICROSOFT)
+def MatMulBnb4(
+    a: Array,
+    b: Array,
+    absmax: Array,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: Literal[0, 1],
+    transB: Literal[1] = 1,
+    training_mode: int = 0,
+) -> Array:
+    """The codes are those of (N, K) in one run, with the high half of a byte first."""
+    codes = jnp.stack([b >> 4, b & 15], -1).reshape(-1)[: N * K]
+    levels = jnp.asarray(BNB4_TABLES[quant_type], np.float32)[codes]
+    return MatMul(a, convert(levels * jnp.repeat(widen(absmax), block_size)[: N * K], a.dtype).reshape(N, K).T)
+
+
+@operator(numpy=True)
+def DynamicQuantizeLinear(x: Array) -> tuple[Array, Array, Array]:
+    xp = namespace(x)
+    low, high = xp.min(x, initial=0), xp.max(x, initial=0)
+    scale = xp.asarray(xp.where(high > low, (high - low) / np.float32(255), np.float32(1)))
+    zero = convert(xp.clip(xp.rint(-low / scale), 0, 255), np.uint8)
+    return QuantizeLinear(x, scale, zero), scale, zero
+
+
+@operator()
+def MatMulInteger(a: Array, b: Array, a_zero_point: Array = None, b_zero_point: Array = None) -> Array:
+    a, b = convert(a, np.int32), convert(b, np.int32)
+    if a_zero_point is not None:
+        a = a - convert(a_zero_point[:, None] if a_zero_point.ndim == 1 else a_zero_point, np.int32)
+    return jnp.matmul(a, b if b_zero_point is None else b - convert(b_zero_point, np.int32))
+
+
+@operator(domain=MICROSOFT)
+def MatMulIntegerToFloat(
+    a: Array,
+    b: Array,
+    a_scale: Array,
+    b_scale: Array,
+    a_zero_point: Array = None,
+    b_zero_point: Array = None,
+    bias: Array = None,
+) -> Array:
+    y = convert(MatMulInteger(a, b, a_zero_point, b_zero_point), np.float32) * (widen(a_scale) * widen(b_scale))
+    return convert(y if bias is None else y + widen(bias), b_scale.dtype)
+
+
+@operator(domain=MICROSOFT)
+def DynamicQuantizeMatMul(a: Array, b: Array, b_scale: Array, b_zero_point: Array = None, bias: Array = None) -> Array:
+    codes, scale, zero = DynamicQuantizeLinear(a)
+    return MatMulIntegerToFloat(codes, b, scale, b_scale, zero, b_zero_point, bias)
 
 
 @operator(domain=MICROSOFT)

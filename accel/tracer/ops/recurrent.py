@@ -2,12 +2,14 @@
 
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from accel.package.graph import Node
 from accel.tracer.ops.activation import Swish
+from accel.tracer.ops.normalization import normalize
 from accel.tracer.registry import MICROSOFT, operator, wants
 from accel.tracer.values import Array, convert, widen
 
@@ -22,7 +24,9 @@ def CausalConvWithState(
     *,
     activation: Literal["none", "silu", "swish"] = "none",
     dilation: int = 1,
-    ndim: Literal[1] = 1,  # only in com.microsoft
+    ndim: Literal[1] = 1,  # these are only in com.microsoft
+    state_window: Literal[0] = 0,
+    channels_last: Literal[0] = 0,
 ) -> tuple[Array, Array]:
     """Depthwise over `x` (batch, channels, length). The state is the samples that the next call looks back on."""
     length, taps = x.shape[2], weight.shape[2]
@@ -50,6 +54,7 @@ def LinearAttention(
     scale: float = 0.0,
     update_rule: Literal["linear", "gated", "delta", "gated_delta"] = "gated_delta",
     chunk_size: int = 64,  # a hint for kernels that work in chunks; this one goes token by token
+    state_window: Literal[0] = 0,
     node: Node,
 ) -> tuple[Array, ...]:
     """Inputs are (batch, tokens, heads * size), and the state is (batch, value heads, key size, value size)."""
@@ -84,3 +89,32 @@ def LinearAttention(
     state, (output, history) = lax.scan(step, state, (q, k, v, gates, rates))
     output = (output * (scale or k.shape[3] ** -0.5)).swapaxes(0, 1).reshape(batch, tokens, readers * v.shape[3])
     return convert(output, query.dtype), convert(state, stored), None if history is None else history.swapaxes(0, 1)
+
+
+@operator(domain=MICROSOFT)
+def LinearAttentionGate(a: Array, dt_bias: Array, decay_scale: Array, b: Array = None) -> tuple[Array, Array]:
+    """The `decay` and `beta` of the gated delta rule."""
+    decay = convert(widen(decay_scale) * jax.nn.softplus(jnp.add(widen(a), widen(dt_bias))), a.dtype)
+    return decay, None if b is None else convert(jax.nn.sigmoid(widen(b)), b.dtype)
+
+
+@operator(domain=MICROSOFT)
+def GatedRMSNorm(
+    x: Array,
+    scale: Array,
+    gate: Array,
+    *,
+    epsilon: float = 1e-5,
+    activation: Literal["silu", "swish", "sigmoid"] = "silu",
+) -> Array:
+    """Each run of `len(scale)` channels has a norm of its own."""
+    normed, _, _ = normalize(
+        x.reshape(*x.shape[:-1], x.shape[-1] // len(scale), len(scale)), (-1,), epsilon, center=False
+    )
+    factor = (jax.nn.sigmoid if activation == "sigmoid" else jax.nn.silu)(widen(gate))
+    return convert((normed * widen(scale)).reshape(x.shape) * factor, x.dtype)
+
+
+@operator(domain=MICROSOFT)
+def GatedAdd(x: Array, y: Array, gate: Array) -> Array:
+    return jnp.add(x, jnp.multiply(y, gate))

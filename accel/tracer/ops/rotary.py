@@ -1,5 +1,7 @@
 """Rotary position embeddings."""
 
+from typing import Literal
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -64,3 +66,34 @@ def _microsoft_rotary_embedding(
     return RotaryEmbedding(
         x, cos_cache, sin_cache, position_ids, interleaved=interleaved, num_heads=num_heads, rotary_embedding_dim=width
     )
+
+
+@operator(domain=MICROSOFT, ranks={"position_ids": (3,)})
+def MRotaryEmbedding(
+    x: Array,
+    position_ids: Array,
+    cos_cache: Array,
+    sin_cache: Array,
+    *,
+    mrope_section: tuple[int, int, int],
+    mrope_layout: Literal[0, 1] = 0,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    is_packed_batching: int = 0,
+    scale: float = 1.0,
+) -> Array:
+    """A token has three positions. Each turns a run of the pairs, or with `mrope_layout` 1 every third."""
+    half = (rotary_embedding_dim or 2 * cos_cache.shape[-1]) // 2
+    if sum(mrope_section) != half:
+        raise ValueError(f"mrope_section must add up to {half}")
+    pair, axis = np.arange(half), np.repeat(np.arange(3), mrope_section)
+    if mrope_layout:
+        axis = np.where(pair // 3 < np.array(mrope_section)[pair % 3], pair % 3, 0)
+
+    def rows(table: Array) -> Array:
+        time, height, width = jnp.unstack(jnp.asarray(widen(Gather(table, position_ids)))[..., :half])
+        return scale * jnp.where(axis == 0, time, jnp.where(axis == 1, height, width))
+
+    sizes = {"num_heads": num_heads or x.shape[-1] // (2 * half), "rotary_embedding_dim": 2 * half}
+    return RotaryEmbedding(x, rows(cos_cache), rows(sin_cache), interleaved=interleaved, **sizes)

@@ -56,7 +56,7 @@ def _first_pass(package: Package, given: Values) -> dict[str, np.ndarray]:
         for port, name in step.inputs.items()
     }
     tokens = given.get(values.get(decoder.tokens, ""))
-    if tokens is None or tokens.ndim != 2 or any(values.get(cache.input) in given for cache in decoder.caches):
+    if tokens is None or tokens.ndim != 2 or any(values.get(cache.input) in given for cache in decoder.carried):
         return {}
     rows, width = tokens.shape
     ports: dict[str | None, Any] = {
@@ -64,8 +64,11 @@ def _first_pass(package: Package, given: Values) -> dict[str, np.ndarray]:
         decoder.positions: np.tile(np.arange(width), (rows, 1)),
         decoder.write_indices: np.zeros(rows, int),
         decoder.kv_lengths: np.full(rows, width),
-        **{cache.input: np.zeros((rows, *(size or 0 for size in cache.shape[1:]))) for cache in decoder.caches},
+        **{cache.input: np.zeros((rows, *(size or 0 for size in cache.shape[1:]))) for cache in decoder.carried},
     }
+    for port in decoder.graph.inputs:
+        if port.name == decoder.positions and len(port.shape or ()) == 3:
+            ports[port.name] = np.tile(ports[port.name], (3, 1, 1))
     ports.update(decoder.constants.items())
     return {
         name: ports[port].astype(workflow.inputs[name].contract.numpy_dtype)

@@ -63,7 +63,7 @@ def builtin_manifest(manifest: m.Manifest, decoder: Decoder) -> m.Manifest:
         "true": m.Input(_rows("bool"), source=m.InputSource("literal"), required=False, default=True),
     }
     state = {"logits": m.Cell(_rows("float32", "vocabulary"), "setup.last"), "active": m.Cell(_rows("bool"), "true")}
-    caches = {f"cache.{port.cell}": port for port in decoder.caches}
+    caches = {f"cache.{port.cell}": port for port in decoder.carried}
     for cell, port in caches.items():
         contract = _rows(port.dtype.name, *port.shape[1:])
         state[cell] = m.Cell(contract, f"setup.{cell}", management="runtime", release_boundary="row")

@@ -40,7 +40,7 @@ def check_loop(cut: CutLoop, decoder: Decoder, inputs: Mapping[str, np.ndarray],
         raise NotServable(f"'{changed[0]}' depends on the prompt's width or on logits before its last token")
 
     cells = {cell: values[name] for cell, name in cut.initial.items()}
-    caches = {port.input for port in decoder.caches}
+    caches = {port.input for port in decoder.carried}
     ports = [name for port, name in cut.body.call.inputs.items() if port not in caches]
     outside = cut.setup.run([name for node in cut.body.nodes for name in node.reads] + ports, values, OPERATORS)
     for trip in range(TRIPS):
@@ -68,7 +68,7 @@ def inputs_behind_ports(cut: CutLoop, decoder: Decoder, stops: Set[str]) -> set[
     sources |= {name: () for node in (*cut.setup.nodes, *cut.body.nodes) if node.op in SHAPES for name in node.outputs}
     sources |= {cell: () if cell in stops else (cut.initial[cell], cut.next[cell]) for cell in cut.next}
     sources |= dict.fromkeys([*cut.setup.constants, *cut.body.constants], ())
-    kept = {decoder.tokens, *(port.input for port in decoder.caches)}
+    kept = {decoder.tokens, *(port.input for port in decoder.carried)}
     pending = [
         name for call in (cut.setup.call, cut.body.call) for port, name in call.inputs.items() if port not in kept
     ]
@@ -95,11 +95,15 @@ def _check_ports(stage: Stage, decoder: Decoder, values: Mapping[str, Any], past
         decoder.kv_lengths: [past + new],
         **{port: value.reshape(-1) for port, value in decoder.constants.items()},
     }
-    caches = {port.input: port for port in decoder.caches}
+    caches, states = {port.input: port for port in decoder.caches}, {port.input for port in decoder.states}
     for port, name in stage.call.inputs.items():
         if port in caches:
             counted = decoder.mask or decoder.write_indices
             sound = past or counted or not values[name].shape[caches[port].sequence_axis]
+        elif port in states:
+            sound = past or not np.any(values[name])
+        elif port == decoder.positions and values[name].ndim == 3:
+            sound = all(np.array_equal(axis.reshape(-1), expected[port]) for axis in values[name])
         elif port == decoder.tokens:
             sound = values[name].size == new
         elif port == decoder.mask:

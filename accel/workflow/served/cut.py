@@ -76,7 +76,7 @@ def cut_loop(workflow: m.Workflow, decoder: Decoder, graph_of: Callable[[str], G
     initial = {carry.cell: carry.initial or workflow.state[carry.cell].initializer for carry in loop.carried}
     following = {carry.cell: carry.next for carry in loop.carried}
 
-    for port in decoder.caches:
+    for port in decoder.carried:
         cell = body.call.inputs.get(port.input, "")
         sources = setup.call.outputs.get(port.output), body.call.outputs.get(port.output)
         if (initial.pop(cell, ""), following.pop(cell, "")) != sources:
