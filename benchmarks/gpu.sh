@@ -13,7 +13,7 @@ set -uo pipefail
 MAIN_STAGES=(doctor throughput targets tests tune)
 declare -A SCHEDULE=([doctor]=210 [throughput]=240 [targets]=90 [tests]=420 [tune]=540) # 9 minutes for three, 25 for all
 OTHER_STAGES=(
-    peers decode prefill mixed around tune-decode tune-prefill tune-around
+    peers decode prefill mixed around layers tune-decode tune-prefill tune-around tune-layers
     {ragged,single}-{qwen2.5-0.5b,qwen3-0.6b} penalty schema fp8 int4 cascade
 )
 LEAST_SECONDS=540 # of a whole run, and of each other stage

@@ -9,6 +9,11 @@ gpu:
     - sample:model=qwen3-0.6b,rows=8,temperature=0.6,top_k=20,top_p=0.95
     - process_logits:model=qwen3-0.6b,rows=8,constraint=true
     - token_logprobs:model=smollm2-135m,rows=200
+    - grouped_matmul:model=qwen3-30b-a3b,experts=16,rows=32
+    - add_low_rank:model=qwen2.5-0.5b,rows=64
+    - linear_attention:model=qwen3.5-0.8b,batch=4,prompts=1,prompt=100
+    - causal_conv:model=qwen3.5-0.8b,batch=4,prompts=1,prompt=100
+    - latent_attention:model=deepseek-v2-lite,batch=4,context=200,page_size=16
   quantized: # enough tiles to fill the device, since a race needs contention
     - matmul_int4:model=llama-3.1-8b,rows=256,dtype=float16
     - matmul_nbits:model=llama-3.1-8b,rows=256,bits=8,block_size=128
@@ -39,6 +44,11 @@ cpu:
     - sample:model=qwen3-0.6b,rows=4,temperature=0.6,top_k=20,top_p=0.95
     - process_logits:vocabulary=8000,rows=4,constraint=true
     - token_logprobs:hidden=576,vocabulary=8000,rows=32
+    - grouped_matmul:hidden=256,expert_ffn=128,experts=8,chosen=2,rows=32
+    - add_low_rank:hidden=256,rows=32
+    - linear_attention:state_heads=2,state_dim=64,batch=4,prompts=1,prompt=40
+    - causal_conv:state_heads=2,state_dim=64,batch=4,prompts=1,prompt=40
+    - latent_attention:model=deepseek-v2-lite,batch=2,context=100,page_size=64
   quantized:
     - matmul_int4:model=smollm2-135m,rows=32
     - matmul_nbits:model=smollm2-135m,rows=256,bits=4,block_size=32
@@ -65,6 +75,11 @@ emulated:
     - sample:vocabulary=512,rows=2,temperature=0.6,top_k=20,top_p=0.95
     - process_logits:vocabulary=512,rows=2,context=40,constraint=true
     - token_logprobs:hidden=128,vocabulary=512,rows=8
+    - grouped_matmul:hidden=64,expert_ffn=32,experts=4,chosen=2,rows=4
+    - add_low_rank:hidden=64,rows=4
+    - linear_attention:state_heads=1,state_dim=16,batch=2
+    - causal_conv:state_heads=1,state_dim=16,batch=2
+    - latent_attention:heads=2,head_dim=64,latent=32,batch=2,context=20,page_size=16
   quantized:
     - matmul_int4:hidden=256,ffn=128,rows=256,dtype=float16
     - matmul_nbits:hidden=256,ffn=128,rows=256,bits=8,block_size=128

@@ -179,7 +179,7 @@ class LLM:
             for index, item in source:
                 has_params = isinstance(item, tuple) and len(item) in (2, 3) and isinstance(item[1], SamplingParams)
                 parts: tuple[Any, ...] = item if has_params else (item, default)
-                prompt, params, lora = (*parts, None)[:3]
+                prompt, params, lora = parts[0], parts[1], parts[2] if len(parts) == 3 else None
                 try:
                     self._maker.check_params(params)
                     content = text_or_ids(prompt)

@@ -32,7 +32,7 @@ class AdapterFiles:
     """Reads an adapter once, and again if its files change."""
 
     def __init__(self, slots: AdapterSlots | None) -> None:
-        self._read = slots and lru_cache(KEPT_ADAPTERS)(partial(_read, slots))
+        self._read = None if slots is None else lru_cache(KEPT_ADAPTERS)(partial(_read, slots))
 
     def adapter(self, request: Any) -> Adapter | None:
         if request is None:

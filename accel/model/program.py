@@ -9,8 +9,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from accel.model.nodes import DOMAIN
 from accel.model.ops import is_stateful
 from accel.model.ops.base import Rewrite
@@ -116,7 +114,7 @@ def _fold(
     if node.op == "Cast" and source.dtype in HALVES and result.dtype == FLOAT:
         return {name: source.cast(FLOAT)}
     index = constants.get(node.inputs[-1]) if node.op == "Gather" and not node.attributes.get("axis") else None
-    if np.size(index) == 1 and index is not None and (entry := _entry(source, index.item(), result.shape)):
+    if index is not None and index.size == 1 and (entry := _entry(source, index.item(), result.shape)):
         return {name: entry}
     if sum(math.prod(x.shape) * x.dtype.itemsize for x in results.values()) > sum(x.nbytes for x in sources):
         return None

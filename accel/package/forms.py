@@ -47,10 +47,10 @@ def _dynamic_product(flow: Flow, node: Node) -> tuple[str, str, tuple[str, ...],
             rounded, codes, x_scale, scale, x_zero, zero, bias = (*node.inputs, "", "", "")[:7]
             product, scales = node, (x_scale, scale)
         else:
-            sides = (node.inputs, node.inputs[::-1]) if node.op == "Mul" else ()
+            sides = (node.inputs, node.inputs[::-1]) if node.op == "Mul" and len(node.inputs) == 2 else ()
             pairs = [(made_by("Cast", one), made_by("Mul", other)) for one, other in sides]
             cast, factor = next((pair for pair in pairs if all(pair)), (None, None))
-            if not (cast and factor and (integer := made_by("MatMulInteger", cast.inputs[0]))):
+            if not (cast and cast.inputs and factor and (integer := made_by("MatMulInteger", cast.inputs[0]))):
                 return None
             rounded, codes, x_zero, zero = (*integer.inputs, "", "")[:4]
             product, scales, bias = integer, factor.inputs, ""  # type: ignore[assignment]
@@ -70,7 +70,11 @@ def without_empty_adapters(graph: Graph) -> Graph:
 
     def is_empty(name: str) -> bool:
         product = flow.producer.get(name)
-        matrix = graph.initializers.get(product.inputs[-1]) if product and product.op == "MatMul" else None
+        matrix = (
+            graph.initializers.get(product.inputs[-1])
+            if product and product.op == "MatMul" and product.inputs
+            else None
+        )
         return matrix is not None and len(matrix.shape) == 2 and matrix.shape[0] == 0
 
     changed: dict[Node, Node | None] = {}

@@ -64,10 +64,13 @@ def run(call: Launch, operands: Sequence[jax.Array], results: Sequence[jax.Shape
 class _Marks:
     """A number for each element of an array, 0 at first. Kept in chunks, since a launch touches little of a pool."""
 
-    SHIFT = 20
+    SHIFT = 15
 
     def __init__(self) -> None:
-        self.chunks: dict[int, np.ndarray] = collections.defaultdict(lambda: np.zeros(1 << self.SHIFT, np.int32))
+        # The factory must not refer to `self`: in a cycle, gigabytes of marks would wait for the garbage collector.
+        self.chunks: dict[int, np.ndarray] = collections.defaultdict(
+            functools.partial(np.zeros, 1 << self.SHIFT, np.int32)
+        )
 
     def mark(self, index: np.ndarray, program: int | None = None) -> np.ndarray:
         """The marks at `index` so far. Then adds `program`, if given; -1 stands for several."""

@@ -41,7 +41,7 @@ def test_expected_tokens(shared, name):
     assert_expected_tokens(shared / "architectures" / name)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", FOLDERS)
+@pytest.mark.slow  # up to a minute each, so one folder stands for each set of kernels
+@pytest.mark.parametrize("name", ["deepseek3-dynamo", "gptoss-builder-int4", "qwen35-builder-fp32"])
 def test_expected_tokens_through_the_triton_kernels(shared, name):
     assert_expected_tokens(shared / "architectures" / name, backend="interpret", deterministic=True)

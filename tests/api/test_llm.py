@@ -163,10 +163,10 @@ def test_a_bad_setting_is_named(tiny_llm, options):
 def test_an_option_that_we_lack_is_refused_by_name(tiny, tiny_llm):
     with pytest.raises(UnsupportedError, match="SamplingParams has no option best_of"):
         SamplingParams(best_of=2)
-    with pytest.raises(UnsupportedError, match="LLM has no option enable_lora"):
-        LLM(tiny, enable_lora=True)
-    with pytest.raises(UnsupportedError, match="generate has no option lora_request"):
-        tiny_llm.generate("a", lora_request=1)
+    with pytest.raises(UnsupportedError, match="LLM has no option cpu_offload_gb"):
+        LLM(tiny, cpu_offload_gb=1)
+    with pytest.raises(UnsupportedError, match="generate has no option priority"):
+        tiny_llm.generate("a", priority=1)
     with pytest.raises(UnsupportedError, match="prompt 0: a prompt has no option multi_modal_data"):
         tiny_llm.generate({"prompt": "a", "multi_modal_data": {}})
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models
+from typer.testing import CliRunner
 
 from accel import LLM, LoRARequest
-from accel.cli import main
+from accel.cli import build_app
 from accel.errors import AccelError
 from tests.convert.checkpoints import BASE, make_weights, reference_logits, write_checkpoint
 from tests.engine.checks import counting_compiles, greedy, random_prompts
@@ -119,7 +120,8 @@ def test_a_batch_file_names_its_adapters(tmp_path, adapters):
     names, prompt = ["base", "adapter0", "adapter1", "missing"], [7, 8, 9]
     rows = [request(name, model=name, prompt=prompt, max_tokens=1, temperature=0, logprobs=0) for name in names]
     flags = [f"--lora={lora.lora_name}={lora.lora_path}" for lora, _ in adapters[1:3]]
-    main(["batch", str(base), str(write_lines(tmp_path / "in.jsonl", rows)), "-o", str(tmp_path / "out.jsonl"), *flags])
+    files = [str(write_lines(tmp_path / "in.jsonl", rows)), "-o", str(tmp_path / "out.jsonl")]
+    CliRunner().invoke(build_app(), ["batch", str(base), *files, *flags], catch_exceptions=False)
 
     *good, bad = read_results(tmp_path / "out.jsonl")
     for line, (_, weights) in zip(good, adapters[:3], strict=True):

@@ -71,9 +71,8 @@ def test_a_chosen_variant_with_meaningless_port_names(tmp_path):
         save(decoder_model(head=head), tmp_path / f"onnx/model_{head}.onnx")
     with pytest.raises(PackageError, match=r"onnx/model_bnb4\.onnx, onnx/model_fp32\.onnx, onnx/model_int8\.onnx"):
         LLM(tmp_path)
-    for head, operator in (("int8", "MatMulInteger"), ("bnb4", "MatMulBnb4")):
-        with pytest.raises(UnsupportedError, match=rf"(?s){operator}.*onnx/model_fp32\.onnx"):
-            LLM(tmp_path, file=f"model_{head}.onnx")
+    with pytest.raises(UnsupportedError, match=r"DynamicQuantizeLinear.*may mix"):  # its product has no weight scale
+        LLM(tmp_path, file="model_int8.onnx")
     assert_generates_as(LLM(tmp_path, file="onnx/model_fp32.onnx", **SIZES), Reference(path))
 
 

@@ -23,6 +23,8 @@ PARAMETERS = {
     "llama-3.1-8b": 8_030_261_248,
     "qwen2.5-0.5b": 494_032_768,
     "qwen3-0.6b": 596_049_920,
+    "qwen3-30b-a3b": 30_532_122_624,
+    "qwen3.5-0.8b": 752_393_024,  # its decoder, as transformers builds it
     "smollm2-135m": 134_515_008,
 }
 
@@ -74,11 +76,11 @@ def test_stop_tokens_and_the_chat_template_are_carried_over(tmp_path, checkpoint
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"model_type": "gpt2"}, UnsupportedError, "model_type is 'gpt2'.*optimum-cli"),
+        ({"model_type": "bloom"}, UnsupportedError, "model_type is 'bloom'.*optimum-cli"),
         ({"model_type": None}, PackageError, "no model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, UnsupportedError, "not a causal language model"),
         ({"quantization_config": {"bits": 4}}, UnsupportedError, "quantization_config"),
-        ({"hidden_act": "gelu"}, UnsupportedError, "hidden_act is 'gelu'"),
+        ({"hidden_act": "mish"}, UnsupportedError, "hidden_act is 'mish'"),
         ({"hidden_size": "wide"}, PackageError, "config.json.*hidden_size"),
         ({"num_key_value_heads": 3}, PackageError, "no multiple"),
         ({"num_key_value_heads": 1}, PackageError, r"k_proj.weight' has shape \(32, 32\).*\(16, 32\)"),

@@ -46,7 +46,7 @@ def sampled_job(tiny, on_tiny, tmp_path_factory):
 def sent(tiny_llm, monkeypatch):
     """The (ids, params) pairs that jobs give the shared engine."""
     pairs, stream = [], tiny_llm.stream
-    monkeypatch.setattr(tiny_llm, "stream", lambda source: stream(pairs.append(pair) or pair for pair in source))
+    monkeypatch.setattr(tiny_llm, "stream", lambda source: stream(pairs.append(x[:2]) or x for x in source))
     return pairs
 
 

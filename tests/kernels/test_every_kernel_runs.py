@@ -34,7 +34,7 @@ from tests.kernels.paged_cases import Case
 
 MIXED = [(290, 1), (200, 70), (0, 2)]  # a prefill launch, and a decode launch that splits its keys
 ATTENTION = {"paged_attention", "merge_splits"}
-EXPERTS, LATENT = {"sort_pairs", "multiply_groups"}, {"attend_to_latents", "merge_splits"}
+EXPERTS, LATENT = {"sort_pairs", "multiply_groups"}, {"attend_to_latents"}
 EACH_TOKEN = {"dtype": "bfloat16", "pool_dtype": "int8", "scales_each_token": True}
 
 

@@ -117,7 +117,7 @@ def test_a_refused_variant_names_a_usable_one(variants, hub, file):
     for model in (variants, "owner/name"):
         with pytest.raises(UnsupportedError, match=r"uses MatMul\w+\n.*onnx/model_fp16\.onnx") as error:
             open_package(locate(model, file=file), check=refuse_quantized)
-        assert "model_int8" not in str(error.value).splitlines()[1]
+        assert file not in str(error.value).splitlines()[1]
     assert "onnx/model_fp16.onnx" not in hub.downloaded
 
 

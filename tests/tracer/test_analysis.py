@@ -13,25 +13,25 @@ from tests.tracer.models import normal, parse
 
 def test_everything_unsupported_is_listed_at_once():
     model = parse("""g (float x, bool c, string text) => (float y) {
-        a, scale, zero = DynamicQuantizeLinear(x)
-        b = MatMulInteger(a, a)
-        d = MatMulInteger(a, a)
+        a = Det(x)
+        b = ConvInteger(a, a)
+        d = ConvInteger(a, a)
         e = com.microsoft.MatMulNBits<K = 1, N = 1, block_size = 16, weight_prepacked = 1>(x, x, x, "", x)
         f = Relu<slope = 2>(x, x)
-        y = If(c) <then_branch = t () => (float p) { p = com.microsoft.MatMulBnb4(x) },
+        y = If(c) <then_branch = t () => (float p) { p = com.microsoft.Inverse(x) },
                    else_branch = u () => (float q) { q = Identity(x) }>
     }""")
     with pytest.raises(UnsupportedError) as caught:
         check_supported(graph_from_model(model, "m.onnx"))
     assert str(caught.value).splitlines() == [
         "m.onnx uses what accel does not support:",
-        "  operator DynamicQuantizeLinear: node 'a' (DynamicQuantizeLinear, opset 21)",
-        "  operator MatMulInteger: node 'b' (MatMulInteger, opset 21) and 1 more",
+        "  operator Det: node 'a' (Det, opset 21)",
+        "  operator ConvInteger: node 'b' (ConvInteger, opset 21) and 1 more",
         "  weight_prepacked=1 of MatMulNBits: node 'e' (com.microsoft::MatMulNBits, opset 1)",
         "  input 'g_idx' of MatMulNBits: node 'e' (com.microsoft::MatMulNBits, opset 1)",
         "  attribute 'slope' of Relu: node 'f' (Relu, opset 21)",
         "  input 1 of Relu: node 'f' (Relu, opset 21)",
-        "  operator MatMulBnb4: node 'p' (com.microsoft::MatMulBnb4, opset 1)",
+        "  operator Inverse: node 'p' (com.microsoft::Inverse, opset 1)",
         "  the string tensor 'text'",
     ]
 
