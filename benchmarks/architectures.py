@@ -40,7 +40,8 @@ SHAPES = {
     | {"num_attention_heads": 16, "num_key_value_heads": 2, "num_local_experts": 32, "num_experts_per_tok": 4},
     # Qwen3.5-0.8B with 8 of its 24 layers.
     "hybrid": {"model_type": "qwen3_5_text", "hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 8}
-    | {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_key_heads": 16, "linear_num_value_heads": 16},
+    | {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_key_heads": 16, "linear_num_value_heads": 16}
+    | {"rope_parameters": {"mrope_section": [11, 11, 10], "mrope_interleaved": True, "partial_rotary_factor": 0.25}},
 }
 # Half of Qwen3-30B-A3B's widths and experts.
 SPARSE = {"model_type": "qwen3_moe", "hidden_size": 1024, "intermediate_size": 3072, "moe_intermediate_size": 384}
@@ -55,14 +56,19 @@ def exported(name: str) -> Path:
     if (folder / "genai_config.json").exists():
         return folder
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**COMMON | SHAPES[name])
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(checkpoint)
+    config, kind = AutoConfig.for_model(**COMMON | SHAPES[name]), AutoModelForCausalLM
+    if name == "hybrid":  # the builder takes this decoder only as published, beside a vision tower that it leaves out
+        tower = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+        config = AutoConfig.for_model("qwen3_5", text_config=config.to_dict(), vision_config=tower)
+        kind = AutoModelForImageTextToText
+    kind.from_config(config, dtype=torch.bfloat16).save_pretrained(checkpoint)
     for path in locate(MODEL).folder.glob("tokenizer*.json"):
         shutil.copyfile(path, checkpoint / path.name)
     options = f"-i {checkpoint} -o {folder} -p fp32 -e cpu -c {folder}/tmp --extra_options exclude_embeds=false"
+    options += " windowed_kv_cache=false"  # onnxruntime-genai cannot run a padded batch with one
     subprocess.run([sys.executable, "-m", "onnxruntime_genai.models.builder", *options.split()], check=True)
     return folder
 
