@@ -79,7 +79,11 @@ def beside_the_peer(name: str) -> dict[str, Any]:
     with ExitStack() as stack:
         engines = "accel", "onnxruntime-genai"
         workers = {engine: stack.enter_context(closing(Worker(engine, folder, "float32"))) for engine in engines}
-        return measure(workers, job, repeats=2, sizes=[16, 32])
+        results = measure(workers, job, repeats=2, sizes=[16, 32])
+        # The peer runs its padding through a recurrence, so its tokens are right only for a request that is alone.
+        few = job | {"prompts": job["prompts"][:8], "lengths": job["lengths"][:8], "batch": 1}
+        ours, theirs = (worker.run(few)["tokens"] for worker in workers.values())
+        return results | {"same_tokens_unpadded": [sum(map(list.__eq__, ours, theirs)), len(ours)]}
 
 
 def active() -> dict[str, Any]:

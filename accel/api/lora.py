@@ -28,6 +28,13 @@ class LoRARequest:
     lora_path: str | os.PathLike[str]
 
 
+@dataclass(frozen=True)
+class PinnedLoRARequest(LoRARequest):
+    """Asks for an adapter as it was when it had this digest."""
+
+    digest: bytes
+
+
 class AdapterFiles:
     """Reads an adapter once, and again if its files change."""
 
@@ -41,8 +48,11 @@ class AdapterFiles:
             raise RequestError(f"lora_request must be a LoRARequest with a path, or None, not {request!r:.60}")
         if self._read is None:
             raise RequestError("lora_request needs an LLM with enable_lora=True")
-        path = Path(request.lora_path).expanduser()
-        return self._read(path, tuple(FileState.of(file.stat()) for file in adapter_files(path)))
+        path = Path(os.path.expanduser(request.lora_path))
+        adapter = self._read(path, tuple(adapter_files(path).values()))
+        if isinstance(request, PinnedLoRARequest) and adapter.digest != request.digest:
+            raise RequestError(f"{path}: the adapter {request.lora_name} has changed since the job began")
+        return adapter
 
 
 def _read(slots: AdapterSlots, path: Path, states: tuple[FileState, ...]) -> Adapter:

@@ -78,7 +78,7 @@ def _qwen3(config: Config, **blocks: Any) -> Architecture:
 
 def _qwen3_moe(config: Config) -> Architecture:
     config = config.with_defaults(num_key_value_heads=4, head_dim=None, num_experts=128, num_experts_per_tok=8)
-    config = replace(config, fields={**config.fields, "max_window_layers": 0})
+    config = replace(config, fields={**config.fields, "max_window_layers": 0, "layer_types": None})  # all alike
     return _with_qwen_experts(config, _qwen3(config), config.flag("norm_topk_prob"), 0)
 
 
@@ -229,7 +229,8 @@ def _lfm2(config: Config) -> Architecture:
 def _gpt_oss(config: Config) -> Architecture:
     yarn = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
     config = config.with_defaults(head_dim=64, num_key_value_heads=8, sliding_window=128, rms_norm_eps=1e-5)
-    config = config.with_defaults(max_position_embeddings=131072, rope_theta=150000.0, rope_parameters=yarn)
+    config = config.with_defaults(max_position_embeddings=131072, rope_theta=150000.0)
+    config = replace(config, fields={**config.fields, "rope_parameters": config.fields.get("rope_parameters") or yarn})
     clamp = config.get("swiglu_alpha", float, 1.702), config.get("swiglu_limit", Positive, 7.0)
     experts = _experts(config.with_defaults(num_experts_per_tok=4), config.get("intermediate_size"), clamp=clamp)
     layers = config.attention_layers(lambda index: index % 2 == 0, has_experts=True)
@@ -290,6 +291,9 @@ def read_architecture(fields: dict[str, Any], path: Path) -> Architecture:
     classes = config.get("architectures", list[str] | None)
     if classes and not any(name.endswith(_DECODER_CLASSES) for name in classes):
         raise UnsupportedError(f"{path}: {classes[0]} is not a causal language model")
+    if config.get("is_causal", bool | None) is False:
+        raise UnsupportedError(f"{path}: is_causal is false, so it is not a causal language model")
+    config.refuse("per_layer_config")
     method = (config.get("quantization_config", dict | None) or {"quant_method": "none"}).get("quant_method")
     if method != "none" and (family, method) != ("gpt_oss", "mxfp4"):
         raise UnsupportedError(

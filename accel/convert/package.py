@@ -40,7 +40,7 @@ def convert(
     """
     if dtype != "auto" and dtype not in FLOAT_TYPES:
         raise RequestError(f"dtype is '{dtype}'; choose from auto, {', '.join(FLOAT_TYPES)}")
-    out = Path(out).expanduser()
+    out = Path(os.path.expanduser(out))
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise RequestError(f"{out}: exists and is not an empty folder; remove it or choose another")
     write_package(read_source(source, seed, revision), out, FLOAT_TYPES.get(dtype))

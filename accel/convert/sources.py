@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -30,7 +31,7 @@ def shape_names() -> list[str]:
 
 def read_source(source: str | Path, seed: int, revision: str | None) -> Contents:
     """A path that exists comes first, then a shape's name, then a hub id."""
-    path, shapes = Path(source).expanduser(), _shape_files()
+    path, shapes = Path(os.path.expanduser(source)), _shape_files()
     if path.exists() or str(source) in shapes:
         if revision is not None:
             raise RequestError(f"{source}: a revision applies only to a hub id")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from accel.api.lora import LoRARequest
+from accel.api.lora import LoRARequest, PinnedLoRARequest
 from accel.errors import RequestError
 from accel.package.adapters import read_adapter
 
@@ -17,8 +17,7 @@ MOST_SLOTS = 8  # unless `--max-loras` says otherwise
 
 @dataclass(frozen=True)
 class JobAdapters:
-    requests: Mapping[str, LoRARequest] = field(default_factory=dict)  # by name
-    digests: Mapping[str, str] = field(default_factory=dict)
+    requests: Mapping[str, PinnedLoRARequest] = field(default_factory=dict)  # by name
     rank: int = 0  # the highest
 
     @property
@@ -39,14 +38,14 @@ class JobAdapters:
 
 def read_flags(flags: Sequence[str]) -> JobAdapters:
     """Reads every adapter, so that a bad one fails the job before it starts."""
-    requests, digests, rank = {}, {}, 0
+    requests, rank = {}, 0
     for number, flag in enumerate(flags, 1):
         name, _, path = flag.partition("=")
         if not name or not path:
             raise RequestError(f"--lora is NAME=PATH, as in sql=adapters/sql, not {flag!r:.60}")
         if name in requests:
             raise RequestError(f"--lora gives the name '{name}' twice")
-        adapter = read_adapter(Path(path).expanduser())
-        requests[name] = LoRARequest(name, number, os.path.abspath(adapter.path))
-        digests[name], rank = adapter.digest.hex(), max(rank, adapter.rank)
-    return JobAdapters(requests, digests, rank)
+        adapter = read_adapter(Path(os.path.expanduser(path)))
+        requests[name] = PinnedLoRARequest(name, number, os.path.abspath(adapter.path), adapter.digest)
+        rank = max(rank, adapter.rank)
+    return JobAdapters(requests, rank)

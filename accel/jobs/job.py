@@ -88,7 +88,7 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
             statuses = bytearray(sum(1 for _ in source))
         else:
             settings, identity = _settings(job, engine, version, journal.state.settings if journal.state else {})
-            settings |= {f"the adapter {name}": digest for name, digest in adapters.digests.items()}
+            settings |= {f"the adapter {name}": lora.digest.hex() for name, lora in adapters.requests.items()}
             state = State(FORMAT, version, began, settings)
             statuses = _begin(job, journal, source, state)
             began = state.began

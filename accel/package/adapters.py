@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import math
 import re
 import struct
@@ -18,8 +19,11 @@ import numpy as np
 from accel.errors import PackageError, UnsupportedError, naming
 from accel.package.dialects import typed
 from accel.package.documents import read_json
+from accel.package.files import FileState
 from accel.package.safetensors_file import read_header
 from accel.package.tensors import element_type
+
+log = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Keys of a PEFT config that say how it was trained, or what the tensors' names say too. Any other must be unset.
@@ -27,9 +31,11 @@ _WITHOUT_EFFECT = {
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type", "inference_mode"),
     *("lora_dropout", "fan_in_fan_out", "runtime_config", "megatron_core", "qalora_group_size", "eva_config"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
+    "merge_weights",
 }
 _LEAVE_THE_BASE = True, False, "gaussian", "eva", "orthogonal"  # of `init_lora_weights`
 _AFTER_THE_MODULE = re.compile("MatMul|Gemm|weight|lora_[AB]$|base_layer$")
+_BESIDE_THE_DECODER = re.compile(r"\b(vision_\w+|visual|audio_\w+|\w*projector|mtp)\.")
 
 
 class Factors(NamedTuple):
@@ -69,8 +75,15 @@ def module_of(name: str) -> str | None:
     return ".".join(words[first:last]) if last > first + 1 else None
 
 
-def adapter_files(path: Path) -> list[Path]:
+def adapter_files(path: Path) -> dict[Path, FileState]:
     """The files of the adapter at `path`, which may also name either file of a PEFT folder."""
+    try:
+        return {file: FileState.of(file.stat()) for file in _files(path)}
+    except OSError as error:
+        raise PackageError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def _files(path: Path) -> list[Path]:
     folder = path.parent if path.name in (CONFIG, WEIGHTS) else path
     if not path.exists():
         raise PackageError(f"{path}: no such file or folder; an adapter is a PEFT folder or an .onnx_adapter file")
@@ -83,9 +96,13 @@ def adapter_files(path: Path) -> list[Path]:
 
 
 def read_adapter(path: Path) -> Adapter:
-    files = adapter_files(path)
+    files = list(adapter_files(path))
     modules: dict[str, Factors] = {}
+    beside = []
     for name, factors in _peft(*files) if len(files) > 1 else _onnx_adapter(path):
+        if _BESIDE_THE_DECODER.search(name):
+            beside.append(name)
+            continue
         module = module_of(name)
         if module is None or module in modules:
             raise UnsupportedError(f"{files[-1]}: '{name}' is not a projection in a layer of the decoder")
@@ -94,7 +111,9 @@ def read_adapter(path: Path) -> Adapter:
         if len(factors.down):
             modules[module] = factors
     if not modules:
-        raise PackageError(f"{files[-1]}: holds no LoRA factors")
+        raise PackageError(f"{files[-1]}: holds no LoRA factors for a decoder")
+    if beside:
+        log.warning("%s: %d modules, such as %s, are not the decoder's and go unused", path, len(beside), beside[0])
     digest = hashlib.blake2b(digest_size=16)
     for module, (down, up) in sorted(modules.items()):
         digest.update(repr((module, down.shape, up.shape)).encode() + down.tobytes() + up.tobytes())

@@ -4,13 +4,14 @@ import json
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, models
 from typer.testing import CliRunner
 
 from accel import LLM, LoRARequest
 from accel.cli import build_app
 from accel.errors import AccelError
+from accel.jobs.adapters import read_flags
 from tests.convert.checkpoints import BASE, make_weights, reference_logits, write_checkpoint
 from tests.engine.checks import counting_compiles, greedy, random_prompts
 from tests.jobs.helpers import read_results, request, write_lines
@@ -107,6 +108,36 @@ def test_what_cannot_be_applied_is_named(llm, tmp_path, options, message):
         llm.generate([[1]], lora_request=LoRARequest("a", 1, tmp_path))
 
 
+@pytest.mark.parametrize("path", ["~no-such-user/adapter", "a" * 300], ids=["no such home", "too long"])
+def test_a_path_that_cannot_exist_is_named(llm, path):
+    with pytest.raises(AccelError, match=path):
+        llm.generate([[1]], lora_request=LoRARequest("a", 1, path))
+
+
+def test_factors_of_a_vision_tower_are_not_taken_for_the_decoders(llm, tmp_path, caplog):
+    weights, file = write_adapter(tmp_path, ["q_proj"]), tmp_path / "adapter_model.safetensors"
+    text, lora = load_file(file), LoRARequest("a", 1, tmp_path)
+    vision = {name.replace(".layers.", ".vision_tower.layers."): 2 * factor for name, factor in text.items()}
+    save_file(text | vision, file)
+    assert_right(*llm.generate([[7] * 9], greedy(3, logprobs=0), lora_request=lora), weights)
+    assert "go unused" in caplog.text
+
+    save_file(vision, file)
+    with pytest.raises(AccelError, match="no LoRA factors for a decoder"):
+        llm.generate([[1]], lora_request=lora)
+
+
+def test_a_job_never_takes_an_adapter_that_changed_after_it_began(llm, tmp_path):
+    weights = write_adapter(tmp_path, ["q_proj"])
+    (lora,) = read_flags([f"a={tmp_path}"]).requests.values()
+    write_adapter(tmp_path, ["q_proj"], lora_alpha=50)
+    (refused,) = llm.stream([([7], greedy(1), lora)])
+    assert "has changed since the job began" in refused.error
+
+    write_adapter(tmp_path, ["q_proj"])
+    assert_right(*llm.generate([[7] * 9], greedy(3, logprobs=0), lora_request=lora), weights)
+
+
 def test_adapters_must_be_enabled(tiny_llm, adapters):
     with pytest.raises(AccelError, match="enable_lora=True"):
         tiny_llm.generate([[1]], lora_request=adapters[1][0])
@@ -121,6 +152,11 @@ def test_a_batch_file_names_its_adapters(tmp_path, adapters):
     rows = [request(name, model=name, prompt=prompt, max_tokens=1, temperature=0, logprobs=0) for name in names]
     flags = [f"--lora={lora.lora_name}={lora.lora_path}" for lora, _ in adapters[1:3]]
     files = [str(write_lines(tmp_path / "in.jsonl", rows)), "-o", str(tmp_path / "out.jsonl")]
+    with pytest.raises(AccelError, match="max_lora_rank"):
+        CliRunner().invoke(
+            build_app(), ["batch", str(base), *files, *flags, "--max-lora-rank=1"], catch_exceptions=False
+        )
+    assert not list(tmp_path.glob("out*"))
     CliRunner().invoke(build_app(), ["batch", str(base), *files, *flags], catch_exceptions=False)
 
     *good, bad = read_results(tmp_path / "out.jsonl")

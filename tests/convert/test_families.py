@@ -71,12 +71,27 @@ def test_logits_and_tokens_are_those_of_transformers(tmp_path, family):
         assert reference(prompt + tokens[:-1])[len(prompt) - 1 :].argmax(1).tolist() == tokens
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [("gpt_oss", {"rope_parameters": None}), ("qwen3_moe", WINDOWS | {"use_sliding_window": True})],
+)
+def test_an_edited_config_means_what_it_does_to_transformers(tmp_path, family, fields):
+    saved_model(folder := tmp_path / "checkpoint", family)
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
+    model = require("transformers").AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    expected = model(require("torch").tensor(PROMPTS[:1]), use_cache=False).logits[0].detach().numpy()
+    np.testing.assert_allclose(onnxruntime_logits(convert(folder, tmp_path / "out"), PROMPTS[0]), expected, atol=2e-4)
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
         ({"model_type": "falcon"}, "optimum-cli export onnx"),
         ({"model_type": "mixtral"}, "mobius build"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention is True"),
+        ({"is_causal": False}, "is_causal is false"),
+        ({"per_layer_config": {"1": {"sliding_window": 3}}}, "per_layer_config is"),
         ({"model_type": "lfm2", "layer_types": ["conv", "mamba"]}, "layer_types has 'mamba'"),
         ({"model_type": "qwen3_moe", "hidden_act": "gelu", "moe_intermediate_size": 8}, "hidden_act is 'gelu'"),
     ],

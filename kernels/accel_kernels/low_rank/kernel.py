@@ -26,19 +26,19 @@ def expand_and_add(
     adapter, row, exists = pairs_of(tl.program_id(1), order_ptr, starts_ptr, rows, ADAPTERS, BLOCK_G, BLOCK_M)
     if adapter < ADAPTERS:
         n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-        up_ptr += (tl.load(layer_ptr) * ADAPTERS + adapter).to(tl.int64) * (RANK * COLUMNS) + n
+        factor = up_ptr + (tl.load(layer_ptr) * ADAPTERS + adapter).to(tl.int64) * (RANK * COLUMNS) + n
         total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
         for first in range(0, RANK, BLOCK_R):
             j = first + tl.arange(0, BLOCK_R)
-            up = tl.load(up_ptr + j[:, None] * COLUMNS, mask=(j[:, None] < RANK) & (n < COLUMNS), other=0.0)
+            up = tl.load(factor + j[:, None] * COLUMNS, mask=(j[:, None] < RANK) & (n < COLUMNS), other=0.0)
             for part in tl.static_range(PARTS):
                 own = narrow_ptr + (row[:, None] * PARTS + part) * RANK + j[None, :]
                 product = tl.dot(tl.load(own, mask=j[None, :] < RANK, other=0.0), up, input_precision="ieee")
                 is_inside = (n >= tl.load(bounds_ptr + part)) & (n < tl.load(bounds_ptr + part + 1))
                 total += tl.where(is_inside, product, 0.0)
-        y_ptr += row[:, None] * COLUMNS + n
+        y = y_ptr + row[:, None] * COLUMNS + n
         wanted = exists[:, None] & (n < COLUMNS)
-        tl.store(y_ptr, tl.load(y_ptr, mask=wanted, other=0.0).to(tl.float32) + total, mask=wanted)
+        tl.store(y, tl.load(y, mask=wanted, other=0.0).to(tl.float32) + total, mask=wanted)
 
 
 @functools.partial(jax.jit, static_argnums=(6, 7))

@@ -28,6 +28,12 @@ def _head(pointer, token, head, OWN_HEADS: tl.constexpr, HEADS: tl.constexpr, SI
 
 
 @triton.jit
+def _vector(pointer, index, SIZE: tl.constexpr):
+    """Loaded with one axis: as a row or a column it would impose its layout on the state, and so transpose that."""
+    return tl.load(pointer + index, mask=index < SIZE, other=0.0).to(tl.float32)
+
+
+@triton.jit
 def step_tokens(
     q_ptr, k_ptr, v_ptr, decay_ptr, beta_ptr, work_ptr, layer_ptr, states_ptr, out_ptr, scale, rows, most,
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HEADS: tl.constexpr, QUERIES: tl.constexpr, KEY_DIM: tl.constexpr,
@@ -39,25 +45,25 @@ def step_tokens(
     count = tl.load(work_ptr + COUNT)
     if (count > 0) & (count <= most):
         head, start = tl.program_id(1), tl.load(work_ptr + START).to(tl.int64)
-        i, j = tl.arange(0, BLOCK_K)[:, None], tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
-        is_key, is_value = i < KEY_DIM, j < VALUE_DIM
-        layer = states_ptr + tl.load(layer_ptr).to(tl.int64) * rows * ROW + (head * KEY_DIM + i) * VALUE_DIM + j
-        state = read_state(layer, work_ptr, is_key & is_value, ROW)
+        i, j = tl.arange(0, BLOCK_K), tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)
+        place, exists = (head * KEY_DIM + i[:, None]) * VALUE_DIM + j, (i[:, None] < KEY_DIM) & (j < VALUE_DIM)
+        layer = states_ptr + tl.load(layer_ptr).to(tl.int64) * rows * ROW + place
+        state = read_state(layer, work_ptr, exists, ROW)
         for offset in range(count):
             token = start + offset
             own = token * HEADS + head
-            k = tl.load(_head(k_ptr, token, head, K_HEADS, HEADS, KEY_DIM) + i, mask=is_key, other=0.0).to(tl.float32)
-            change = tl.load(v_ptr + own * VALUE_DIM + j, mask=is_value, other=0.0).to(tl.float32)
+            k = _vector(_head(k_ptr, token, head, K_HEADS, HEADS, KEY_DIM), i, KEY_DIM)[:, None]
+            change = _vector(v_ptr + own * VALUE_DIM, j, VALUE_DIM)
             if decay_ptr is not None:
-                state *= tl.exp(tl.load(decay_ptr + own * DECAYS + i % DECAYS).to(tl.float32))
+                state *= tl.exp(_vector(decay_ptr + own * DECAYS, i % DECAYS, DECAYS))[:, None]
             if beta_ptr is not None:
-                change = tl.load(beta_ptr + own).to(tl.float32) * (change - tl.sum(k * state, 0)[None, :])
-            state += k * change
+                change = tl.load(beta_ptr + own).to(tl.float32) * (change - tl.sum(k * state, 0))
+            state += k * change[None, :]
             for query in tl.static_range(QUERIES):
                 q_row = _head(q_ptr, token, head * QUERIES + query, Q_HEADS, HEADS * QUERIES, KEY_DIM)
-                out = tl.sum(tl.load(q_row + i, mask=is_key, other=0.0).to(tl.float32) * state, 0)[None, :]
-                tl.store(out_ptr + (own * QUERIES + query) * VALUE_DIM + j, out * scale, mask=is_value)
-        write_state(layer, work_ptr, state, is_key & is_value, ROW)
+                out = tl.sum(_vector(q_row, i, KEY_DIM)[:, None] * state, 0)
+                tl.store(out_ptr + (own * QUERIES + query) * VALUE_DIM + j, out * scale, mask=j < VALUE_DIM)
+        write_state(layer, work_ptr, state, exists, ROW)
 
 
 @triton.jit
