@@ -24,7 +24,7 @@ def assert_expected_tokens(folder, **options):
     longest = max(len(case["prompt_ids"]) + len(case["new_ids"]) for case, _ in pairs)
     options |= {"dtype": "float32"} if folder.name.endswith("checkpoint") else {}
     options |= {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8} if "adapters" in file else {}
-    llm = LLM(folder, **CROWDED, max_model_len=longest, num_pages=longest // 8 + 3, **options)
+    llm = LLM(folder, max_model_len=longest, num_pages=longest // 8 + 3, **CROWDED | options)
     assert llm._engine.model.path == "served"
 
     cases, adapters = zip(*pairs, strict=True)

@@ -9,6 +9,7 @@ import pytest
 
 from accel import LLM, SamplingParams, StructuredOutputsParams
 from tests import mock_cuda
+from tests.api.test_architectures import assert_expected_tokens
 from tests.engine.checks import assert_greedy, greedy, ids, output_logits, random_prompts
 from tests.engine.test_cascade import with_shared_prefix
 from tests.engine.test_not_finite import BAD, PREFIX, check_a_spoiled_prefix_is_not_reused, with_bad_token
@@ -214,3 +215,9 @@ def test_a_captured_loop_is_one_launch_and_never_waits(captured):
     step, call = cost(captured)
     assert_within(step, waits=0, launches=0)
     assert_within(call, waits=0, launches=1)
+
+
+@pytest.mark.parametrize("name", ["deepseek3-dynamo", "lora-checkpoint", "qwen35-builder-fp32"])
+def test_experts_latents_adapters_and_recurrent_state(shared, name):
+    """With fewer slots, the idle threads of XLA's own scatter read past its indices, and the mock reports them."""
+    assert_expected_tokens(shared / "architectures" / name, max_num_seqs=8)
