@@ -17,7 +17,7 @@ import numpy as np
 from accel.api import scoring, sequences
 from accel.api.completion import Completion
 from accel.api.descriptor import Descriptor, describe
-from accel.api.lora import AdapterFiles, LoRARequest
+from accel.api.lora import LoRARequest
 from accel.api.outputs import CompletionOutput, RequestOutput, warn_of_errors
 from accel.api.params import SamplingParams, from_config
 from accel.api.progress import progress_bar
@@ -68,7 +68,7 @@ class LLM:
         # For accel's own modules. It is no part of the public interface.
         self.runtime = load_runtime(open_for_running(model, file, revision), checked, tokenizer)
         self._package, self._engine, self._maker = self.runtime.package, self.runtime.engine, self.runtime.maker
-        self._adapters = AdapterFiles(self._engine.model.adapters)
+        self._adapters = self.runtime.adapters
         self._seeds = random.Random(seed)  # for requests that bring none
 
     @property

@@ -30,7 +30,7 @@ class LoRARequest:
 
 @dataclass(frozen=True)
 class PinnedLoRARequest(LoRARequest):
-    """Asks for an adapter as it was when it had this digest."""
+    """Asks for an adapter, and is refused if the factors in its files no longer have this digest."""
 
     digest: bytes
 

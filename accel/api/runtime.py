@@ -11,6 +11,7 @@ from functools import cached_property
 
 from accel.api import loading, machine
 from accel.api.drafts import with_draft
+from accel.api.lora import AdapterFiles
 from accel.api.requests import RequestMaker
 from accel.engine import Engine
 from accel.engine.planned.runner import Runner
@@ -39,6 +40,10 @@ class Runtime:
     @cached_property
     def runner(self) -> Runner:
         return Runner(self.engine)
+
+    @cached_property
+    def adapters(self) -> AdapterFiles:
+        return AdapterFiles(self.engine.model.adapters)
 
     @cached_property
     def plain_engine(self) -> Engine:

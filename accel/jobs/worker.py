@@ -16,7 +16,7 @@ import msgspec
 
 from accel.api import progress
 from accel.api.llm import LLM
-from accel.api.lora import AdapterFiles, LoRARequest
+from accel.api.lora import LoRARequest
 from accel.api.params import COMMAND_LINE_TOKENS, SamplingParams
 from accel.engine.loop.automata import MAX_AUTOMATA
 from accel.errors import AccelError, RequestError
@@ -92,7 +92,7 @@ class Worker:
         self._flags = self._defaults.under(work.sampling)
         self._llm.runtime.maker.check_params(self._flags)  # a bad flag fails the job, and not each of its rows
         for lora in work.adapters.requests.values():  # and so does an adapter that does not fit
-            AdapterFiles(self._llm.runtime.engine.model.adapters).adapter(lora)
+            self._llm.runtime.adapters.adapter(lora)
         if work.recipe.chat or work.recipe.system is not None:
             greeting = prompts.conversation([{"role": "user", "content": "Hello"}], work.recipe.system)
             self._llm.get_tokenizer().apply_chat_template(greeting(None))

@@ -70,11 +70,9 @@ def without_empty_adapters(graph: Graph) -> Graph:
 
     def is_empty(name: str) -> bool:
         product = flow.producer.get(name)
-        matrix = (
-            graph.initializers.get(product.inputs[-1])
-            if product and product.op == "MatMul" and product.inputs
-            else None
-        )
+        if not (product and product.op == "MatMul" and product.inputs):
+            return False
+        matrix = graph.initializers.get(product.inputs[-1])
         return matrix is not None and len(matrix.shape) == 2 and matrix.shape[0] == 0
 
     changed: dict[Node, Node | None] = {}

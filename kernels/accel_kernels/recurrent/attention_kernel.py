@@ -29,7 +29,7 @@ def _head(pointer, token, head, OWN_HEADS: tl.constexpr, HEADS: tl.constexpr, SI
 
 @triton.jit
 def _vector(pointer, index, SIZE: tl.constexpr):
-    """Loaded with one axis: as a row or a column it would impose its layout on the state, and so transpose that."""
+    """Loads a float32 vector with one axis. Loaded as a row or a column, it makes Triton transpose the state."""
     return tl.load(pointer + index, mask=index < SIZE, other=0.0).to(tl.float32)
 
 
