@@ -12,7 +12,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,10 +58,13 @@ def onnxruntime_genai(model: str, dtype: str) -> Engine:
     decoder = {"session_options": {"intra_op_num_threads": THREADS}}  # its default leaves cores idle
     config.overlay(json.dumps({"model": {"decoder": decoder, "eos_token_id": unused, "pad_token_id": unused}}))
     loaded = og.Model(config)
-    tokenizer = cache(lambda: og.Tokenizer(loaded))  # it does not know every model's, and most jobs are ids
+    try:
+        tokenizer = og.Tokenizer(loaded)
+    except RuntimeError as error:  # it does not know every model's
+        print(f"onnxruntime-genai can run only jobs of ids: {error}", file=sys.stderr)
 
     def run(job: Job) -> list[list[int]]:
-        prompts = [tokenizer().encode(text).tolist() for text in job["texts"]] if job.get("texts") else job["prompts"]
+        prompts = [tokenizer.encode(text).tolist() for text in job["texts"]] if job.get("texts") else job["prompts"]
         results: list[list[int]] = [[] for _ in prompts]
         for batch in padded_batches(job, prompts):
             width, steps = max(len(prompts[i]) for i in batch), max(job["lengths"][i] for i in batch)
