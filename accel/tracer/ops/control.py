@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -141,7 +142,7 @@ def _rolled(
     return tuple(state)
 
 
-@operator(since=9)
+@operator(since=9, numpy=True)
 def Scan(
     *inputs: Array,
     body: Graph,
@@ -161,14 +162,25 @@ def Scan(
         results = _on_device(call(body, [*state, *items], scope))
         return results[:carried], results[carried:]
 
-    arrays = _on_device(inputs)
+    # Known inputs are scanned in NumPy, so that the body may take shapes from them.
+    folds = known(*inputs, *scope.values()) and all(x.size for x in inputs[carried:])
+    xp: Any = np if folds else jnp
+    arrays = list(inputs) if folds else _on_device(inputs)
     scanned = [
-        jnp.moveaxis(jnp.flip(x, axis) if backwards else x, axis, 0)
+        xp.moveaxis(xp.flip(x, axis) if backwards else x, axis, 0)
         for x, axis, backwards in layouts(arrays[carried:], scan_input_axes, scan_input_directions)
     ]
-    state, collected = lax.scan(step, arrays[:carried], scanned)
+    if folds:
+        state, trips = arrays[:carried], []
+        for items in zip(*scanned, strict=True):
+            results = call(body, [*state, *map(np.asarray, items)], scope)
+            state = results[:carried]
+            trips.append(results[carried:])
+        collected = [np.stack(column) for column in zip(*trips, strict=True)]
+    else:
+        state, collected = lax.scan(step, arrays[:carried], scanned)
     outputs = [
-        jnp.moveaxis(jnp.flip(x, 0) if backwards else x, 0, axis)
+        xp.moveaxis(xp.flip(x, 0) if backwards else x, 0, axis)
         for x, axis, backwards in layouts(collected, scan_output_axes, scan_output_directions)
     ]
     return (*state, *outputs)

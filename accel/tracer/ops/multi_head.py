@@ -1,4 +1,6 @@
-"""com.microsoft's MultiHeadAttention, over dense caches. Axis letters are those of `attention.py`."""
+"""com.microsoft's Attention and MultiHeadAttention, over dense caches. Axis letters are those of `attention.py`."""
+
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +8,7 @@ import numpy as np
 from accel.package.graph import Node
 from accel.tracer.ops.attention import PAST_RANKS, attend, fit_keys, merge_heads, per_row, positions, split_heads
 from accel.tracer.ops.indexing import TensorScatter
+from accel.tracer.ops.linear import accumulation
 from accel.tracer.registry import MICROSOFT, operator, wants
 from accel.tracer.values import Array, convert, namespace, widen
 
@@ -63,6 +66,34 @@ def MultiHeadAttention(
         keep = causal if keep is None else keep & causal
     result = attend(q, k, values, scale=scale or None, bias=added, keep=keep)
     return merge_heads(result.output), k, v, convert(result.masked, q.dtype) if wants(node, 3) else None
+
+
+@operator(domain=MICROSOFT, ranks={"x": (3,), "weights": (2,)})
+def Attention(
+    x: Array,
+    weights: Array,
+    bias: Array = None,
+    mask_index: Array = None,
+    past: None = None,
+    attention_bias: Array = None,
+    past_sequence_length: None = None,
+    *,
+    num_heads: int,
+    qkv_hidden_sizes: tuple[int, ...] = (),
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+    do_rotary: Literal[0] = 0,
+    rotary_embedding_dim: int = 0,  # read only with `do_rotary`
+    past_present_share_buffer: Literal[0] = 0,
+    node: Node,
+) -> Array:
+    """Self-attention that makes its own queries, keys and values, with one matrix for all three."""
+    projected = jnp.matmul(x, weights, **accumulation(x, weights))
+    projected = convert(projected if bias is None else projected + bias, x.dtype)
+    q, k, v = jnp.split(projected, np.cumsum(qkv_hidden_sizes[:2]).tolist() or 3, axis=2)
+    settings = {"mask_filter_value": mask_filter_value, "scale": scale, "unidirectional": unidirectional}
+    return MultiHeadAttention(q, k, v, None, mask_index, attention_bias, num_heads=num_heads, node=node, **settings)[0]
 
 
 def _unpadded(mask: Array, batch: int, keys: int) -> Array:
