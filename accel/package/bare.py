@@ -36,13 +36,15 @@ def single_pass(graphs: dict[str, tuple[str, Graph]]) -> Workflow:
                 bound[port.name] = f"{EMBEDDING}.{fed[port.name]}"
             else:
                 bound[port.name] = f"request.{port.name}"
-                inputs[bound[port.name]] = Input(_contract(port, graph), source=InputSource("application", port.name))
+                inputs[bound[port.name]] = Input(
+                    port_contract(port, graph), source=InputSource("application", port.name)
+                )
         invokes.append(Invoke(component, bound, {port.name: f"{component}.{port.name}" for port in graph.outputs}))
     return Workflow(
         components={component: Component(Onnx(artifact)) for component, (artifact, _) in graphs.items()},
         steps=(*invokes, *(Emit(f"{DECODER}.{port.name}", port.name, "replace") for port in decoder.outputs)),
         inputs=inputs,
-        outputs={port.name: Output(_contract(port, decoder)) for port in decoder.outputs},
+        outputs={port.name: Output(port_contract(port, decoder)) for port in decoder.outputs},
     )
 
 
@@ -63,7 +65,8 @@ def _fits(output: Port, port: Port) -> bool:
     return all(a == b for a, b in sizes if isinstance(a, int) and isinstance(b, int))
 
 
-def _contract(port: Port, graph: Graph) -> Contract:
+def port_contract(port: Port, graph: Graph) -> Contract:
+    """The type of a port of `graph`, with only its fixed sizes."""
     # Exporters reuse one symbol for different lengths, and write 0 for an empty past, so neither binds a caller.
     shape = port.shape and tuple(size if isinstance(size, int) and size else None for size in port.shape)
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import types
@@ -16,7 +17,10 @@ from accel.errors import PackageError, UnsupportedError
 from accel.package.documents import read_yaml
 from accel.package.facts import SpecialTokens
 from accel.package.manifest import Manifest
-from accel.package.validation import contracts, validate
+from accel.package.stages import Stages, check_strategy, with_stages
+from accel.package.validation import contracts, validate, validate_io
+
+logger = logging.getLogger(__name__)
 
 NEWEST_VERSION = (1, 8)
 
@@ -36,18 +40,33 @@ def read_manifest(path: str | os.PathLike[str]) -> Manifest:
         if version < (1, 2) and not tokens.keys().isdisjoint(SpecialTokens.__struct_fields__):
             raise _too_new(source, "package.tokenizer.special_tokens", "a token given by its id alone", "v1.2")
         document["package"]["tokenizer"]["special_tokens"] = _special_tokens(tokens)
+    if section(document, "pipeline", "models") is not None and section(document, "pipeline", "workflow") is None:
+        return _read_stages(document, source)
     manifest = typed(document | {"source": source}, Manifest, source)
     _check_version(manifest, version)
     validate(manifest)
     return manifest
 
 
-def typed(value: Any, kind: Any, source: str) -> Any:
-    """`value` as a `kind`, or an error with the path of the innermost part that does not fit."""
+def _read_stages(document: dict[str, Any], source: str) -> Manifest:
+    pipeline = document.pop("pipeline")
+    check_strategy(pipeline.get("strategy"), source)
+    if section(document, "preprocessing", "image") is not None:
+        # Here no step runs the program: it repeats preprocessor_config.json, which the exporter puts beside it.
+        logger.info("%s: preprocessing.image is set aside for the package's processor settings", source)
+        del document["preprocessing"]["image"]
+    manifest = typed(document | {"source": source}, Manifest, source)
+    manifest = with_stages(manifest, typed(pipeline, Stages, source, "pipeline"))
+    validate_io(manifest)
+    return manifest
+
+
+def typed(value: Any, kind: Any, source: str, path: str = "") -> Any:
+    """`value`, found at `path`, as a `kind`, or an error with the path of the innermost part that does not fit."""
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        path, problem = _innermost(value, kind, "", str(error))
+        path, problem = _innermost(value, kind, path, str(error))
         raise PackageError(f"{source}: {f'{path}: ' if path else ''}{problem}") from None
 
 

@@ -8,13 +8,19 @@ from accel.package.manifest import Adapter, Manifest, Workflow
 from accel.package.validation import ROOT, contracts
 
 CAPABILITIES = frozenset({
-    "adaptive_proposal_budget", "advisory_state", "bounded_state_recurrence", "control_flow_loop", "emit_valid_length",
-    "grammar_guidance_adapter", "grouped_query_attention", "image_preprocessing_program", "input_presence", "kv_cache",
-    "linear_effects", "loop_carried_state", "loop_induction_values", "multi_head_attention", "nested_control_flow",
-    "packed_image_outputs", "prefix_cache", "serving_service_contract", "streaming_emit", "telemetry_adapter",
-    "typed_emit", "workflow_ssa",
+    "adaptive_proposal_budget", "advisory_state", "audio_preprocessing_program", "autoregressive_every_step_components",
+    "bounded_state_recurrence", "control_flow_loop", "emit_valid_length", "grammar_guidance_adapter",
+    "grouped_query_attention", "image_preprocessing_program", "input_presence", "kv_cache", "linear_effects",
+    "loop_carried_state", "loop_induction_values", "multi_axis_positions", "multi_head_attention",
+    "nested_control_flow", "packed_image_outputs", "position_program", "prefix_cache", "serving_service_contract",
+    "streaming_emit", "telemetry_adapter", "typed_emit", "workflow_ssa",
 })  # fmt: skip
-ADAPTERS = {"onnx-genai.grammar-guidance": "1", "onnx-genai.image-preprocess": "1", "onnx-genai.telemetry": "1"}
+ADAPTERS = {
+    "onnx-genai.audio-preprocess": "1",
+    "onnx-genai.grammar-guidance": "1",
+    "onnx-genai.image-preprocess": "1",
+    "onnx-genai.telemetry": "1",
+}
 
 
 def missing_features(manifest: Manifest) -> list[str]:
@@ -29,19 +35,13 @@ def _missing(manifest: Manifest) -> Iterator[tuple[str, str]]:
     for name in manifest.required_capabilities:
         if name not in CAPABILITIES:
             yield f"the capability '{name}'", "required_capabilities"
-    if manifest.preprocessing.audio is not None:
-        yield "audio preprocessing", "preprocessing.audio"
     if manifest.adapters is not None:
         yield "LoRA adapters that a manifest selects, where accel takes lora_request", "adapters"
     for name, profile in manifest.profiles.items():
-        for stage, settings in (("decoding", profile.decoding), ("pooling", profile.pooling)):
-            if settings is not None:
-                yield f"{settings.get('kind')} {stage}", f"profiles.{name}.{stage}"
-    if io := manifest.model.io:
-        if io.cross_kv_inputs or io.encoder_hidden_states_input or io.audio_features_input:
-            yield "an encoder outside a workflow", "model.io"
-        if io.kv_ownership == "shared":
-            yield "a cache borrowed from another model", "model.io.kv_ownership"
+        if profile.decoding is not None:
+            yield f"{profile.decoding.get('kind')} decoding", f"profiles.{name}.decoding"
+    if manifest.model.io and manifest.model.io.kv_ownership == "shared":
+        yield "a cache borrowed from another model", "model.io.kv_ownership"
     if manifest.pipeline is not None:
         yield from _missing_in_workflow(manifest.workflow)
 

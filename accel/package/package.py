@@ -23,6 +23,7 @@ from accel.package.manifest import Builtin, Invoke, Loop, Manifest, Onnx, walk
 from accel.package.onnx_file import load_graph
 from accel.package.paged_export import without_paged_attention
 from accel.package.source import Source, locate
+from accel.package.stages import OpenPipeline, bound_to_graphs
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +52,8 @@ class Package:
             self.manifest = Manifest(package=self.manifest.package, source=str(source.graph))
         if self.manifest.pipeline is None:
             self._wrap_export()
+        elif isinstance(self.manifest.pipeline, OpenPipeline):
+            self._bind_stages()
 
     def graph(self, component: str) -> Graph:
         components = self.manifest.workflow.components
@@ -144,6 +147,12 @@ class Package:
         self.io = model.io or (self.configs.genai_io({port.name for port in decoder.inputs}) if named else ModelIo())
         manifest = msgspec.structs.replace(self.manifest, model=msgspec.structs.replace(model, io=None))
         self.manifest = manifest.with_workflow(bare.single_pass(graphs))
+
+    def _bind_stages(self) -> None:
+        workflow = self.manifest.workflow
+        graphs = {name: self.graph(name) for name in workflow.components}
+        self.io = self.manifest.model.io or ModelIo()
+        self.manifest = self.manifest.with_workflow(bound_to_graphs(workflow, graphs, self.manifest.source))
 
     def _load(self, artifact: str, named_by: str | None) -> Graph:
         """Reads a graph once. `named_by` is None for a file that was found or chosen, rather than named by another."""

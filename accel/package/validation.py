@@ -27,12 +27,17 @@ ROOT = "pipeline.workflow"
 
 def validate(manifest: Manifest) -> None:
     """Raises `PackageError` unless every name in the manifest refers to something that exists where it is read."""
-    io = manifest.model.io
-    if manifest.pipeline is not None:
-        if io is not None:
-            raise PackageError(f"{manifest.source}: model.io: cannot stand beside pipeline.workflow; keep one of them")
+    if manifest.pipeline is None:
+        validate_io(manifest)
+    elif manifest.model.io is not None:
+        raise PackageError(f"{manifest.source}: model.io: cannot stand beside pipeline.workflow; keep one of them")
+    else:
         _Validator(manifest).run()
-    elif io is not None:
+
+
+def validate_io(manifest: Manifest) -> None:
+    """Raises `PackageError` unless each cache input of `model.io` has its output."""
+    if (io := manifest.model.io) is not None:
         pairs = {"kv": (io.kv_inputs, io.kv_outputs)}
         if static := io.static_cache:
             pairs["static_cache.key_cache"] = static.key_cache_inputs, static.key_cache_outputs

@@ -94,12 +94,11 @@ def test_fields_newer_than_the_version_are_refused(tmp_path):
     ("path", "value", "feature"),
     [
         ("required_capabilities", ["telepathy"], "the capability 'telepathy'"),
-        ("preprocessing", {"audio": {"outputs": []}}, "audio preprocessing"),
         ("adapters", {"application_capability": "lora"}, "LoRA adapters"),
         ("~/state/sum/scope", "session", "session cells (pipeline.workflow.state.sum.scope)"),
         ("~/inputs/ids/contract/batch_layout/kind", "token_packed", "the token_packed layout"),
         ("~/components/add/implementation", {"kind": "adapter", "abi": "x.y", "version": "1"}, "the adapter 'x.y'"),
-        ("profiles", {"p": {"kind": "embedding", "version": "1", "pooling": {"kind": "mean"}}}, "mean pooling"),
+        ("profiles", {"p": {"kind": "transcription", "version": "1", "decoding": {"kind": "ctc"}}}, "ctc decoding"),
     ],
 )
 def test_missing_features_are_named(tmp_path, path, value, feature):
