@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from accel.errors import RequestError, naming
-from accel.media.audio_files import audio_library, block_frames, open_sound, sound_blocks, stated_frames
+from accel.media.audio_files import audio_library, block_frames, open_file
 from accel.options import check_number
 
 MAX_SECONDS = 24 * 3600
@@ -41,7 +41,7 @@ class Audio:
 
     def samples(self, rate: int, limit: int) -> np.ndarray | None:
         """All its samples at `rate`, or None if there are more than `limit`."""
-        if self.seconds > 2 * limit / rate:  # nearer to the limit, a header's estimate is not to be trusted
+        if self.seconds > (limit + 1) / rate:
             return None
         blocks, count = [], 0
         for block in self.blocks(rate):
@@ -69,10 +69,10 @@ class Audio:
 
     def _decoded(self) -> Iterator[np.ndarray]:
         assert not isinstance(self.source, np.ndarray)
-        with open_sound(self.source) as sound:
-            if (sound.samplerate, stated_frames(sound)) != (self.rate, self.frames):
+        with open_file(self.source) as file:
+            if (file.rate, file.frames) != (self.rate, self.frames):
                 raise RequestError("it changed while it was being read")
-            yield from sound_blocks(sound)
+            yield from file.blocks()
 
 
 def open_audio(audio: Any, name: str | None = None) -> Audio:
@@ -85,8 +85,8 @@ def open_audio(audio: Any, name: str | None = None) -> Audio:
     with naming(name):
         if is_path or isinstance(audio, bytes | bytearray | memoryview):
             source = Path(os.fsdecode(audio)) if is_path else bytes(audio)
-            with open_sound(source) as sound:
-                rate, frames = sound.samplerate, stated_frames(sound)
+            with open_file(source) as file:
+                rate, frames = file.rate, file.frames
         elif is_pair(audio):
             source, rate = _as_frames(audio[0]), audio[1]
             frames = len(source)
