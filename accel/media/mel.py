@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -18,8 +18,6 @@ SILENCE = -10.0  # the log10 of the least power
 DYNAMIC_RANGE = 8.0  # in log10, below the loudest value of the whole recording
 
 _FILE = "preprocessor_config.json"
-_LIMITS = {"sample_rate": (MIN_RATE, MAX_RATE), "n_fft": (2, 2**13), "hop_length": (1, 2**13), "mel_bins": (1, 2**10)}
-_MAX_WINDOW_SAMPLES, _MAX_WINDOW_FRAMES = 2**24, 2**16
 _FRAMES_AT_ONCE = 256  # so that a spectrum stays in the CPU's cache
 
 
@@ -35,10 +33,16 @@ class MelSettings:
     max_hertz: int = 8_000
 
     def __post_init__(self) -> None:
-        longest = min(_MAX_WINDOW_SAMPLES, _MAX_WINDOW_FRAMES * self.hop_length)
-        limits = _LIMITS | {"window_samples": (max(self.n_fft, self.hop_length), longest), "max_hertz": (1, MAX_RATE)}
-        for name in (field.name for field in fields(self)):
-            value, (low, high) = getattr(self, name), limits[name]
+        limits = {
+            "sample_rate": (MIN_RATE, MAX_RATE),
+            "n_fft": (2, 2**13),
+            "hop_length": (1, self.n_fft),
+            "mel_bins": (1, 2**10),
+            "window_samples": (self.n_fft, min(2**24, 2**16 * self.hop_length)),
+            "max_hertz": (1, MAX_RATE),
+        }
+        for name, (low, high) in limits.items():
+            value = getattr(self, name)
             if not low <= value <= high:
                 raise PackageError(f"the log-mel setting {name} is {value:,}, and must be from {low:,} to {high:,}")
 
