@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from accel.api.lora import LoRARequest
     from accel.api.outputs import CompletionOutput, Logprob, RequestOutput
     from accel.api.params import SamplingParams
+    from accel.api.pooling_params import PoolerConfig, PoolingParams, PoolingRequestOutput
     from accel.api.scoring import ScoreOutput
     from accel.api.sequences import Sequence
     from accel.api.trace import trace
@@ -27,6 +28,9 @@ __all__ = [
     "LoRARequest",
     "Logprob",
     "PackageError",
+    "PoolerConfig",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
@@ -46,6 +50,9 @@ _MODULES = {
     "CompletionOutput": "api.outputs",
     "LoRARequest": "api.lora",
     "Logprob": "api.outputs",
+    "PoolerConfig": "api.pooling_params",
+    "PoolingParams": "api.pooling_params",
+    "PoolingRequestOutput": "api.pooling_params",
     "RequestOutput": "api.outputs",
     "SamplingParams": "api.params",
     "ScoreOutput": "api.scoring",
