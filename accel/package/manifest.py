@@ -347,7 +347,7 @@ class Pipeline(Record):
     workflow: Workflow
 
 
-class ImageOutput(Record):
+class MediaOutput(Record):
     name: str
     content: str
     dtype: str
@@ -355,16 +355,17 @@ class ImageOutput(Record):
     contract: Contract | None = None
     optional: bool = False
     pad_value: float | None = None
+    rank: int | None = None  # repeats the contract's
 
 
-class ImageProgram(Record):
-    outputs: tuple[ImageOutput, ...]
+class MediaProgram(Record):
+    outputs: tuple[MediaOutput, ...]
     transforms: tuple[dict[str, Any], ...] = ()  # `op`, `inputs`, `outputs` and the operation's own settings
 
 
 class Preprocessing(Record):
-    image: ImageProgram | None = None
-    audio: dict[str, Any] | None = None
+    image: MediaProgram | None = None
+    audio: MediaProgram | None = None
 
 
 class Manifest(Record):

@@ -18,7 +18,6 @@ from accel.workflow.literal.cells import describe
 from accel.workflow.literal.effects import Check
 
 GRAMMAR = "onnx-genai.grammar-guidance"
-IMAGE = "onnx-genai.image-preprocess"
 TELEMETRY = "onnx-genai.telemetry"
 
 

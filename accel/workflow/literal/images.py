@@ -11,7 +11,7 @@ import numpy as np
 
 from accel.errors import PackageError, RequestError, UnsupportedError
 from accel.package.facts import Record
-from accel.package.manifest import Contract, ImageOutput, Manifest
+from accel.package.manifest import Contract, Manifest, MediaOutput
 from accel.workflow.literal.cells import check_type
 
 if TYPE_CHECKING:
@@ -127,7 +127,7 @@ class ImageProcessor:
                 raise UnsupportedError(f"{place}: transforms must form one chain, in the order {', '.join(_STAGES)}")
         self._chain.append(step)
 
-    def _finished(self, output: ImageOutput, array: np.ndarray, name: str) -> np.ndarray:
+    def _finished(self, output: MediaOutput, array: np.ndarray, name: str) -> np.ndarray:
         """`array` padded, laid out and typed as the output is declared."""
         pad, shape = self._only.get("pad"), output.contract.shape if output.contract else None
         if "patchify" not in self._only:

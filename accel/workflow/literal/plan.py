@@ -13,26 +13,26 @@ from accel.package.graph import Graph
 from accel.package.manifest import Adapter, Binding, Branch, Emit, Invoke, Loop, Workflow, walk
 from accel.package.stored import Tensor
 from accel.tracer import check_supported, shape_deciding, split_weights, static_inputs
-from accel.workflow.literal.adapters import IMAGE
+from accel.workflow.literal.media import prepares_media
 
 _RUN_TIME = ""  # stands for what is never known while tracing: weights, cells and traced adapters
 
 
 @dataclass
 class Plan:
-    """Steps are keyed by their path in the manifest. The program's inputs are the workflow's, and `image_value`s."""
+    """Steps are keyed by their path in the manifest. The program's inputs are the workflow's, and `media_value`s."""
 
     workflow: Workflow
     graphs: dict[str, Graph] = field(default_factory=dict)  # of each invoke, cut down to the outputs that it keeps
     weights: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # by component
-    images: dict[str, Invoke] = field(default_factory=dict)  # these run on the host, before the program
+    media: dict[str, Invoke] = field(default_factory=dict)  # these run on the host, before the program
     loops: dict[str, Loop] = field(default_factory=dict)
     buffered: list[str] = field(default_factory=list)  # the loops whose buffers may depend on their number of trips
     read: set[str] = field(default_factory=set)  # the values that the program reads
     static: set[str] = field(default_factory=set)  # the program inputs that are compile-time constants
 
 
-def image_value(path: str, port: str) -> str:
+def media_value(path: str, port: str) -> str:
     return f"{path}:{port}"
 
 
@@ -62,10 +62,10 @@ class _Planner:
 
     def invoke(self, path: str, step: Invoke) -> None:
         implementation = self.workflow.components[step.component].implementation
-        if isinstance(implementation, Adapter) and implementation.abi == IMAGE:
-            self.plan.images[path] = step
-            made = {port: {image_value(path, port)} for port in step.outputs}
-            self.reads(*(image_value(path, port) for port in step.outputs))
+        if prepares_media(self.workflow, step):
+            self.plan.media[path] = step
+            made = {port: {media_value(path, port)} for port in step.outputs}
+            self.reads(*(media_value(path, port) for port in step.outputs))
         else:
             self.reads(*step.inputs.values())
             if isinstance(implementation, Adapter):

@@ -12,13 +12,12 @@ import numpy as np
 
 from accel.errors import AccelError, PackageError, RequestError, UnsupportedError
 from accel.package import Package, missing_features
-from accel.package.validation import ROOT
 from accel.tracer import load_weights
 from accel.workflow.literal.effects import Effects, Fault
 from accel.workflow.literal.emits import replay
-from accel.workflow.literal.images import ImageProcessor
 from accel.workflow.literal.inputs import bind, unpadded_runs
-from accel.workflow.literal.plan import image_value, make_plan
+from accel.workflow.literal.media import MediaStep
+from accel.workflow.literal.plan import make_plan, media_value
 from accel.workflow.literal.steps import Program, run_workflow
 from accel.workflow.result import Outputs
 
@@ -44,20 +43,14 @@ class LiteralWorkflow:
             raise PackageError(package.workflow_problem)
         self._package = package
         self._plan = make_plan(package)
-        self._images = ImageProcessor(manifest) if self._plan.images else None
-        for path, step in self._plan.images.items():
-            if step.inputs.get("encoded") not in manifest.workflow.inputs:
-                raise UnsupportedError(
-                    f"{manifest.source}: {path}.inputs.encoded: images are prepared before the workflow starts, "
-                    "so this must be one of its inputs"
-                )
+        self._media = {path: MediaStep(manifest, path, step) for path, step in self._plan.media.items()}
         self._program = lru_cache(_PROGRAMS_KEPT)(self._new_program)
 
     def __call__(self, inputs: Mapping[str, Any]) -> Outputs:
         values = bind(self._package, self._plan, inputs)
         try:
             with jax.enable_x64(True):  # for this thread and this call only
-                return unpadded_runs(self._plan, values | self._prepared_images(values), self._run)
+                return unpadded_runs(self._plan, values | self._prepared_media(values), self._run)
         except AccelError as error:
             if not str(error).startswith(source := self._package.manifest.source):
                 error.args = (f"{source}: {error}",)
@@ -109,13 +102,11 @@ class LiteralWorkflow:
             for component, weights in self._plan.weights.items()
         }
 
-    def _prepared_images(self, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def _prepared_media(self, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         prepared: dict[str, np.ndarray] = {}
-        for path, step in self._plan.images.items():
-            if self._images is not None and (name := step.inputs["encoded"]) in values:
-                tensors = self._images(values[name], f"{ROOT}.inputs.{name}")
-                # The program's outputs are named as the workflow's values, not as the adapter's ports.
-                prepared |= {image_value(path, port): tensors[x] for port, x in step.outputs.items() if x in tensors}
+        for path, step in self._media.items():
+            if step.input in values:
+                prepared |= {media_value(path, port): array for port, array in step(values[step.input]).items()}
         return prepared
 
 

@@ -22,7 +22,7 @@ from accel.workflow.literal.effects import Effects, Fault
 from accel.workflow.literal.emits import log_emit, row_axes
 from accel.workflow.literal.graphs import call_graph
 from accel.workflow.literal.growing import Growing, growing, on_device
-from accel.workflow.literal.plan import Plan, image_value
+from accel.workflow.literal.plan import Plan, media_value
 
 Scope = dict[str, Value]
 
@@ -107,8 +107,8 @@ class _Block:
 
     def invoke(self, step: Invoke, path: str) -> None:
         plan, component, check = self.program.plan, self.workflow.components[step.component], partial(self.check, path)
-        if path in plan.images:
-            results = {port: self.scope.get(image_value(path, port)) for port in step.outputs}
+        if path in plan.media:
+            results = {port: self.scope.get(media_value(path, port)) for port in step.outputs}
         elif isinstance(component.implementation, Adapter):
             results = self.adapter(step, component.implementation.abi, check)
         else:
