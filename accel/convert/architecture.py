@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from accel.convert.rotary import Rotary
 
 HEAD = "lm_head.weight"
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 
 class Names(NamedTuple):
@@ -69,7 +70,7 @@ class Architecture:
     layers: tuple[Layer, ...]
     epsilon: float
     tied: bool
-    activation: Literal["silu", "gelu", "gelu_tanh", "relu"] = "silu"
+    activation: Activation = "silu"
     names: Names = field(default_factory=Names)
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
     qk_norm: Literal["none", "head", "whole"] = "none"

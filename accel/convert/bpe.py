@@ -39,11 +39,11 @@ def build_bpe_tokenizer(folder: Path, config: dict[str, Any], family: str) -> di
         steps = {"normalizer": {"type": "NFC"}, "pre_tokenizer": splitting}
     else:
         return None
-    model = {"type": "BPE", "vocab": read_json(vocab_path), "merges": _read_merges(merges_path)}
+    model = {"type": "BPE", "vocab": read_json(vocab_path), "merges": read_merges(merges_path)}
     return {"version": "1.0", "added_tokens": [], **steps, "decoder": byte_level, "model": model}
 
 
-def _read_merges(path: Path) -> list[list[str]]:
+def read_merges(path: Path) -> list[list[str]]:
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except (OSError, UnicodeError) as error:

@@ -4,24 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from accel.convert.architecture import Architecture
+from accel.convert.architecture import Activation, Architecture
 from accel.convert.weights import FLOAT32, LazyTensor, Tensors, joined
 
 MICROSOFT = "com.microsoft"
 
+# Recorded in each package and part of the cache key: raise it whenever the same input converts differently.
+FORMAT_VERSION = 1
 
-class Builder:
+
+class Built(NamedTuple):
+    model: onnx.ModelProto  # without its weights
+    weights: dict[str, LazyTensor]  # by initializer name
+
+
+class GraphBuilder:
     """Methods take and return value names; a node is named after its first output."""
 
-    def __init__(self, architecture: Architecture, tensors: Tensors, dtype: np.dtype | None) -> None:
+    def __init__(self, tensors: Tensors, dtype: np.dtype | None, input_major: bool = False) -> None:
         """With no `dtype` the graph is float32, and each matrix keeps its own type behind a Cast."""
-        self.architecture, self.tensors = architecture, tensors
+        self.tensors, self.input_major = tensors, input_major
         self.keep_stored_types = dtype is None
         self.dtype = FLOAT32 if dtype is None else dtype
         self.nodes: list[onnx.NodeProto] = []
@@ -52,23 +60,22 @@ class Builder:
         """`x` with these sizes after its batch and sequence."""
         return self.node("Reshape", [x, self.constant([0, 0, *sizes])], output)
 
-    @cached_property
-    def positions(self) -> str:
-        """(batch, sequence), as `GroupQueryAttention` counts them."""
-        shape = self.node("Shape", ["input_ids"], "input_shape")
-        new = self.node("Gather", [shape, self.constant(1)], "new_tokens", axis=0)
-        past = self.node(
-            "Max", [self.node("Sub", ["lengths", new], "past_or_padding"), self.constant(0)], "past_tokens"
-        )
-        offsets = self.node("Range", [self.constant(0), new, self.constant(1)], "offsets")
-        return self.node("Add", [self.node("Unsqueeze", [past, self.constant([1])], "starts"), offsets], "positions")
+    def activated(self, scope: str, x: str, kind: Activation) -> str:
+        match kind:
+            case "silu":
+                return self.node("Mul", [x, self.node("Sigmoid", [x], f"{scope}.sigmoid")], f"{scope}.silu")
+            case "relu":
+                return self.node("Relu", [x], f"{scope}.relu")
+            case _:
+                return self.node("Gelu", [x], f"{scope}.gelu", approximate="tanh" if kind == "gelu_tanh" else "none")
 
     def linear(
         self, scope: str, name: str, x: str, depth: int, widths: int | Mapping[str, int], bias: bool = False
     ) -> str:
         """One product for the projection `name`, or for several side by side if `widths` names them."""
-        parts = {f"{scope}.{part}": n for part, n in ({name: widths} if isinstance(widths, int) else widths).items()}
-        name, is_ready = f"{scope}.{name}", self.architecture.input_major
+        prefix = f"{scope}." if scope else ""
+        parts = {f"{prefix}{part}": n for part, n in ({name: widths} if isinstance(widths, int) else widths).items()}
+        name, is_ready = f"{prefix}{name}", self.input_major
         shapes = {f"{part}.weight": (depth, width) if is_ready else (width, depth) for part, width in parts.items()}
         y = self.node("MatMul", [x, self.matrix(f"{name}.weight", shapes, transposed=not is_ready)], name)
         if not bias:
@@ -96,6 +103,63 @@ class Builder:
 
     def parameter(self, name: str, *shape: int) -> str:
         return self.store(name, self.tensors.take(name, *shape))
+
+    def lookup(self, name: str, indices: str, rows: int, width: int) -> str:
+        """The rows of the embedding `name`."""
+        weight = f"{name}.weight"
+        return self.node("Gather", [self.matrix(weight, {weight: (rows, width)}, transposed=False), indices], name)
+
+    def table_and_head(self, embedding: str, head: str, size: tuple[int, int], tied: bool) -> tuple[str, str]:
+        """The token embedding and the matrix of the logits, which are stored once if they are the same."""
+        weight = f"{embedding}.weight"
+        if not tied or head in self.tensors:
+            return self.matrix(weight, {weight: size}, transposed=False), self.matrix(head, {head: size})
+        both = self.matrix(head, {weight: size})
+        return self.node("Transpose", [both], f"{embedding}.table", perm=[1, 0]), both
+
+    def float_port(self, name: str, *shape: int | str) -> onnx.ValueInfoProto:
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(self.dtype), shape)
+
+    def finish(
+        self,
+        name: str,
+        inputs: Sequence[onnx.ValueInfoProto],
+        outputs: Sequence[onnx.ValueInfoProto],
+        opsets: Mapping[str, int] | None = None,
+    ) -> Built:
+        """The model of the nodes so far, by default in the first standard opset that has `Attention`."""
+        imports = [helper.make_opsetid(*entry) for entry in (opsets or {"": 23}).items()]
+        model = helper.make_model(
+            helper.make_graph(self.nodes, name, inputs, outputs, list(self.constants.values())),
+            opset_imports=imports,
+            ir_version=helper.find_min_ir_version_for(imports, ignore_unknown=True),
+            producer_name="accel",
+        )
+        helper.set_model_props(model, {"accel.format_version": str(FORMAT_VERSION)})
+        return Built(model, self.external)
+
+
+def integer_port(name: str, length: str = "sequence") -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, TensorProto.INT64, ["batch", length])
+
+
+class Builder(GraphBuilder):
+    """Builds a decoder of the given architecture, whose input `tokens` is (batch, sequence, ...)."""
+
+    def __init__(self, architecture: Architecture, tensors: Tensors, dtype: np.dtype | None, tokens: str) -> None:
+        super().__init__(tensors, dtype, architecture.input_major)
+        self.architecture, self.tokens = architecture, tokens
+
+    @cached_property
+    def positions(self) -> str:
+        """(batch, sequence), as `GroupQueryAttention` counts them."""
+        shape = self.node("Shape", [self.tokens], "input_shape")
+        new = self.node("Gather", [shape, self.constant(1)], "new_tokens", axis=0)
+        past = self.node(
+            "Max", [self.node("Sub", ["lengths", new], "past_or_padding"), self.constant(0)], "past_tokens"
+        )
+        offsets = self.node("Range", [self.constant(0), new, self.constant(1)], "offsets")
+        return self.node("Add", [self.node("Unsqueeze", [past, self.constant([1])], "starts"), offsets], "positions")
 
     def norm(self, name: str, x: str, size: int) -> str:
         op = "LayerNormalization" if self.architecture.norm == "layer" else "SimplifiedLayerNormalization"

@@ -14,11 +14,11 @@ import numpy as np
 from filelock import BaseFileLock, FileLock, Timeout
 
 from accel.cache import PACKAGE_RECORD, cache_folder, package_lock, size_bound, trim
-from accel.convert.graph import FORMAT_VERSION, build_model
-from accel.convert.manifest import manifest_text
-from accel.convert.package import GRAPH, remove_unfinished, write_package
+from accel.convert.builder import FORMAT_VERSION, Built
+from accel.convert.package import data_file, remove_unfinished, write_package
+from accel.convert.recipe import GRAPH
 from accel.convert.sources import Contents, read_checkpoint
-from accel.convert.tokenizer import text_sources, tokenizer_facts
+from accel.convert.tokenizer import side_sources, text_sources
 from accel.convert.weights import weight_files
 from accel.errors import PackageError, UnsupportedError
 from accel.package.files import FileState, list_files
@@ -29,7 +29,6 @@ from accel_kernels.native.in_use import mark_in_use
 log = logging.getLogger(__name__)
 
 _RECORD_VERSION = 1
-_MANIFEST = "inference_metadata.yaml"
 # With the weights, these decide a package's name. To add one would orphan the packages that users have.
 _NAMING_FILES = (
     "config.json",
@@ -121,23 +120,25 @@ def _holds(out: Path, contents: Contents) -> bool:
     """Whether `out` is what converting `contents` would write. This reads both whole."""
     if not os.path.isfile(out / GRAPH):
         return False
-    model, tensors = build_model(contents.architecture, contents.weights, None)
-    tokenizer = tokenizer_facts(contents.text_files, contents.architecture.vocabulary, contents.origin)
-    manifest = manifest_text(contents.architecture, model.graph, GRAPH, tokenizer)
-    texts = {**contents.text_files, _MANIFEST: manifest.encode()}
-    if set(map(str, list_files(out))) != {*texts, GRAPH, f"{GRAPH}.data"}:
+    graphs, texts = contents.build(None)
+    if set(map(str, list_files(out))) != {*texts, *graphs, *map(data_file, graphs)}:
         return False
     try:
         if any((out / name).read_bytes() != text for name, text in texts.items()):
             return False
-        found = read_model(out / GRAPH)
-        del found.graph.initializer[len(model.graph.initializer) :]  # the streamed ones, which are compared below
-        stored = load_graph(out / GRAPH).initializers
-        return found == model and all(
-            name in stored and _same_bits(read_tensor(stored[name]), tensor.load()) for name, tensor in tensors.items()
-        )
+        return all(_holds_graph(out / name, graph) for name, graph in graphs.items())
     except (OSError, PackageError, UnsupportedError):
         return False
+
+
+def _holds_graph(path: Path, graph: Built) -> bool:
+    found = read_model(path)
+    del found.graph.initializer[len(graph.model.graph.initializer) :]  # the streamed ones, which are compared below
+    stored = load_graph(path).initializers
+    return found == graph.model and all(
+        name in stored and _same_bits(read_tensor(stored[name]), tensor.load())
+        for name, tensor in graph.weights.items()
+    )
 
 
 def _same_bits(left: np.ndarray, right: np.ndarray) -> bool:
@@ -149,7 +150,7 @@ def _record(sources: _States, package: _States) -> bytes:
 
 
 def _source_states(checkpoint: Path) -> _States:
-    return _states(checkpoint, [*weight_files(checkpoint), checkpoint / "config.json", *text_sources(checkpoint)])
+    return _states(checkpoint, [*weight_files(checkpoint), *side_sources(checkpoint), *text_sources(checkpoint)])
 
 
 def _package_states(out: Path) -> _States:

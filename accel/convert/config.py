@@ -17,6 +17,7 @@ from accel.errors import PackageError, UnsupportedError
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 MOST_LAYERS = 4096
+Depth = Annotated[int, msgspec.Meta(gt=0, le=MOST_LAYERS)]
 FULL, SLIDING = "full_attention", "sliding_attention"
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "relu": "relu"}
 _ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
@@ -62,6 +63,16 @@ class Config:
         for name in filter(self.fields.get, names):
             raise UnsupportedError(f"{self.path}: {name} is {self.fields[name]!r:.60}, which accel does not convert")
 
+    def model_class(self, *endings: str) -> str | None:
+        """Which of `endings` the checkpoint's class has; None if it names no class. Any other class is refused."""
+        classes = self.get("architectures", list[str] | None)
+        if not classes:
+            return None
+        for ending in filter(classes[0].endswith, endings):
+            return ending
+        known = ", ".join(f"*{ending}" for ending in endings)
+        raise UnsupportedError(f"{self.path}: architectures is {classes[0]}; of this family accel converts {known}")
+
     def activation(self, name: str = "hidden_act", allowed: Iterable[str] = _ACTIVATIONS) -> Any:
         if (given := self.get(name, str, "silu")) not in allowed:
             raise UnsupportedError(f"{self.path}: {name} is '{given}'; accel converts {', '.join(allowed)}")
@@ -69,7 +80,7 @@ class Config:
 
     @property
     def depth(self) -> int:
-        return self.get("num_hidden_layers", Annotated[int, msgspec.Meta(gt=0, le=MOST_LAYERS)])
+        return self.get("num_hidden_layers", Depth)
 
     @property
     def head_size(self) -> int:

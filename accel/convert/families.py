@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -279,15 +279,14 @@ def language_fields(fields: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def read_architecture(fields: dict[str, Any], path: Path) -> Architecture:
-    """Checks the `language_fields` of the config file at `path`."""
+def read_architecture(fields: dict[str, Any], path: Path, other_families: Iterable[str] = ()) -> Architecture:
+    """Checks the `language_fields` of the config file at `path`. An error names `other_families` as converting too."""
     family, config = fields.get("model_type"), Config(fields, path)
     if not isinstance(family, str):
         raise PackageError(f"{path}: has no model_type, so it is not a Hugging Face model config")
     if family not in FAMILIES:
-        raise UnsupportedError(
-            f"{path}: model_type is '{family}', and accel converts {', '.join(FAMILIES)}. {advice(family)}"
-        )
+        known = ", ".join(sorted([*FAMILIES, *other_families]))
+        raise UnsupportedError(f"{path}: model_type is '{family}', and accel converts {known}. {advice(family)}")
     classes = config.get("architectures", list[str] | None)
     if classes and not any(name.endswith(_DECODER_CLASSES) for name in classes):
         raise UnsupportedError(f"{path}: {classes[0]} is not a causal language model")

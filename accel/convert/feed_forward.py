@@ -20,7 +20,7 @@ def mlp(b: Builder, scope: str, x: str, width: int) -> str:
     shape = b.architecture
     first, bias = shape.names.first, shape.mlp_bias
     if not shape.is_gated:
-        hidden = _activated(b, scope, b.linear(scope, first[0], x, shape.hidden, width, bias))
+        hidden = b.activated(scope, b.linear(scope, first[0], x, shape.hidden, width, bias), shape.activation)
         return b.linear(scope, shape.names.last, hidden, width, shape.hidden, bias)
     if len(first) == 1 or first == Names().first:
         parts = 2 * width if len(first) == 1 else dict.fromkeys(first, width)
@@ -28,18 +28,8 @@ def mlp(b: Builder, scope: str, x: str, width: int) -> str:
         gate, up = b.split(both, dict.fromkeys([f"{scope}.gate", f"{scope}.up"], width))
     else:  # under their own names, by which an adapter finds them
         gate, up = (b.linear(scope, name, x, shape.hidden, width, bias) for name in first)
-    hidden = b.node("Mul", [_activated(b, scope, gate), up], f"{scope}.gated")
+    hidden = b.node("Mul", [b.activated(scope, gate, shape.activation), up], f"{scope}.gated")
     return b.linear(scope, shape.names.last, hidden, width, shape.hidden, bias)
-
-
-def _activated(b: Builder, scope: str, x: str) -> str:
-    match b.architecture.activation:
-        case "silu":
-            return b.node("Mul", [x, b.node("Sigmoid", [x], f"{scope}.sigmoid")], f"{scope}.silu")
-        case "relu":
-            return b.node("Relu", [x], f"{scope}.relu")
-        case kind:
-            return b.node("Gelu", [x], f"{scope}.gelu", approximate="tanh" if kind == "gelu_tanh" else "none")
 
 
 def mixture(b: Builder, scope: str, x: str) -> str:

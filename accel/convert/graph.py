@@ -6,64 +6,51 @@ from functools import partial
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from accel.convert.architecture import HEAD, Architecture
-from accel.convert.builder import MICROSOFT, Builder
+from accel.convert.builder import MICROSOFT, Builder, Built, integer_port
 from accel.convert.feed_forward import mixture, mlp
 from accel.convert.mixers import MIXERS, CachePort, cache_ports, table_names
 from accel.convert.weights import FLOAT32, LazyTensor, Tensors
 
-# Recorded in each package and part of the cache key: raise it whenever the same input converts differently.
-FORMAT_VERSION = 1
+EMBEDDINGS = "inputs_embeds"
 
 
-def used_tensors(architecture: Architecture, tensors: Tensors) -> dict[str, LazyTensor]:
-    """Those that the graph is made of, each checked against its place there."""
-    _decoder(Builder(architecture, tensors, None))
-    return tensors.taken
-
-
-def build_model(
-    architecture: Architecture, weights: dict[str, LazyTensor], dtype: np.dtype | None
-) -> tuple[onnx.ModelProto, dict[str, LazyTensor]]:
-    """The model without its weights, and those weights by initializer name. `weights` are from `used_tensors`."""
-    builder = Builder(architecture, Tensors(weights), dtype)
-    _decoder(builder)
-    element = helper.np_dtype_to_tensor_dtype(builder.dtype)
+def build_decoder(
+    architecture: Architecture, tensors: Tensors, dtype: np.dtype | None, tokens: str = "input_ids"
+) -> Built:
+    """The decoder's graph. If `tokens` is `EMBEDDINGS`, another graph has looked the tokens up."""
+    b = Builder(architecture, tensors, dtype, tokens)
+    _decoder(b)
 
     def cache(name: str, port: CachePort, length: str) -> onnx.ValueInfoProto:
-        return helper.make_tensor_value_info(name, element, ["batch", *(size or length for size in port.shape)])
+        return b.float_port(name, "batch", *(size or length for size in port.shape))
 
+    embeddings = b.float_port(EMBEDDINGS, "batch", "sequence", architecture.hidden)
     inputs = [
-        helper.make_tensor_value_info("input_ids", TensorProto.INT64, ["batch", "sequence"]),
-        helper.make_tensor_value_info("attention_mask", TensorProto.INT64, ["batch", "total_sequence"]),
+        embeddings if tokens == EMBEDDINGS else integer_port(tokens),
+        integer_port("attention_mask", "total_sequence"),
         *(cache(port.past, port, "past_sequence") for port in cache_ports(architecture)),
     ]
     outputs = [
-        helper.make_tensor_value_info("logits", element, ["batch", "sequence", architecture.vocabulary]),
+        b.float_port("logits", "batch", "sequence", architecture.vocabulary),
         *(cache(port.present, port, "total_sequence") for port in cache_ports(architecture)),
     ]
-    model = helper.make_model(
-        helper.make_graph(builder.nodes, "decoder", inputs, outputs, list(builder.constants.values())),
-        opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid(MICROSOFT, 1)],
-        ir_version=10,
-        producer_name="accel",
-    )
-    helper.set_model_props(model, {"accel.format_version": str(FORMAT_VERSION)})
-    return model, builder.external
+    return b.finish("decoder", inputs, outputs, {"": 21, MICROSOFT: 1})
 
 
 def _decoder(b: Builder) -> None:
     shape, names = b.architecture, b.architecture.names
     _lengths_and_tables(b)
-    embedding, size = f"{names.embedding}.weight", (shape.vocabulary, shape.hidden)
-    if not shape.tied or HEAD in b.tensors:
-        table, head = b.matrix(embedding, {embedding: size}, transposed=False), b.matrix(HEAD, {HEAD: size})
+    size = shape.vocabulary, shape.hidden
+    if b.tokens == EMBEDDINGS:
+        source = f"{names.embedding}.weight" if shape.tied and HEAD not in b.tensors else HEAD
+        embedded, head = EMBEDDINGS, b.matrix(HEAD, {source: size})
     else:
-        head = b.matrix(HEAD, {embedding: size})
-        table = b.node("Transpose", [head], f"{names.embedding}.table", perm=[1, 0])
-    residual = b.scaled(b.node("Gather", [table, "input_ids"], names.embedding), shape.embedding_scale)
+        table, head = b.table_and_head(names.embedding, HEAD, size, shape.tied)
+        embedded = b.node("Gather", [table, b.tokens], names.embedding)
+    residual = b.scaled(embedded, shape.embedding_scale)
     update = None
     if names.positions:
         table = f"{names.positions}.weight"

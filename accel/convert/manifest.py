@@ -1,4 +1,8 @@
-"""The `inference_metadata.yaml` of a converted decoder: schema v1, one forward pass, caches left to the runtime."""
+"""The `inference_metadata.yaml` of a converted model, in schema v1.
+
+A decoder alone has a workflow of one forward pass, with its caches left to the runtime. A model with an encoder has
+no workflow: the runtime finds its graphs by their names.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,9 @@ import yaml
 
 from accel.convert.architecture import Architecture
 from accel.convert.mixers import CachePort, cache_ports
+from accel.convert.recipe import GRAPH, Recipe
 
+MANIFEST = "inference_metadata.yaml"
 _COMPONENT = "decoder"
 
 
@@ -18,9 +24,18 @@ class _Dumper(yaml.SafeDumper):
         return True
 
 
-def manifest_text(
-    architecture: Architecture, graph: onnx.GraphProto, artifact: str, tokenizer: dict[str, Any] | None
-) -> str:
+def manifest_text(recipe: Recipe, graph: onnx.GraphProto, tokenizer: dict[str, Any] | None) -> str:
+    model: dict[str, Any] = {"vocab_size": recipe.vocabulary, "max_sequence_length": recipe.context}
+    manifest: dict[str, Any] = {"schema_version": "v1", "model": model}
+    if tokenizer:
+        manifest["package"] = {"tokenizer": tokenizer}
+    if recipe.decoder:
+        model["attention"] = _attention(recipe.decoder)
+        manifest["pipeline"] = {"workflow": _workflow(recipe.decoder, graph)}
+    return yaml.dump(manifest, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=120)
+
+
+def _attention(architecture: Architecture) -> dict[str, Any]:
     attention = {
         "type": "grouped_query",
         "num_attention_heads": architecture.heads,
@@ -29,20 +44,10 @@ def manifest_text(
     }
     if window := next((layer.window for layer in architecture.layers if layer.window), None):
         attention["sliding_window"] = window
-    manifest = {
-        "schema_version": "v1",
-        "model": {
-            "vocab_size": architecture.vocabulary,
-            "max_sequence_length": architecture.context,
-            "attention": attention,
-        },
-        **({"package": {"tokenizer": tokenizer}} if tokenizer else {}),
-        "pipeline": {"workflow": _workflow(architecture, graph, artifact)},
-    }
-    return yaml.dump(manifest, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=120)
+    return attention
 
 
-def _workflow(architecture: Architecture, graph: onnx.GraphProto, artifact: str) -> dict[str, Any]:
+def _workflow(architecture: Architecture, graph: onnx.GraphProto) -> dict[str, Any]:
     ports = {port.name: _port_contract(port) for port in graph.input}
     serving = {"active": "bool", "done": "bool", "accepted_len": "int64"}
     contracts = ports | {name: _contract(dtype, ["batch"]) for name, dtype in serving.items()}
@@ -84,7 +89,7 @@ def _workflow(architecture: Architecture, graph: onnx.GraphProto, artifact: str)
         "outputs": {"logits": {"contract": _port_contract(graph.output[0]), "role": "tensor", "stage": "pre_adapter"}},
         "components": {
             _COMPONENT: {
-                "implementation": {"kind": "onnx", "artifact": artifact},
+                "implementation": {"kind": "onnx", "artifact": GRAPH},
                 "ports": {"roles": {"input_ids": "token_ids", "attention_mask": "attention_mask", "logits": "logits"}},
             }
         },

@@ -16,16 +16,11 @@ import onnx
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
-from accel.convert.graph import build_model
-from accel.convert.manifest import manifest_text
+from accel.convert.builder import Built
 from accel.convert.sources import Contents, read_source
-from accel.convert.tokenizer import tokenizer_facts
 from accel.convert.weights import FLOAT_TYPES, LazyTensor
 from accel.errors import PackageError, RequestError
 
-GRAPH = "model.onnx"
-_DATA = "model.onnx.data"
-_MANIFEST = "inference_metadata.yaml"
 _ALIGNMENT = 4096  # a page, as ONNX advises for tensors that are to be mapped
 
 
@@ -56,18 +51,14 @@ def outline(shape: str) -> Iterator[Path]:
 
 
 def write_package(contents: Contents, out: Path, dtype: np.dtype | None, hollow: bool = False) -> None:
-    architecture = contents.architecture
-    model, tensors = build_model(architecture, contents.weights, dtype)
-    tokenizer = tokenizer_facts(contents.text_files, architecture.vocabulary, contents.origin)
-    manifest = manifest_text(architecture, model.graph, GRAPH, tokenizer)
+    graphs, files = contents.build(dtype)
     try:
         with _staged(out.resolve()) as folder:
-            with _durable(folder / _DATA) as file:
-                model.graph.initializer.extend(_stream(tensors, file, hollow))
-            # The graph goes last: what a killed process leaves behind cannot be loaded even under its hidden name.
-            files = {**contents.text_files, _MANIFEST: manifest.encode(), GRAPH: model.SerializeToString()}
+            _write_weights(graphs, folder, hollow)
+            # The graphs go last: what a killed process leaves behind cannot be loaded even under its hidden name.
+            files |= {name: graph.model.SerializeToString() for name, graph in graphs.items()}
             for name, content in files.items():
-                (folder / name).parent.mkdir(exist_ok=True)
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 with _durable(folder / name) as file:
                     file.write(content)
     except OSError as error:
@@ -80,31 +71,38 @@ def remove_unfinished(out: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _stream(tensors: Mapping[str, LazyTensor], file: BinaryIO, hollow: bool) -> list[onnx.TensorProto]:
-    """Writes one tensor at a time, and returns the initializers that point to them."""
-    initializers = []
-    console = Console(stderr=True)
+def data_file(graph: str) -> str:
+    """The name of the file that has the weights of the file `graph`."""
+    return f"{graph}.data"
+
+
+def _write_weights(graphs: Mapping[str, Built], folder: Path, hollow: bool) -> None:
+    """Writes one tensor at a time, and gives each graph the initializers that point to its own."""
+    total = sum(tensor.nbytes for graph in graphs.values() for tensor in graph.weights.values())
     columns = TextColumn("Converting to ONNX"), BarColumn(), DownloadColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=console, redirect_stdout=False, disable=hollow) as progress:
-        task = progress.add_task("", total=sum(tensor.nbytes for tensor in tensors.values()))
-        for name, tensor in tensors.items():
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            place = {"location": _DATA, "offset": file.tell(), "length": tensor.nbytes}
-            initializers.append(
-                onnx.TensorProto(
-                    name=name,
-                    dims=tensor.shape,
-                    data_type=onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype),
-                    data_location=onnx.TensorProto.EXTERNAL,
-                    external_data=[onnx.StringStringEntryProto(key=k, value=str(v)) for k, v in place.items()],
-                )
-            )
-            if hollow:
-                file.truncate(file.seek(tensor.nbytes, os.SEEK_CUR))
-            else:
-                file.write(tensor.load().view(np.uint8).data)
-            progress.advance(task, tensor.nbytes)
-    return initializers
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False, disable=hollow) as progress:
+        task = progress.add_task("", total=total)
+        for graph, (model, weights) in graphs.items():
+            with _durable(folder / data_file(graph)) as file:
+                for name, tensor in weights.items():
+                    file.write(bytes(-file.tell() % _ALIGNMENT))
+                    model.graph.initializer.append(_initializer(name, tensor, data_file(graph), file.tell()))
+                    if hollow:
+                        file.truncate(file.seek(tensor.nbytes, os.SEEK_CUR))
+                    else:
+                        file.write(tensor.load().view(np.uint8).data)
+                    progress.advance(task, tensor.nbytes)
+
+
+def _initializer(name: str, tensor: LazyTensor, location: str, offset: int) -> onnx.TensorProto:
+    place = {"location": location, "offset": offset, "length": tensor.nbytes}
+    return onnx.TensorProto(
+        name=name,
+        dims=tensor.shape,
+        data_type=onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype),
+        data_location=onnx.TensorProto.EXTERNAL,
+        external_data=[onnx.StringStringEntryProto(key=k, value=str(v)) for k, v in place.items()],
+    )
 
 
 @contextmanager

@@ -6,22 +6,34 @@ import os
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
-from accel.convert.architecture import Architecture
-from accel.convert.config import read_json
+import numpy as np
+
+from accel.convert.builder import Built
+from accel.convert.config import Config, read_json
+from accel.convert.encoders import ENCODER_FAMILIES, encoder_recipe
 from accel.convert.families import language_fields, read_architecture
-from accel.convert.graph import used_tensors
-from accel.convert.tokenizer import byte_level_text_files, checkpoint_text_files
-from accel.convert.weights import FLOAT_TYPES, LazyTensor, checkpoint_tensors, random_tensors
+from accel.convert.manifest import MANIFEST, manifest_text
+from accel.convert.recipe import GRAPH, Recipe, decoder_recipe
+from accel.convert.tokenizer import byte_level_text_files, checkpoint_text_files, encoder_text_files, tokenizer_facts
+from accel.convert.weights import FLOAT_TYPES, LazyTensor, Tensors, random_tensors
 from accel.errors import PackageError, RequestError, UnsupportedError
 
 
 @dataclass(frozen=True)
 class Contents:
     origin: Path
-    architecture: Architecture
+    recipe: Recipe
     weights: dict[str, LazyTensor]
     text_files: dict[str, bytes]
+
+    def build(self, dtype: np.dtype | None) -> tuple[dict[str, Built], dict[str, bytes]]:
+        """The package's graphs and its other files, each by its name."""
+        graphs = {name: build(Tensors(self.weights), dtype) for name, build in self.recipe.graphs.items()}
+        tokenizer = tokenizer_facts(self.text_files, self.recipe.vocabulary, self.origin)
+        manifest = manifest_text(self.recipe, graphs[GRAPH].model.graph, tokenizer)
+        return graphs, {**self.text_files, MANIFEST: manifest.encode()}
 
 
 def shape_names() -> list[str]:
@@ -55,27 +67,30 @@ def read_checkpoint(folder: Path) -> Contents:
     path = folder / "config.json"
     if not path.is_file():
         raise PackageError(f"{folder}: has no config.json, so it is not a Hugging Face checkpoint")
-    config = language_fields(read_json(path))
-    architecture = read_architecture(config, path)
-    tensors = checkpoint_tensors(folder, architecture)
-    weights = used_tensors(architecture, tensors)
-    if extra := sorted(set(tensors.present) - set(weights)):
-        raise UnsupportedError(
-            f"{folder}: the architecture in config.json has no place for {len(extra)} tensor(s), such as '{extra[0]}'"
-        )
-    return Contents(folder, architecture, weights, checkpoint_text_files(folder, config))
+    fields = language_fields(read_json(path))
+    if _has_encoder(fields):
+        recipe = encoder_recipe(Config(fields, path))
+        return Contents(folder, recipe, recipe.checkpoint_weights(folder), encoder_text_files(folder, fields))
+    recipe = decoder_recipe(read_architecture(fields, path, ENCODER_FAMILIES))
+    return Contents(folder, recipe, recipe.checkpoint_weights(folder), checkpoint_text_files(folder, fields))
+
+
+def _has_encoder(fields: dict[str, Any]) -> bool:
+    return str(fields.get("model_type")) in ENCODER_FAMILIES
 
 
 def _random_model(path: Path, seed: int) -> Contents:
     if seed < 0:
         raise RequestError(f"seed must not be negative, and it is {seed}")
     config = language_fields(read_json(path))
-    architecture = read_architecture(config, path)
+    if _has_encoder(config):
+        raise UnsupportedError(f"{path}: only a decoder is given random weights; pass the checkpoint's folder")
+    recipe = decoder_recipe(read_architecture(config, path))
     stored = str(config.get("dtype") or config.get("torch_dtype") or "float32")
     if stored not in FLOAT_TYPES:
         raise PackageError(f"{path}: dtype is '{stored}'; expected one of {', '.join(FLOAT_TYPES)}")
-    weights = used_tensors(architecture, random_tensors(FLOAT_TYPES[stored], seed))
-    return Contents(path, architecture, weights, byte_level_text_files(architecture.vocabulary))
+    weights = recipe.used_weights(random_tensors(FLOAT_TYPES[stored], seed))
+    return Contents(path, recipe, weights, byte_level_text_files(recipe.vocabulary))
 
 
 def _shape_files() -> dict[str, Path]:

@@ -5,20 +5,26 @@ from __future__ import annotations
 import itertools
 import json
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from accel.convert.bpe import build_bpe_tokenizer
 from accel.convert.config import read_json
+from accel.convert.vocabularies import build_encoder_tokenizer
 from accel.errors import PackageError
 from accel.package import layout
+from accel.package.side_files import SIDE_FILES, WORD_PIECES, module_files
 
 log = logging.getLogger(__name__)
 
 GENERATION_CONFIG = "generation_config.json"
-TEXT_FILES = (*layout.TOKENIZER_FILES, *layout.BPE_FILES, GENERATION_CONFIG)
+_VOCABULARIES = (*layout.BPE_FILES, WORD_PIECES)
+TEXT_FILES = (*layout.TOKENIZER_FILES, *_VOCABULARIES, GENERATION_CONFIG)
 
 _SPECIAL = {"pad": "<pad>", "bos": "<s>", "eos": "</s>"}
+_OPENING = "decoder_start_token_id", "forced_bos_token_id", "forced_decoder_ids"
+_TokenizerBuilder = Callable[[Path, dict[str, Any], str], dict[str, Any] | None]
 _MERGES = 61  # which makes 320 tokens
 _CHAT_TEMPLATE = (
     "{% for message in messages %}{{ bos_token + message.role + '\\n' + message.content + eos_token + '\\n' }}"
@@ -32,13 +38,32 @@ def text_sources(folder: Path) -> list[Path]:
     return [path for path in (*(folder / name for name in TEXT_FILES), *templates) if path.is_file()]
 
 
-def checkpoint_text_files(folder: Path, config: dict[str, Any]) -> dict[str, bytes]:
+def side_sources(folder: Path) -> list[Path]:
+    """The files of a checkpoint that say how media is prepared, how states are pooled and what the labels are."""
+    names = "config.json", *SIDE_FILES, *module_files(folder)
+    return [folder / name for name in names if (folder / name).is_file()]
+
+
+def encoder_text_files(folder: Path, config: dict[str, Any]) -> dict[str, bytes]:
+    """The files to write for a model with an encoder, whose package needs the side files too."""
+    files = checkpoint_text_files(folder, config, build_encoder_tokenizer)
+    generation = json.loads(files[GENERATION_CONFIG])
+    # As in transformers, config.json speaks for generation only where there is no file for that.
+    keys = _OPENING[:1] if (folder / GENERATION_CONFIG).is_file() else _OPENING
+    generation |= {key: config[key] for key in keys if generation.get(key) is None and config.get(key) is not None}
+    side = {path.relative_to(folder).as_posix(): path.read_bytes() for path in side_sources(folder)}
+    return files | {GENERATION_CONFIG: _json(generation)} | side
+
+
+def checkpoint_text_files(
+    folder: Path, config: dict[str, Any], build_tokenizer: _TokenizerBuilder = build_bpe_tokenizer
+) -> dict[str, bytes]:
     """The files to write. The generation config is given the special token ids that only `config` has."""
-    copied = [path for path in text_sources(folder) if path.name not in layout.BPE_FILES]
+    copied = [path for path in text_sources(folder) if path.name not in _VOCABULARIES]
     parsed = {path.name: read_json(path) for path in copied if path.suffix == ".json"}
     files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in copied}
     if "tokenizer.json" not in files:
-        built = build_bpe_tokenizer(folder, parsed.get("tokenizer_config.json", {}), config["model_type"])
+        built = build_tokenizer(folder, parsed.get("tokenizer_config.json", {}), config["model_type"])
         if built is not None:
             files["tokenizer.json"] = _json(built)
         else:
@@ -99,9 +124,13 @@ def tokenizer_facts(files: dict[str, bytes], vocabulary: int, origin: Path) -> d
         "algorithm": str(model.get("type", "bpe")).lower(),
         "vocab_size": vocabulary,
         "byte_level": '"ByteLevel"' in json.dumps(tokenizer.get("decoder")),
-        "artifacts": [{"location": name} for name in files if name != GENERATION_CONFIG],
+        "artifacts": [{"location": name} for name in files if _is_of_the_tokenizer(name)],
         "special_tokens": special,
     }
+
+
+def _is_of_the_tokenizer(name: str) -> bool:
+    return name in layout.TOKENIZER_FILES or name.startswith(f"{layout.TEMPLATE_FOLDER}/")
 
 
 def _byte_symbols() -> list[str]:

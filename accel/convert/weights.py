@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import logging
 import math
-import re
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,20 +12,17 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from accel.convert.architecture import HEAD, Architecture, Names
+from accel.convert.architecture import HEAD, Names
 from accel.convert.config import read_json
 from accel.errors import PackageError, UnsupportedError
 from accel.package.layout import SHARD_INDEX, SINGLE_WEIGHTS
 from accel.package.safetensors_file import read_header
 from accel.package.stored import StoredTensor
 
-log = logging.getLogger(__name__)
-
 FLOAT32, BYTE = np.dtype(np.float32), np.dtype(np.uint8)
 FLOAT_TYPES = {"float32": FLOAT32, "float16": np.dtype(np.float16), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
-_BUFFERS = "rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"  # that old versions of transformers saved
-_NO_PART_OF_THE_DECODER = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.")
-_LANGUAGE_PART = re.compile(r"^(model\.language_model|language_model\.model)\.")
+# Constants that some versions of transformers saved among the weights.
+_BUFFERS = "rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".position_ids", ".token_type_ids", "coder.version"
 
 
 @dataclass(frozen=True)
@@ -43,6 +38,9 @@ class LazyTensor:
     def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> LazyTensor:
         """`function` of each element, in float32."""
         return LazyTensor(self.shape, FLOAT32, lambda: function(self.load().astype(FLOAT32)))
+
+    def reshaped(self, *shape: int) -> LazyTensor:
+        return LazyTensor(shape, self.dtype, lambda: self.load().reshape(shape))
 
     @property
     def nbytes(self) -> int:
@@ -61,6 +59,10 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self.present
 
+    def own_or_shared(self, own: str, shared: str) -> str:
+        """`own` if that module has a weight of its own, else `shared`."""
+        return own if f"{own}.weight" in self else shared
+
     def take(self, name: str, *shape: int, is_codes: bool = False) -> LazyTensor:
         tensor = self.draw(name, shape) if self.draw else self.present.get(name)
         if tensor is None:
@@ -74,32 +76,12 @@ class Tensors:
         return tensor
 
 
-def checkpoint_tensors(folder: Path, architecture: Architecture) -> Tensors:
-    """The tensors of a checkpoint's decoder. A head that is the embedding is left out."""
+def checkpoint_tensors(folder: Path) -> dict[str, LazyTensor]:
+    """The weights of a checkpoint, under the names that it gives them."""
     stored: dict[str, StoredTensor] = {}
     for path in weight_files(folder):
         stored |= read_header(path, lambda name: not name.endswith(_BUFFERS))
-    if others := [name for name in stored if _NO_PART_OF_THE_DECODER.match(name)]:
-        log.warning("%s: converts the text decoder, without %d tensors such as '%s'", folder, len(others), others[0])
-    tensors = {
-        _plain_name(name, architecture.names): LazyTensor(x.shape, x.dtype, partial(_read_tensor, stored, name))
-        for name, x in stored.items()
-        if not _NO_PART_OF_THE_DECODER.match(name)
-    }
-    if architecture.tied and HEAD in tensors:
-        head = tensors.pop(HEAD)
-        embedding = tensors.setdefault(f"{architecture.names.embedding}.weight", head)
-        if not np.array_equal(head.load(), embedding.load()):  # as in transformers, the weights overrule the flag
-            tensors[HEAD] = head
-    return Tensors(tensors, folder)
-
-
-def _plain_name(name: str, names: Names) -> str:
-    """The name in a causal language model, if the checkpoint is that of its body or of a model around it."""
-    name = _LANGUAGE_PART.sub("model.", name).removeprefix("language_model.")
-    body = names.layers.split(".")[0]
-    parts = names.embedding, names.positions, names.layers, names.final_norm
-    return f"{body}.{name}" if any(f"{body}.{name}".startswith(f"{part}.") for part in parts) else name
+    return {name: LazyTensor(x.shape, x.dtype, partial(_read_tensor, stored, name)) for name, x in stored.items()}
 
 
 def weight_files(folder: Path) -> list[Path]:

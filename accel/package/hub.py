@@ -15,10 +15,11 @@ from accel.package.documents import read_json
 from accel.package.files import list_files
 from accel.package.manifest import Adapter, Onnx
 from accel.package.onnx_file import external_files, read_model
+from accel.package.side_files import MODULES, SIDE_FILES, WORD_PIECES, module_files
 
 logger = logging.getLogger(__name__)
 
-_CONFIGS = ("config.json", "generation_config.json", layout.GENAI_CONFIG)
+_CONFIGS = ("config.json", "generation_config.json", layout.GENAI_CONFIG, *SIDE_FILES)
 
 
 def fetch(repo: str, file: str | None, revision: str | None) -> tuple[Path, layout.Choice, set[PurePosixPath]]:
@@ -104,7 +105,7 @@ class _Download:
             self.text(folder)
         if choice.kind == "checkpoint":
             if choice.folder / "tokenizer.json" not in self.files:
-                for name in layout.BPE_FILES:
+                for name in (*layout.BPE_FILES, WORD_PIECES):
                     self.get(choice.folder / name)
             self.shards(choice.folder)
         else:
@@ -117,6 +118,9 @@ class _Download:
     def text(self, folder: PurePosixPath) -> None:
         for name in _CONFIGS:
             self.get(folder / name)
+        if folder / MODULES in self.files:
+            for name in module_files(self.snapshot / folder):
+                self.get(folder / name)
         self.tokenizer(folder)
 
     def tokenizer(self, folder: PurePosixPath) -> None:
