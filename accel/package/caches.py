@@ -75,7 +75,7 @@ def pair_caches(flow: Flow, inputs: Collection[Port], taken: Collection[str]) ->
     for port in inputs:
         rank = len(port.shape or ())
         # Embeddings lead to logits of their own rank, so at rank 3 the graph must be seen to write the input.
-        if is_float(port) and (rank > 3 or (rank == 3 and _writer(flow, port))):
+        if is_float(port) and (rank > 3 or (rank == 3 and writer(flow, port))):
             continuing = (name for name in flow.descendants(port.name) if name in free and _continues(port, free[name]))
             if output := next(continuing, None):
                 pairs[port.name] = Declared(port.name, free.pop(output).name)
@@ -98,8 +98,8 @@ def describe(
     shape = port.shape or declared.shape
     if port.dtype is None or not shape:
         raise UnsupportedError(f"{where} has no declared type and shape")
-    writer = _writer(flow, port)
-    axis = _sequence_axis(writer, shape) if declared.sequence_axis is None else declared.sequence_axis
+    adder = writer(flow, port)
+    axis = _sequence_axis(adder, shape) if declared.sequence_axis is None else declared.sequence_axis
     present = next(output.shape for output in flow.graph.outputs if output.name == declared.output)
     stated = [other for other in (shape, present, declared.shape) if other is not None and len(other) == len(shape)]
     sizes = [next((size for size in dims if isinstance(size, int)), None) for dims in zip(*stated, strict=True)]
@@ -107,7 +107,7 @@ def describe(
     slides = (
         axis == len(shape) - 1 and isinstance(shape[axis], int) and present is not None and present[1:] == shape[1:]
     )
-    if declared.is_state or axis is None or (writer and (writer.op in RECURRENT or (writer.op == "Concat" and slides))):
+    if declared.is_state or axis is None or (adder and (adder.op in RECURRENT or (adder.op == "Concat" and slides))):
         if not all(sizes[1:]):
             raise UnsupportedError(f"{where} has neither a sequence axis nor the fixed shape of recurrent state")
         fixed = 1, *filter(None, sizes[1:])
@@ -115,13 +115,13 @@ def describe(
     if axis >= len(shape):
         raise UnsupportedError(f"{where} has no axis {axis}")
     sizes[1 if len(shape) == 5 and sizes[0] == 2 else 0] = 1  # the batch, after the axis that stacks key and value
-    if writer is not None and past_to_present(writer) and len(shape) == 4:
-        sizes[1] = sizes[1] or writer.attributes.get("kv_num_heads") or writer.attributes.get("num_heads")
-        sizes[3] = sizes[3] or _head_size(flow, writer)
+    if adder is not None and past_to_present(adder) and len(shape) == 4:
+        sizes[1] = sizes[1] or adder.attributes.get("kv_num_heads") or adder.attributes.get("num_heads")
+        sizes[3] = sizes[3] or _head_size(flow, adder)
     if axis != len(shape) - 1 and len(shape) >= 4:
         sizes[-1] = sizes[-1] or head_size()
     capacity = size if isinstance(size := shape[axis], int) and size else None  # 0 is the example past of an export
-    if writer is not None and writer.op in _SCATTERS:
+    if adder is not None and adder.op in _SCATTERS:
         capacity = capacity or declared.capacity or limit
         if capacity is None:
             raise UnsupportedError(f"{where} is written in place, and nothing gives its capacity")
@@ -133,7 +133,7 @@ def describe(
     return CachePort(declared.cell, port.name, declared.output, port.dtype, axis, tuple(sizes), *reuse)
 
 
-def _writer(flow: Flow, port: Port) -> Node | None:
+def writer(flow: Flow, port: Port) -> Node | None:
     """The node that adds the new tokens to a cache."""
     for node, index in flow.uses(port.name, _SAME_AXES):
         appends = index in past_to_present(node) or node.op == "Concat" or (node.op in RECURRENT and index == 3)

@@ -16,7 +16,7 @@ from accel.package.facts import GenerationDefaults, ModelIo, StatePair, TokenId
 from accel.package.graph import Graph
 from accel.package.layout import GENAI_CONFIG
 
-_LIMITS = ("max_position_embeddings", "n_positions", "max_seq_len")
+_LIMITS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 _EOS_SPELLINGS = ("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|im_end|>", "<end_of_turn>")
 
 
@@ -132,6 +132,14 @@ class Configs:
                     f"{graph.source}: its QMoE weights are shuffled for onnxruntime's CUDA kernels; export with "
                     "`-e cpu`, which accel runs on a GPU too"
                 )
+
+
+def genai_companions(path: Path) -> dict[str, str]:
+    """The encoders that a genai_config.json names, as `layout.companions` calls them."""
+    named = {
+        part: Configs([path.parent]).get(path.name, f"model.{part}.filename", str) for part in ("encoder", "vision")
+    }
+    return {part: name for part, name in named.items() if name}
 
 
 def genai_graphs(path: Path) -> list[str]:

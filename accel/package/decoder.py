@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from accel.errors import PackageError, UnsupportedError
 from accel.package import bare, caches, roles
 from accel.package.caches import CachePort, Declared, StatePort
+from accel.package.cross import memory_ports, with_memory
+from accel.package.encoder import Encoder, image_encoder
 from accel.package.flow import Flow
-from accel.package.forms import with_float_activations, without_empty_adapters
+from accel.package.forms import with_float_activations, without_empty_adapters, without_features
 from accel.package.graph import Graph, Port
 from accel.package.inputs import filled
 from accel.package.manifest import Builtin, Invoke, Onnx, Workflow, walk
@@ -39,11 +42,21 @@ class Decoder:
     constants: Mapping[str, np.ndarray] = field(default_factory=dict)
     embedding: str | None = None  # the component that has been joined in ahead of `component`
     states: tuple[StatePort, ...] = ()
+    encoder: Encoder | None = None
+    memory: tuple[CachePort, ...] = ()  # what it only attends to; each `output` is one of the encoder's
+    memory_mask: str | None = None
+    embeddings: str | None = None  # the value in which an image's features take the place of its tokens' rows
 
     @property
     def carried(self) -> tuple[CachePort | StatePort, ...]:
         """Every input that an output continues."""
         return *self.caches, *self.states
+
+
+class _Embedding(NamedTuple):
+    component: str
+    value: str | None  # its result, in the joined graph; None if it has several
+    features: tuple[str, ...]  # the inputs that it has been cut off from
 
 
 def find_decoder(package: Package, component: str | None = None) -> Decoder:
@@ -54,11 +67,13 @@ def find_decoder(package: Package, component: str | None = None) -> Decoder:
     workflow = package.manifest.workflow
     component = component or _component(package)
     graph, embedding, values = _assembled(package, component)
-    graph, constants = _without_first_call(graph)
+    graph, constants, first_call = _without_first_call(graph)
     graph = without_empty_adapters(with_float_activations(with_plain_concats(graph)))
+    graph, memory, memory_mask, encoder = with_memory(package, component, graph, first_call)
     flow = Flow(graph)
     caches.check_wiring(flow)
-    ports, declared = _declared(package, component)
+    ports, declared = _declared(package, component, encoder.feeds if encoder else ())
+    from_encoder = {memory_mask, *(port.input for port in memory)}
     inputs, outputs = ({port.name: port for port in side} for side in (graph.inputs, graph.outputs))
     for names, known, side in (
         ([*declared, *(name for role, name in ports.items() if role != "logits")], inputs, "input"),
@@ -68,7 +83,9 @@ def find_decoder(package: Package, component: str | None = None) -> Decoder:
             raise PackageError(f"{package.manifest.source} names the {side} '{name}', which {graph.source} lacks")
 
     def unexplained() -> list[Port]:
-        return [port for port in graph.inputs if port.name not in {*ports.values(), *declared, *constants}]
+        return [
+            port for port in graph.inputs if port.name not in {*ports.values(), *declared, *constants, *from_encoder}
+        ]
 
     def assign(role: str, port: Port | None) -> None:
         if port is not None:
@@ -101,7 +118,17 @@ def find_decoder(package: Package, component: str | None = None) -> Decoder:
     )
     pages = tuple(port for port in described if isinstance(port, CachePort))
     states = tuple(port for port in described if isinstance(port, StatePort))
-    return Decoder(component, graph, caches=pages, constants=constants, embedding=embedding, states=states, **ports)
+    decoder = Decoder(component, graph, caches=pages, constants=constants, states=states, **ports)
+    decoder = replace(decoder, encoder=encoder, memory=memory, memory_mask=memory_mask)
+    if embedding is None:
+        return decoder
+    if (
+        encoder is None
+        and embedding.value
+        and (images := image_encoder(package, embedding.component, embedding.features))
+    ):
+        decoder = replace(decoder, encoder=images, embeddings=embedding.value)
+    return replace(decoder, embedding=embedding.component)
 
 
 def _component(package: Package) -> str:
@@ -113,7 +140,8 @@ def _component(package: Package) -> str:
         attends = any(name in group.ports and group.kind in _KEPT for group in workflow.groups.values())
         if tagged & {"token_ids", "inputs_embeds"} and ("logits" in tagged or attends):
             found.append(name)
-    if not found and (len(graphs) == 1 or graphs.keys() == {bare.EMBEDDING, bare.DECODER}):
+    is_export = bare.DECODER in graphs and (bare.EMBEDDING in graphs or not workflow.state)
+    if not found and (len(graphs) == 1 or is_export):
         return bare.DECODER if bare.DECODER in graphs else next(iter(graphs))
     if (speculative := package.manifest.speculative) and set(found) == {speculative.proposer, speculative.target}:
         return speculative.target
@@ -124,28 +152,35 @@ def _component(package: Package) -> str:
     return found[0]
 
 
-def _assembled(package: Package, component: str) -> tuple[Graph, str | None, dict[str, str]]:
-    """The decoder with any embedding graph joined in, that graph's component, and the value bound to each input."""
+def _assembled(package: Package, component: str) -> tuple[Graph, _Embedding | None, dict[str, str]]:
+    """The decoder with any embedding graph joined in, what is known of that, and the value bound to each input."""
     workflow, graph = package.manifest.workflow, package.graph(component)
     invokes = [step for _, step in walk(workflow.steps) if isinstance(step, Invoke)]
     bound = next((step.inputs for step in invokes if step.component == component), {})
     tagged = workflow.components[component].ports.roles
     takes_tokens = "token_ids" in tagged.values()
+    attended = {port.name for port in memory_ports(Flow(_without_first_call(graph)[0]))}
     for step in invokes:
         made = {value: port for port, value in step.outputs.items()}
-        fed = {port: made[value] for port, value in bound.items() if value in made}
+        fed = {port: made[value] for port, value in bound.items() if value in made and port not in attended}
         embeds = any(tagged.get(port) == "inputs_embeds" for port in fed) or (fed and not package.has_loop)
         if embeds and not takes_tokens and step.component != component:
             by_value = {value: port for port, value in bound.items()}
             shared = {port: by_value[value] for port, value in step.inputs.items() if value in by_value}
-            graph = joined(package.graph(step.component), graph, fed, shared, f"{step.component}/")
-            return graph, step.component, step.inputs | bound
+            embedding, features = without_features(package.graph(step.component))
+            graph = joined(embedding, graph, fed, shared, f"{step.component}/")
+            value = next(iter(fed)) if len(fed) == 1 else None
+            return graph, _Embedding(step.component, value, features), step.inputs | bound
     return graph, None, dict(bound)
 
 
-def _without_first_call(graph: Graph) -> tuple[Graph, dict[str, np.ndarray]]:
-    """Flattens a merged decoder to the branch that takes a past, which serves for an empty past too."""
+def _without_first_call(graph: Graph) -> tuple[Graph, dict[str, np.ndarray], Graph | None]:
+    """Flattens a merged decoder to the branch that takes a past, which serves for an empty past too.
+
+    Also returns the flag that chooses it, and the decoder with the other branch.
+    """
     constants: dict[str, np.ndarray] = {}
+    first_call = None
     pasts = {port.name for port in graph.inputs if roles.is_float(port) and roles.has_rank(port, 3, 4, 5)}
     for port in (port for port in graph.inputs if port.dtype == np.bool_ and port.shape in ((), (1,))):
         for node in [node for node, index in Flow(graph).uses(port.name) if (node.op, index) == ("If", 0)]:
@@ -153,11 +188,12 @@ def _without_first_call(graph: Graph) -> tuple[Graph, dict[str, np.ndarray]]:
             read = [len(pasts.intersection(b.captures)) if isinstance(b, Graph) else -1 for b in branches]
             if min(read) >= 0 and read[0] != read[1]:
                 value = constants.setdefault(port.name, np.full(len(port.shape or ()) * (1,), read[1] > read[0]))
+                first_call = with_branch_taken(graph, node, node.attributes["else_branch" if value else "then_branch"])
                 graph = with_branch_taken(graph, node, node.attributes["then_branch" if value else "else_branch"])
-    return graph, constants
+    return graph, constants, first_call
 
 
-def _declared(package: Package, component: str) -> tuple[dict[str, str], dict[str, Declared]]:
+def _declared(package: Package, component: str, encoded: tuple[str, ...]) -> tuple[dict[str, str], dict[str, Declared]]:
     """The port of each role, and the cache behind each input, as far as the package's files state them."""
     workflow, io, static = package.manifest.workflow, package.io, package.io.static_cache
     ports = {
@@ -171,7 +207,7 @@ def _declared(package: Package, component: str) -> tuple[dict[str, str], dict[st
         ports |= {"write_indices": static.write_indices_input, "kv_lengths": static.kv_sequence_length_input}
         pairs += zip(static.key_cache_inputs, static.key_cache_outputs, strict=True)
         pairs += zip(static.value_cache_inputs, static.value_cache_outputs, strict=True)
-    declared = {past: Declared(past, present) for past, present in pairs}
+    declared = {past: Declared(past, present) for past, present in pairs if past not in encoded}
     declared |= {pair.input: Declared(pair.input, pair.output, is_state=True) for pair in io.state_pairs}
     ports |= {_ROLES[role]: port for port, role in workflow.components[component].ports.roles.items() if role in _ROLES}
     for name, group in workflow.groups.items():
@@ -179,6 +215,8 @@ def _declared(package: Package, component: str) -> tuple[dict[str, str], dict[st
         capacity = bound.default if bound and isinstance(bound.default, int) else None
         reuse = group.reuse.prefix_reusable, group.reuse.evictable_prefix
         for cell, port in group.ports.get(component, {}).items():
+            if port.input in encoded:
+                continue
             if group.kind not in _KEPT or port.output is None or port.access == "read_only":
                 what = f"{group.kind} state" if group.kind not in _KEPT else "a cache that it only reads"
                 raise UnsupportedError(f"{package.manifest.source}: the decoder has {what} ('{cell}' in '{name}')")

@@ -8,6 +8,7 @@ from onnx import TensorProto
 
 from accel.package.flow import Flow
 from accel.package.graph import Graph, Node
+from accel.package.roles import is_float
 
 
 def with_float_activations(graph: Graph) -> Graph:
@@ -89,3 +90,24 @@ def without_empty_adapters(graph: Graph) -> Graph:
 def _without_dead_nodes(graph: Graph, nodes: list[Node]) -> Graph:
     live = replace(graph, nodes=tuple(nodes)).pruned(port.name for port in graph.outputs)
     return replace(live, inputs=graph.inputs)
+
+
+def without_features(embedding: Graph) -> tuple[Graph, tuple[str, ...]]:
+    """An embedding graph as it is for text, and the float inputs whose rows it would put among the tokens'.
+
+    A graph that does anything else with them is returned as it is.
+    """
+    inputs = tuple(port.name for port in embedding.inputs if is_float(port))
+    features = set(inputs)  # and what is computed from them
+
+    def for_text(node: Node) -> Node:
+        choices = {"Where": node.inputs[1:], "ScatterND": node.inputs[::2], "ScatterElements": node.inputs[::2]}
+        others = [name for name in choices.get(node.op, ()) if name not in features]
+        if len(others) == 1 and len(choices[node.op]) == 2:
+            return Node("Identity", (others[0],), node.outputs, opset=node.opset, name=node.name)
+        if node.op != "Shape" and not features.isdisjoint(node.reads):
+            features.update(node.outputs)
+        return node
+
+    text = replace(embedding, nodes=tuple(map(for_text, embedding.nodes))).pruned(x.name for x in embedding.outputs)
+    return (text, inputs) if inputs and not any(map(is_float, text.inputs)) else (embedding, ())

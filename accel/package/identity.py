@@ -75,6 +75,8 @@ def _graphs(package: Package) -> Iterator[Graph | bytes]:
                 raise
             except AccelError:
                 yield name.encode()
+    # Not an image encoder: sequences and jobs of text alone have been stored under fingerprints that lack it.
+    yield from (package.companion(part) for part in ("encoder", "first_call") if part in package.companions)
 
 
 def _digest(buffers: Iterable[Any]) -> bytes:

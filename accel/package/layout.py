@@ -29,6 +29,7 @@ SINGLE_WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json
 
 _OTHER_VOCABULARIES = ("tokenizer.model", "tiktoken.model", "tekken.json", "spiece.model", "vocab.json", "vocab.txt")
 _PARTS = ("embed_tokens", "embedding", "vision_encoder", "audio_encoder", "speech_encoder", "encoder_model")
+_COMPANIONS = {"encoder": ("encoder_model", "encoder."), "vision": ("vision_encoder",)}
 _MERGED, _HALVES = "decoder_model_merged", ("decoder_with_past_model", "decoder_model")
 
 
@@ -95,6 +96,26 @@ def only_graph(files: Iterable[PurePosixPath], folder: PurePosixPath, name: str)
 
 def embedding_graphs(files: Iterable[PurePosixPath], decoder: PurePosixPath) -> list[PurePosixPath]:
     """The graphs beside `decoder` that are named like an embedding, the one of the same precision first."""
+    return _nearest((path for path in files if "embed" in path.name), decoder)
+
+
+def companions(files: Collection[PurePosixPath], decoder: PurePosixPath) -> dict[str, PurePosixPath]:
+    """The encoders beside `decoder`, and the decoder's first call if that is a graph apart, by their names."""
+    prefixes = _COMPANIONS | ({"first_call": _HALVES[1:]} if decoder.name.startswith(_HALVES[0]) else {})
+    found = {
+        part: _nearest((path for path in files if path.name.startswith(names) and _MERGED not in path.name), decoder)
+        for part, names in prefixes.items()
+    }
+    return {part: paths[0] for part, paths in found.items() if paths}
+
+
+def companion_graphs(files: Collection[PurePosixPath], decoder: PurePosixPath) -> list[PurePosixPath]:
+    """Every graph that may run together with `decoder`."""
+    return [*embedding_graphs(files, decoder)[:1], *companions(files, decoder).values()]
+
+
+def _nearest(files: Iterable[PurePosixPath], decoder: PurePosixPath) -> list[PurePosixPath]:
+    """The graphs among `files` that lie beside `decoder`, those whose names end most like its own first."""
 
     def rank(path: PurePosixPath) -> tuple[int, int, str]:
         stems = [other.name.split(".onnx")[0].split("_")[::-1] for other in (path, decoder)]
@@ -102,7 +123,7 @@ def embedding_graphs(files: Iterable[PurePosixPath], decoder: PurePosixPath) -> 
         return -alike, len(path.name), path.name
 
     beside = (path for path in files if path.parent == decoder.parent and path != decoder)
-    return sorted((path for path in beside if "embed" in path.name and path.name.endswith(GRAPH_SUFFIXES)), key=rank)
+    return sorted((path for path in beside if path.name.endswith(GRAPH_SUFFIXES)), key=rank)
 
 
 def tokenizer_files(files: Collection[PurePosixPath], folder: PurePosixPath) -> list[PurePosixPath]:
@@ -124,7 +145,10 @@ def why_no_tokenizer(names: Collection[str]) -> str:
 
 def _is_part(path: PurePosixPath, files: Collection[PurePosixPath]) -> bool:
     merged = (path.with_name(path.name.replace(half, _MERGED)) for half in _HALVES if path.name.startswith(half))
-    return path.name.startswith(_PARTS) or any(whole in files for whole in merged)
+    with_past = path.with_name(path.name.replace(_HALVES[1], _HALVES[0]))
+    is_first_call = with_past != path and _MERGED not in path.name and with_past in files
+    is_half = is_first_call and "encoder" in companions(files, with_past)
+    return path.name.startswith(_PARTS) or is_half or any(whole in files for whole in merged)
 
 
 def _manifest(files: Collection[PurePosixPath], folder: PurePosixPath) -> PurePosixPath | None:

@@ -13,7 +13,7 @@ import msgspec
 
 from accel.errors import AccelError, PackageError, UnsupportedError
 from accel.package import bare, layout
-from accel.package.configs import Configs, genai_graphs
+from accel.package.configs import Configs, genai_companions, genai_graphs
 from accel.package.dialects import read_manifest
 from accel.package.facts import GenerationDefaults, ModelIo
 from accel.package.features import missing_features
@@ -47,6 +47,7 @@ class Package:
         self._graphs: dict[Path, Graph] = {}
         self.manifest = read_manifest(source.manifest) if source.manifest else Manifest(source=str(source.folder))
         self.configs = Configs(self._config_folders())
+        self.companions: dict[str, tuple[str, str | None]] = {}  # graphs beside an export, and the file that names each
         self.io = ModelIo()  # the decoder's ports, as far as a flat manifest or genai_config.json names them
         if self.manifest.pipeline and source.graph and not self.manifest.is_about(source.graph.name):
             self.manifest = Manifest(package=self.manifest.package, source=str(source.graph))
@@ -64,6 +65,10 @@ class Package:
             raise PackageError(f"{self.manifest.source} has no ONNX component '{component}'")
         place = f"{self.manifest.source}: pipeline.workflow.components.{component}.implementation.artifact"
         return self._load(implementation.artifact, place)
+
+    def companion(self, part: str) -> Graph:
+        """One of `companions`. They are no components, since a pass of the decoder alone needs none."""
+        return self._load(*self.companions[part])
 
     @cached_property
     def workflow_problem(self) -> str | None:
@@ -138,6 +143,8 @@ class Package:
         else:
             artifact = layout.only_graph(beside, PurePosixPath(), str(self.root)).name
         decoder = self._load(artifact, str(config) if named else None)
+        found = genai_companions(config) if named else layout.companions(beside, PurePosixPath(artifact))
+        self.companions = {part: (str(name), str(config) if named else None) for part, name in found.items()}
         graphs = {bare.DECODER: (artifact, decoder)}
         for name in named[1:] or map(str, layout.embedding_graphs(beside, PurePosixPath(artifact))[:1]):
             embedding = self._load(name, str(config) if named else None)

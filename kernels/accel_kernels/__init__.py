@@ -12,7 +12,7 @@ from accel_kernels.pointwise import add_rms_norm, gated_activation
 from accel_kernels.pool import KVPool, make_pool
 from accel_kernels.processors import Constraints, Processors, TopLogprobs, process_logits, top_logprobs
 from accel_kernels.quantized import matmul_nbits
-from accel_kernels.ragged import RaggedBatch, ragged_batch
+from accel_kernels.ragged import RaggedBatch, cross_batch, ragged_batch
 from accel_kernels.recurrent import StateBatch, causal_conv, linear_attention, state_batch
 from accel_kernels.sampling import sample
 
@@ -31,6 +31,7 @@ __all__ = [
     "add_rms_norm",
     "causal_conv",
     "compile_for",
+    "cross_batch",
     "gated_activation",
     "grouped_matmul",
     "latent_attention",

@@ -97,6 +97,27 @@ def ragged_batch(
     return _build(table, query, cached, flags, num_tokens, page_size, longest)
 
 
+def cross_batch(
+    block_table: jax.Array,
+    query_lens: jax.Array,
+    key_lens: jax.Array,
+    *,
+    num_tokens: int,
+    page_size: int,
+    max_query_len: int | None = None,
+) -> RaggedBatch:
+    """Describes a step whose queries attend, with `causal=False`, to `key_lens` keys that are in the pool already.
+
+    A sequence may have more queries than keys. Nothing can be appended with it. The rest is as for `ragged_batch`.
+    """
+    check_array("block_table", block_table, ("sequences", "columns"), INTEGERS)
+    check_array("query_lens", query_lens, block_table.shape[:1], INTEGERS)
+    check_array("key_lens", key_lens, block_table.shape[:1], INTEGERS)
+    longest = min(num_tokens, max_query_len or num_tokens)
+    cached = jnp.zeros_like(query_lens)
+    return _build(block_table, query_lens, cached, None, num_tokens, page_size, longest, key_lens)
+
+
 def _check_lengths(query: np.ndarray, cached: np.ndarray, num_tokens: int, longest: int, capacity: int) -> None:
     if query.sum() > num_tokens:
         raise ValueError(f"query_lens add up to {query.sum()}, more than num_tokens = {num_tokens}")
@@ -145,29 +166,33 @@ def _falling(key: jax.Array, count: int) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6))
 def _build(
-    table: Any, query: Any, cached: Any, enabled: Any, num_tokens: int, page_size: int, longest: int
+    table: Any, query: Any, cached: Any, enabled: Any, num_tokens: int, page_size: int, longest: int, keys: Any = None
 ) -> RaggedBatch:
     table, query, cached = (jnp.asarray(array, jnp.int32) for array in (table, query, cached))
     sequences, columns = table.shape
     ends = jnp.minimum(running_total(jnp.clip(query, 0, num_tokens)), num_tokens)
     starts = jnp.pad(ends, (1, 0))
     active = (query > 0) & (query == ends - starts[:-1]) & (query <= longest)
-    active &= (cached >= 0) & (cached <= columns * page_size - query)
+    if keys is None:
+        active &= (cached >= 0) & (cached <= columns * page_size - query)
+        keys = cached + query
+    else:
+        active &= keys <= columns * page_size
     if enabled is not None:
         active &= enabled.astype(bool)
 
     # From here on the padding is one more sequence, a dead one, so that every row belongs to exactly one.
     ends = jnp.pad(ends, (0, 1), constant_values=np.int32(num_tokens))
     counts = ends - starts
-    first, lengths = (jnp.pad(jnp.where(active, value, 0), (0, 1)) for value in (cached, cached + query))
+    first, lengths = (jnp.pad(jnp.where(active, value, 0), (0, 1)) for value in (cached, keys))
 
     def work_list(who: jax.Array, offset: Any, count: Any, items: Any) -> jax.Array:
         used = iota(len(who)) < items
         length = jnp.where(used, lengths[who], 0)
         position = jnp.where(length > 0, first[who] + offset, 0)
-        keys = jnp.minimum(length.sum(dtype=jnp.float32), 2**30)  # only steers the splitting, so it may be rounded
+        total = jnp.minimum(length.sum(dtype=jnp.float32), 2**30)  # only steers the splitting, so it may be rounded
         fields = starts[who] + offset, jnp.where(used, count, 0), jnp.minimum(who, sequences - 1), position, length
-        return jnp.stack([jnp.broadcast_to(field, who.shape).astype(jnp.int32) for field in (*fields, items, keys)], 1)
+        return jnp.stack([jnp.broadcast_to(field, who.shape).astype(jnp.int32) for field in (*fields, items, total)], 1)
 
     who = owner(ends, iota(num_tokens))
     tokens = work_list(who, iota(num_tokens) - starts[who], 1, num_tokens)
