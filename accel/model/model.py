@@ -13,7 +13,7 @@ import numpy as np
 
 from accel.errors import UnsupportedError
 from accel.model.adapters import AdapterSlots
-from accel.model.stores import PagedKV, RecurrentState, SlotStore, Store
+from accel.model.stores import CrossKV, Features, PagedKV, RecurrentState, SlotStore, Store
 from accel.package import Decoder
 from accel_kernels import Backend
 
@@ -32,12 +32,13 @@ class Batch(NamedTuple):
     counts: Array  # (slots,) tokens in this step
     cached: Array  # (slots,) tokens before them
     tables: tuple[Array, ...]  # for each `PagedKV`, the (slots, columns) block table
-    inputs: dict[str, Array] | None = (
-        None  # further (rows, ...) inputs: "embeddings" for negative token ids, and "adapters"
-    )
+    # Further (rows, ...) inputs: "embeddings" for negative token ids, "adapters", and for images "features" (a page,
+    # or -1, and a place in it) and "axes" (a position on each).
+    inputs: dict[str, Array] | None = None
     logit_rows: Array | None = None  # the rows that need logits, any number of them for a slot
     num_logits: Array | None = None  # how many of those are not padding; None for all
     state_rows: tuple[Array, Array, Array] | None = None  # of `state_batch`; None if each slot keeps to its own
+    memory: tuple[Array, Array] | None = None  # for a `CrossKV`, the block table and each slot's rows
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -52,6 +53,8 @@ class Model(ABC):
     groups: tuple[PagedKV, ...] = ()
     slot_stores: tuple[SlotStore, ...] = ()
     recurrent: tuple[RecurrentState, ...] = ()
+    memory: CrossKV | Features | None = None  # what an encoder makes
+    has_position_axes: bool = False  # a token has three positions, which differ in an image
     backend: Backend
     dtype: np.dtype
     mesh: jax.sharding.Mesh | None = None
@@ -73,7 +76,7 @@ class Model(ABC):
 
     @property
     def stores(self) -> tuple[Store, ...]:
-        return *self.groups, *self.recurrent, *self.slot_stores
+        return *self.groups, *self.recurrent, *self.slot_stores, *filter(None, [self.memory])
 
     @property
     def widest_group(self) -> int:
@@ -109,8 +112,16 @@ class Model(ABC):
         """Whether the package also allows that between unrelated prompts."""
         return self.can_share and all(port.prefix_reusable for port in self.decoder.carried)
 
-    def make_cache(self, pages: Sequence[int], page_size: int, slots: int, saved_states: int = 0) -> tuple[Any, ...]:
+    @property
+    def cross_attends(self) -> bool:
+        """Whether every request needs an encoder's memory."""
+        return isinstance(self.memory, CrossKV)
+
+    def make_cache(
+        self, pages: Sequence[int], page_size: int, slots: int, saved_states: int = 0, memory_pages: int = 1
+    ) -> tuple[Any, ...]:
         units = [*pages, *[saved_states + slots] * len(self.recurrent), *[slots] * len(self.slot_stores)]
+        units += [memory_pages] if self.memory else []
         pairs = zip(self.stores, units, strict=True)
         return tuple(store.allocate(count, page_size, self.backend, self.mesh) for store, count in pairs)
 

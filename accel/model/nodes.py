@@ -9,6 +9,8 @@ from accel.package.graph import Node
 DOMAIN = "accel"
 
 ATTENTION = DOMAIN, "Attention"  # `Operands` -> the attended values; it appends to its cache first
+CROSS_ATTENTION = DOMAIN, "CrossAttention"  # (queries, layer) -> the attended values of the encoder's memory
+FEATURES = DOMAIN, "Features"  # (embeddings) -> the same, or for an image's token its features
 POSITION = DOMAIN, "Position"  # () -> the token's position plus `offset`
 LINEAR = DOMAIN, "Linear"  # (x, matrix, bias or "") -> a run of the product's columns for each of `widths`
 EMBED = DOMAIN, "Embed"  # (ids, table) -> the table's entries along `axis`
@@ -52,6 +54,10 @@ def is_recurrent(node: Node) -> bool:
 
 def is_attention(node: Node) -> bool:
     return node.kind == ATTENTION
+
+
+def is_cross_attention(node: Node) -> bool:
+    return node.kind == CROSS_ATTENTION
 
 
 def is_linear(node: Node | None) -> bool:

@@ -20,12 +20,14 @@ from accel.model.model import Batch, Model, Weights
 from accel.model.nodes import (
     ADAPTERS,
     EMBED,
+    FEATURES,
     GROUPED,
     POSITION,
     QUANTISED_LINEAR,
     is_attention,
     is_linear,
     is_recurrent,
+    make_node,
 )
 from accel.model.ops import OPS
 from accel.model.ops.base import ForwardPass
@@ -35,7 +37,7 @@ from accel.model.passes.layers import roll_layers
 from accel.model.passes.quantised import restate_quantised
 from accel.model.probe.tape import Tape, read_tape
 from accel.model.program import Program, from_tape
-from accel.model.stores import PagedKV, RecurrentState, SlotStore
+from accel.model.stores import CrossKV, Features, PagedKV, RecurrentState, SlotStore
 from accel.model.weights import FLOAT, HALVES
 from accel.package import Decoder
 from accel_kernels.backend import TRITON, Backend, on_cpu
@@ -116,6 +118,9 @@ class PagedModel(Model):
         if self.adapters is not None:
             rows[ADAPTERS] = inputs.get("adapters", jnp.full(len(batch.tokens), -1, jnp.int32))
         state = self._start(weights, rows, batch.positions, cache=list(cache), ragged=ragged, inputs=inputs)
+        if batch.memory is not None:
+            (table, lengths), size = batch.memory, cache[-1].page_size
+            state.cross_batch = kernels.cross_batch(table, batch.counts, lengths, page_size=size, **sizes)
         if self.recurrent:
             state.state_batch = _state_batch(batch, cache[len(self.groups)].shape[1], decoding)
         state.live_rows = batch.counts.sum()
@@ -183,7 +188,7 @@ def build_paged(
     lora: tuple[int, int] | None = None,
 ) -> PagedModel:
     """Runs the passes over a tape. With no `dtype`, `precision.default_type` chooses one. `lora` is (slots, rank)."""
-    program = _with_products(from_tape(tape))
+    program = _with_products(_with_features(from_tape(tape), decoder))
     calls, recurrent = (list(filter(is_kind, program.nodes)) for is_kind in (is_attention, is_recurrent))
     graph_type = program.shapes[(calls or recurrent)[0].outputs[0]].dtype
     program, projections = adapters.name_projections(program) if lora else (program, {})
@@ -210,7 +215,9 @@ def build_paged(
     return PagedModel(
         decoder=decoder,
         reason=_reason(len(calls), len(recurrent)),
-        groups=tuple(store for store in stores if isinstance(store, PagedKV)),
+        groups=tuple(store for store in stores if type(store) is PagedKV),
+        memory=next((store for store in stores if isinstance(store, CrossKV | Features)), None),
+        has_position_axes=any(node.attributes.get("by_axis") for node in source.nodes),
         recurrent=tuple(store for store in stores if isinstance(store, RecurrentState)),
         slot_stores=tuple(store for store in stores if isinstance(store, SlotStore)),
         backend=backend,
@@ -236,6 +243,21 @@ def build_paged(
 def uses_panels(backend: Backend, mesh: Mesh | None) -> bool:
     """Whether the native kernels do the products. Over several devices those are left to XLA, which partitions them."""
     return backend == "native" and mesh is None
+
+
+def _with_features(program: Program, decoder: Decoder) -> Program:
+    """Lets an image's features take the place of its tokens' embeddings, and gives those their own positions."""
+    if decoder.embeddings is None:
+        return program
+    producers, text = program.producers(), f"{decoder.embeddings}/text"
+    lookup, shape = producers[decoder.embeddings], program.shapes[decoder.embeddings]
+    placing = make_node(FEATURES, "features", (text,), lookup.outputs, width=shape.shape[-1])
+    changed = {lookup: [replace(lookup, outputs=(text,)), placing]}
+    positions = producers.get(decoder.positions or "")
+    if positions is not None and positions.attributes["shape"] == (3, 1, 1):
+        changed[positions] = [positions.with_attributes(by_axis=True)]
+    nodes = [new for node in program.nodes for new in changed.get(node, [node])]
+    return program.rewritten(nodes, shapes=program.shapes | {text: shape})
 
 
 def _with_products(program: Program) -> Program:

@@ -28,6 +28,7 @@ from accel_kernels.backend import Backend
 log = logging.getLogger(__name__)
 
 UNDECLARED_LIMIT = 32_768
+UNDECLARED_MEMORY_LIMIT = 1024  # of an encoder-decoder, whose graphs may form a bias for every pair of positions
 DENSE_LIMIT = 2048  # every step of the dense path costs its whole capacity
 DENSE_CHECK = 24  # tokens
 
@@ -57,9 +58,12 @@ def plan_model(
         log.info("%s: 64-bit values in the decoder are computed in 32 bits", graph.source)
     limit, reason = declared_len, "the package declares it"
     if limit is None:
-        limit, reason = max_len or UNDECLARED_LIMIT, "the package declares no limit"
+        undeclared = UNDECLARED_MEMORY_LIMIT if decoder.memory else UNDECLARED_LIMIT
+        limit, reason = max_len or undeclared, "the package declares no limit"
     if max_len is not None and max_len < limit:
         limit, reason = max_len, "max_model_len sets it"
+    if decoder.memory and devices > 1:
+        raise UnsupportedError("an encoder-decoder needs tensor_parallel_size=1: its encoder's memory is not sharded")
     wanted, mesh = limit, _mesh(devices)
 
     def paged() -> PagedModel:
@@ -77,7 +81,7 @@ def plan_model(
                 raise RequestError(
                     f"enable_lora needs the served path, and {graph.source} is not on it: {error}"
                 ) from None
-            if not dense:
+            if not dense or decoder.memory:
                 raise UnsupportedError(f"its decoder cannot be paged: {error}") from None
             if max_len is None and limit > DENSE_LIMIT:
                 limit, reason = DENSE_LIMIT, "the dense path's default; max_model_len raises it"

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from accel_kernels import Backend, KVPool, make_pool
+from accel_kernels import Backend, KVPool, make_pool, ragged_batch, rope_append
 from accel_kernels.backend import on_cpu
 from accel_kernels.pool import lazy_zeros
+from accel_kernels.ragged import owner, running_total
 
 AXIS = "tensor"  # of the mesh, under tensor parallelism
 
@@ -76,6 +77,53 @@ class PagedKV:
         return pool.with_paged(_copy_units(pool.paged, pairs, per_turn=1 if on_cpu() else 32))
 
 
+class Runs(NamedTuple):
+    """Consecutive runs of an encoder's rows, and the pages of each. A run whose first page is -1 is not written."""
+
+    counts: Any  # (runs,)
+    table: Any  # (runs, columns)
+
+
+@dataclass(frozen=True)
+class CrossKV(PagedKV):
+    """The keys and values that an encoder has made for the decoder's layers. They are written once, and only read."""
+
+    def write(self, pool: KVPool, rows: Mapping[str, jax.Array], runs: Runs, backend: Backend) -> KVPool:
+        """Writes `runs` of the (rows, channels) array that each cell has in `rows`."""
+        count = len(rows[self.cells[0][0]])
+        sizes: dict[str, Any] = {"num_tokens": count, "page_size": pool.page_size, "enabled": runs.table[:, 0] >= 0}
+        batch = ragged_batch(runs.table, runs.counts, jnp.zeros_like(runs.counts), **sizes)
+        for layer, cells in enumerate(self.cells):
+            key, value = (rows[cell].astype(self.dtype).reshape(count, self.kv_heads, -1) for cell in cells)
+            _, pool = rope_append(pool, batch, key, key, value, layer=layer, backend=backend)
+        return pool
+
+
+@dataclass(frozen=True)
+class Features:
+    """The embeddings that an encoder has made of images, in pages of rows."""
+
+    width: int
+    dtype: np.dtype
+    can_share: ClassVar[bool] = True
+
+    @property
+    def token_bytes(self) -> int:
+        return self.width * self.dtype.itemsize
+
+    def allocate(self, units: int, page_size: int, backend: Backend, mesh: Mesh | None) -> jax.Array:
+        return _zeros((units, page_size, self.width), self.dtype, backend, mesh)
+
+    def write(self, pool: jax.Array, rows: Mapping[str, jax.Array], runs: Runs, backend: Backend) -> jax.Array:
+        """As `CrossKV.write`, of the only array in `rows`."""
+        (features,) = rows.values()
+        ends, row = running_total(runs.counts), jnp.arange(len(features))
+        run = owner(ends, row)
+        column, offset = jnp.divmod(row - (ends - runs.counts)[run], pool.shape[1])
+        pages = jnp.where((row < ends[-1]) & (runs.table[run, 0] >= 0), runs.table[run, column], len(pool))
+        return pool.at[pages, offset].set(features.astype(self.dtype), mode="drop")
+
+
 @dataclass(frozen=True)
 class RecurrentState:
     """The float32 states of recurrent layers of one shape: first the saved states, then a row for each slot.
@@ -93,13 +141,18 @@ class RecurrentState:
         return 4 * len(self.cells) * math.prod(self.shape)
 
     def allocate(self, units: int, page_size: int, backend: Backend, mesh: Mesh | None) -> jax.Array:
-        make = partial(lazy_zeros, (len(self.cells), units, *self.shape), "float32", backend if mesh is None else "xla")
-        return make() if mesh is None else jax.jit(make, out_shardings=NamedSharding(mesh, PartitionSpec()))()
+        return _zeros((len(self.cells), units, *self.shape), np.dtype(np.float32), backend, mesh)
 
     @staticmethod
     def copy(states: jax.Array, pairs: jax.Array) -> jax.Array:
         """As `PagedKV.copy`, for rows."""
         return _copy_units([states], pairs, per_turn=1)[0]
+
+
+def _zeros(shape: tuple[int, ...], dtype: np.dtype, backend: Backend, mesh: Mesh | None) -> jax.Array:
+    """An array that is whole on every device."""
+    make = partial(lazy_zeros, shape, dtype.name, backend if mesh is None else "xla")
+    return make() if mesh is None else jax.jit(make, out_shardings=NamedSharding(mesh, PartitionSpec()))()
 
 
 def _copy_units(arrays: Sequence[jax.Array], pairs: jax.Array, per_turn: int) -> list[jax.Array]:

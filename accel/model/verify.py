@@ -12,11 +12,12 @@ import numpy as np
 
 from accel.model.dense import DenseModel
 from accel.model.model import Batch, Model
-from accel.model.probe.run import length_inputs
+from accel.model.probe.run import length_inputs, memory_mask, memory_rows
+from accel.model.stores import CrossKV, Runs
 from accel.package import Decoder
 from accel.tracer import evaluate, load_weights, split_weights
 
-PAGE_SIZE, CHUNK, DECODED = 16, 16, 4
+PAGE_SIZE, CHUNK, DECODED, MEMORY_ROWS = 16, 16, 4, 21
 # Largest error allowed, as a share of the logits' range, by the narrowest type on either side.
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 
@@ -37,8 +38,9 @@ def verify(decoder: Decoder, model: Model, length: int) -> Verification:
     """Runs `length` seeded tokens as prompt chunks and then as decode steps."""
     tokens = np.random.default_rng(0).integers(model.vocab_size, size=min(length, model.max_len), dtype=np.int32)
     with jax.enable_x64(False):
-        expected = _uncached(decoder, tokens)
-        found = _cached(model, tokens)[-len(expected) :]  # a graph may give the last position alone
+        memory = _made_up_memory(decoder)
+        expected = _uncached(decoder, tokens, memory)
+        found = _cached(model, tokens, memory)[-len(expected) :]  # a graph may give the last position alone
     return _compare(decoder, model, found, expected[:, : model.vocab_size])
 
 
@@ -83,8 +85,15 @@ def _compare(decoder: Decoder, model: Model, found: np.ndarray, expected: np.nda
     return Verification(len(expected), float(error), tolerance * float(np.ptp(expected)), int(same))
 
 
-def _uncached(decoder: Decoder, tokens: np.ndarray) -> np.ndarray:
-    fixed = length_inputs(decoder, 0, len(tokens))
+def _made_up_memory(decoder: Decoder) -> dict[str, np.ndarray]:
+    """Noise for each input that an encoder would give, and their mask."""
+    rows, noise = memory_rows(decoder, MEMORY_ROWS), np.random.default_rng(0).standard_normal
+    memory = {port.input: noise([size or rows for size in port.shape]).astype(port.dtype) for port in decoder.memory}
+    return memory | memory_mask(decoder, rows)
+
+
+def _uncached(decoder: Decoder, tokens: np.ndarray, memory: dict[str, np.ndarray]) -> np.ndarray:
+    fixed = length_inputs(decoder, 0, len(tokens)) | memory
     fixed |= {port.input: np.zeros([size or 0 for size in port.shape], port.dtype) for port in decoder.carried}
     graph = decoder.graph.pruned([decoder.logits])
     run = jax.jit(lambda weights, ids: evaluate(graph, weights | fixed | {decoder.tokens: ids})[decoder.logits])
@@ -92,11 +101,15 @@ def _uncached(decoder: Decoder, tokens: np.ndarray) -> np.ndarray:
     return logits.reshape(-1, logits.shape[-1])
 
 
-def _cached(model: Model, tokens: np.ndarray) -> np.ndarray:
+def _cached(model: Model, tokens: np.ndarray, memory: dict[str, np.ndarray]) -> np.ndarray:
     pages = math.ceil(len(tokens) / PAGE_SIZE)
     rows = min(CHUNK, model.max_chunk or CHUNK)
     tables = tuple(jnp.arange(pages, dtype=jnp.int32)[None, ::-1] for _ in model.groups)
     weights, cache = model.load_weights(), model.make_cache([pages] * len(model.groups), PAGE_SIZE, 1)
+    written = None
+    if isinstance(model.memory, CrossKV):
+        pool, written = _in_pages(model, model.memory, memory)
+        cache = *cache[:-1], pool
 
     @jax.jit
     def step(weights: dict[str, jax.Array], cache: object, batch: Batch) -> tuple[jax.Array, object]:
@@ -108,7 +121,17 @@ def _cached(model: Model, tokens: np.ndarray) -> np.ndarray:
         count = int(np.clip(len(tokens) - DECODED - start, 1, rows))
         positions = np.minimum(start + np.arange(rows, dtype=np.int32), start + count - 1)
         counts, cached = np.array([[count], [start]], np.int32)
-        found, cache = step(weights, cache, Batch(tokens[positions], positions, counts, cached, tables))
+        found, cache = step(weights, cache, Batch(tokens[positions], positions, counts, cached, tables, memory=written))
         logits.append(np.asarray(found)[:count])
         start += count
     return np.concatenate(logits)
+
+
+def _in_pages(model: Model, store: CrossKV, memory: dict[str, np.ndarray]) -> tuple[Any, tuple[Any, Any]]:
+    """A pool that holds `memory`, and `Batch.memory` for it."""
+    by_rows = {port.cell: np.moveaxis(memory[port.input], port.sequence_axis, 0) for port in model.decoder.memory}
+    rows = len(by_rows[store.cells[0][0]])
+    pages = math.ceil(rows / PAGE_SIZE)
+    runs = Runs(jnp.array([rows]), jnp.arange(pages)[None])
+    pool = store.allocate(pages, PAGE_SIZE, model.backend, None)
+    return store.write(pool, jax.tree.map(jnp.asarray, by_rows), runs, model.backend), (runs.table, runs.counts)

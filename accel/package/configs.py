@@ -136,9 +136,8 @@ class Configs:
 
 def genai_companions(path: Path) -> dict[str, str]:
     """The encoders that a genai_config.json names, as `layout.companions` calls them."""
-    named = {
-        part: Configs([path.parent]).get(path.name, f"model.{part}.filename", str) for part in ("encoder", "vision")
-    }
+    configs = Configs([path.parent])
+    named = {part: configs.get(path.name, f"model.{part}.filename", str) for part in ("encoder", "vision")}
     return {part: name for part, name in named.items() if name}
 
 

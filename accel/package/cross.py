@@ -124,9 +124,10 @@ def _projecting(graph: Graph, hidden: Port) -> dict[str, Node]:
         varying = [name for name in node.reads if name not in constant]
         if not varying:
             constant.update(node.outputs)
-        elif node.op in _PROJECTING and len(varying) == 1 and (varying[0] == hidden.name or varying[0] in found):
-            if node.op not in _PRODUCTS or node.inputs[0] == varying[0]:
-                found[node.outputs[0]] = node
+            continue
+        by_rows = node.op in _PROJECTING and (node.op not in _PRODUCTS or node.inputs[0] == varying[0])
+        if by_rows and len(varying) == 1 and (varying[0] == hidden.name or varying[0] in found):
+            found[node.outputs[0]] = node
     return found
 
 

@@ -83,9 +83,8 @@ def find_decoder(package: Package, component: str | None = None) -> Decoder:
             raise PackageError(f"{package.manifest.source} names the {side} '{name}', which {graph.source} lacks")
 
     def unexplained() -> list[Port]:
-        return [
-            port for port in graph.inputs if port.name not in {*ports.values(), *declared, *constants, *from_encoder}
-        ]
+        known = {*ports.values(), *declared, *constants, *from_encoder}
+        return [port for port in graph.inputs if port.name not in known]
 
     def assign(role: str, port: Port | None) -> None:
         if port is not None:
@@ -122,11 +121,8 @@ def find_decoder(package: Package, component: str | None = None) -> Decoder:
     decoder = replace(decoder, encoder=encoder, memory=memory, memory_mask=memory_mask)
     if embedding is None:
         return decoder
-    if (
-        encoder is None
-        and embedding.value
-        and (images := image_encoder(package, embedding.component, embedding.features))
-    ):
+    takes_images = encoder is None and embedding.value is not None
+    if images := takes_images and image_encoder(package, embedding.component, embedding.features):
         decoder = replace(decoder, encoder=images, embeddings=embedding.value)
     return replace(decoder, embedding=embedding.component)
 

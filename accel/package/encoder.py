@@ -101,12 +101,8 @@ def memory_encoder(package: Package, component: str | None, graph: Graph, feeds:
         return configs.model_setting(name, TokenId) if stated is None else stated
 
     declared = package.manifest.special_tokens
-    starts = (
-        declared.decoder_start_token_id,
-        token("decoder_start_token_id"),
-        declared.bos_token_id,
-        token("bos_token_id"),
-    )
+    starts = [declared.decoder_start_token_id, token("decoder_start_token_id")]
+    starts += [declared.bos_token_id, token("bos_token_id")]
     start = next((token for token in starts if token is not None), None)
     opening = () if start is None else tuple(x for x in (start, token("forced_bos_token_id")) if x is not None)
     if not any(map(roles.is_float, graph.inputs)):

@@ -1,12 +1,14 @@
 """The operators that take all the rows of a step at once. Any other is mapped over the rows, one token at a time."""
 
 from accel.model import nodes
-from accel.model.ops import attention, grouped, pointwise, products, recurrent
+from accel.model.ops import attention, grouped, memory, pointwise, products, recurrent
 from accel.model.ops.base import BatchedOp
 from accel.package.graph import Node
 
 OPS = {
     nodes.ATTENTION: BatchedOp(attention.attend, partition=attention.by_heads, stores=attention.assign_pools),
+    nodes.CROSS_ATTENTION: BatchedOp(memory.attend, stores=memory.assign_layers),
+    nodes.FEATURES: BatchedOp(memory.place_features, stores=memory.assign_features),
     nodes.CONVOLUTION: BatchedOp(
         recurrent.convolve, partition=recurrent.on_each_device, stores=recurrent.assign_states
     ),
@@ -38,5 +40,5 @@ def batched_op(node: Node) -> BatchedOp:
 
 
 def is_stateful(node: Node) -> bool:
-    """Whether the node writes to a store, as a rolled run of layers does too."""
+    """Whether the node uses a store, as a rolled run of layers does too."""
     return batched_op(node).stores is not None or nodes.is_repeat(node)

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import PartitionSpec
 
 import accel_kernels as kernels
@@ -84,7 +85,7 @@ def attend(state: ForwardPass, node: Node, *inputs: Any) -> list[jax.Array]:
     run = partial(_attend_to_latents if spec.latent else _append_and_attend, spec, model)
     if model.mesh is not None:
         heads, whole = PartitionSpec(None, AXIS), PartitionSpec()
-        specs = Operands(heads, heads, heads, *[whole] * 8)._replace(sinks=PartitionSpec(AXIS))
+        specs = Operands(heads, heads, heads, *[whole] * 9)._replace(sinks=PartitionSpec(AXIS))
         pool = by_kv_heads(state.cache[group])
         in_specs, out_specs = (pool, whole, specs), (heads, pool)
         run = jax.shard_map(run, mesh=model.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
@@ -115,7 +116,15 @@ def _append_and_attend(
         )
     attend = partial(kernels.paged_attention, deterministic=model.deterministic, backend=model.backend)
     scores: dict[str, Any] = {"scale": spec.scale, "window": spec.window, "softcap": spec.softcap, "sinks": x.sinks}
-    return attend(query, pool, batch, layer=x.layer, **scores), pool
+    bias = None if x.bias is None else _bias_by_key(x.bias, batch)
+    return attend(query, pool, batch, layer=x.layer, bias=bias, **scores), pool
+
+
+def _bias_by_key(table: jax.Array, batch: kernels.RaggedBatch) -> jax.Array:
+    """(rows, heads, keys) from a (heads, distances) table. Each row is one slice of the table, reversed."""
+    keys = batch.block_table.shape[1] * batch.page_size
+    backwards = table[:, np.clip(np.arange(keys - 1, -keys, -1), 0, table.shape[1] - 1)].astype(jnp.float32)
+    return jax.vmap(lambda position: lax.dynamic_slice_in_dim(backwards, keys - 1 - position, keys, 1))(batch.positions)
 
 
 def _attend_to_latents(

@@ -33,6 +33,7 @@ class ForwardPass:
     inputs: Mapping[str, jax.Array] = field(default_factory=dict)  # `Batch.inputs`
     cache: list[Any] = field(default_factory=list)  # a stateful operator replaces its store's entry
     ragged: Sequence[RaggedBatch] = ()  # the batch as the kernels take it, for each cache group
+    cross_batch: RaggedBatch | None = None  # the same for the encoder's memory
     state_batch: StateBatch | None = None  # and as the recurrent ones do
 
     def rows_of(self, name: str) -> jax.Array:

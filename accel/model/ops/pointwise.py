@@ -26,7 +26,10 @@ def for_each_row(state: ForwardPass, node: Node, *inputs: Any) -> list[Any]:
 
 def position(state: ForwardPass, node: Node) -> list[jax.Array]:
     shape = len(state.positions), *node.attributes["shape"]
-    positions = jax.lax.broadcast_in_dim(state.positions + node.attributes["offset"], shape, (0,))
+    if node.attributes.get("by_axis") and "axes" in state.inputs:
+        positions = state.inputs["axes"].reshape(shape)
+    else:
+        positions = jax.lax.broadcast_in_dim(state.positions + node.attributes["offset"], shape, (0,))
     return [positions.astype(jax.dtypes.canonicalize_dtype(node.attributes["dtype"]))]
 
 

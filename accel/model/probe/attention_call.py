@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from accel.model.nodes import ATTENTION, make_node
+from accel.model.nodes import ATTENTION, CROSS_ATTENTION, make_node
 from accel.model.probe import latent
 from accel.model.probe.record import Probe
 from accel.model.probe.values import Cache, NotPageable, Traced, position_labels
@@ -31,6 +31,7 @@ class Operands(NamedTuple):
     key_norm: Any = ""
     layer: Any = ""
     expansion: Any = ""  # of a latent, until a pass has folded it into the products on either side
+    bias: Any = ""  # (heads, distances)
 
 
 @dataclass(frozen=True)
@@ -61,14 +62,16 @@ def append(probe: Probe, node: Node, cache: Any, new: str, stride: int) -> Cache
     return replace(cache, shape=shape, labels=labels, written=True, new=new, new_stride=stride)
 
 
-def visible_keys(node: Node, mask: np.ndarray) -> np.ndarray:
-    """A boolean or additive mask as booleans."""
+def mask_and_bias(probe: Probe, node: Node, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """The keys that a boolean or additive mask leaves visible, and what it adds to their scores, if anything."""
     if mask.dtype == np.bool_:
-        return mask
+        return mask, None
     mask = mask.astype(np.float32)
-    if not ((mask == 0) | (mask <= MASKED)).all():
+    visible = ~(mask <= MASKED)
+    bias = np.where(visible, mask, 0)
+    if bias.any() and not probe.takes_bias:
         raise NotPageable(f"{node} adds a bias to the scores (ALiBi or the like), not only a mask")
-    return mask == 0
+    return visible, bias if bias.any() else None
 
 
 def causal(probe: Probe, keys: int, offset: int | None = None) -> np.ndarray:
@@ -103,10 +106,12 @@ def record(
     visible: np.ndarray,
     shape: tuple[int, ...],
     heads_first: bool,
+    bias: np.ndarray | None = None,
 ) -> Traced:
     """Adds an attention call whose result, of `shape`, is the node's first output.
 
-    `visible` is (..., chunk, keys). Queries and result are (heads, chunk, dim) if `heads_first`, else (chunk, ...).
+    `visible` and `bias` are (..., chunk, keys).
+    Queries and result are (heads, chunk, dim) if `heads_first`, else (chunk, ...).
     """
     query = probe.values[operands.query]
     if not isinstance(query, Traced):
@@ -121,6 +126,14 @@ def record(
         operands = operands._replace(expansion=matrix)
     if values.scale != 1 or keys.cell == values.cell or spec.heads % spec.kv_heads:
         raise NotPageable(f"{node}: caches '{keys.cell}' and '{values.cell}' are not plain keys and values")
+    output = node.outputs[0]
+    if keys.is_memory or values.is_memory:
+        is_plain = bias is None and visible.all() and not (spec.window or spec.smooth or any(operands[1:]))
+        if not (keys.is_memory and values.is_memory and is_plain):
+            raise NotPageable(f"{node} attends to an encoder's memory with a mask, a bias, sinks or rotation")
+        call = make_node(CROSS_ATTENTION, node.name or output, operands[:1], (output,), spec=spec, shape=shape)
+        probe.steps.append(call.with_attributes(cells=(keys.cell, values.cell), strides=(query_stride, result_stride)))
+        return Traced(shape, query.dtype)
     if (keys.cell in probe.appended) != (values.cell in probe.appended):
         raise NotPageable(f"{node} pairs caches '{keys.cell}' and '{values.cell}' of different layers")
     if keys.cell not in probe.appended and not spec.fused_qkv:
@@ -129,9 +142,11 @@ def record(
         if probe.appended.setdefault(cache.cell, cache.new) != cache.new:
             raise NotPageable(f"{node} appends '{cache.new}' to cache '{cache.cell}', which another call has written")
 
-    output = node.outputs[0]
     probe.key_counts[output] = _count_keys(probe, node, visible)
-    strides = *Operands(query_stride, keys.new_stride, values.new_stride, None, None, 1, *[None] * 5), result_stride
+    if bias is not None:
+        by_head = bias.reshape(-1, *bias.shape[-2:])
+        probe.biases[output] = np.broadcast_to(by_head, (spec.heads, probe.chunk, visible.shape[-1]))
+    strides = *Operands(query_stride, keys.new_stride, values.new_stride, None, None, 1, *[None] * 6), result_stride
     attributes = {"spec": spec, "cells": (keys.cell, values.cell), "strides": strides, "shape": shape}
     attributes |= {"channels": channels} if spec.latent else {}
     probe.steps.append(make_node(ATTENTION, node.name or output, tuple(operands), (output,), **attributes))

@@ -9,7 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from accel.model.probe.attention_call import AttentionSpec, Operands, append, causal, check_layout, record, visible_keys
+from accel.model.probe.attention_call import (
+    AttentionSpec,
+    Operands,
+    append,
+    causal,
+    check_layout,
+    mask_and_bias,
+    record,
+)
 from accel.model.probe.record import Probe
 from accel.model.probe.values import Cache, NotPageable, Traced
 from accel.package.graph import Node
@@ -30,6 +38,7 @@ class _Ports:
     def __init__(self, probe: Probe, node: Node, schema: str, outputs: int = 3) -> None:
         self.probe, self.node = probe, node
         self.names = dict.fromkeys(schema.split(), "") | dict(zip(schema.split(), node.inputs, strict=False))
+        self.bias: np.ndarray | None = None  # what `mask` has found beside a mask
         if any(node.outputs[outputs:]):
             raise NotPageable(f"{node} also returns its attention scores")
 
@@ -65,8 +74,11 @@ class _Ports:
         """(..., chunk or 1, extent); a short mask hides the keys beyond it."""
         if not self.names[port]:
             return np.ones((1, extent), bool)
-        visible = np.atleast_2d(visible_keys(self.node, self.known(port)))[..., :extent]
-        return np.pad(visible, [(0, 0)] * (visible.ndim - 1) + [(0, extent - visible.shape[-1])])
+        mask = np.atleast_2d(self.known(port))[..., :extent]
+        padding = [(0, 0)] * (mask.ndim - 1) + [(0, extent - mask.shape[-1])]
+        hidden = False if mask.dtype == np.bool_ else -np.inf
+        visible, self.bias = mask_and_bias(self.probe, self.node, np.pad(mask, padding, constant_values=hidden))
+        return visible
 
 
 def _geometry(node: Node, cache: Cache, heads: int | None) -> tuple[int, int, int]:
@@ -152,7 +164,11 @@ def group_query_attention(probe: Probe, node: Node) -> list[Any]:
     if attributes.get("causal", 1):
         visible = visible & causal(probe, extent)
     shape = (1, probe.chunk, heads * spec.v_head_dim)
-    return [record(probe, node, spec, operands, keys, values, visible, shape, heads_first=False), keys, values]
+    return [
+        record(probe, node, spec, operands, keys, values, visible, shape, heads_first=False, bias=ports.bias),
+        keys,
+        values,
+    ]
 
 
 def _keys_and_values(ports: _Ports, key: str, value: str) -> tuple[Cache, Cache]:
@@ -174,7 +190,11 @@ def multi_head_attention(probe: Probe, node: Node) -> list[Any]:
     if node.attributes.get("unidirectional"):
         visible = visible & causal(probe, extent, extent - probe.chunk)
     operands, shape = Operands(ports.names["query"]), (1, probe.chunk, heads * spec.v_head_dim)
-    return [record(probe, node, spec, operands, keys, values, visible, shape, heads_first=False), keys, values]
+    return [
+        record(probe, node, spec, operands, keys, values, visible, shape, heads_first=False, bias=ports.bias),
+        keys,
+        values,
+    ]
 
 
 def standard_attention(probe: Probe, node: Node) -> list[Any]:
@@ -198,7 +218,7 @@ def standard_attention(probe: Probe, node: Node) -> list[Any]:
         visible = visible & ~causal(probe, extent, offset - left - 1)
     shape = (1, heads, probe.chunk, spec.v_head_dim) if heads_first else (1, probe.chunk, heads * spec.v_head_dim)
     operands = Operands(ports.names["Q"])
-    return [record(probe, node, spec, operands, keys, values, visible, shape, heads_first), keys, values]
+    return [record(probe, node, spec, operands, keys, values, visible, shape, heads_first, ports.bias), keys, values]
 
 
 FORMS: Mapping[tuple[str, str], Callable[[Probe, Node], list[Any]]] = MappingProxyType(

@@ -28,7 +28,7 @@ from accel.model.probe.values import (
     is_static,
     position_labels,
 )
-from accel.package import Decoder
+from accel.package import CachePort, Decoder
 from accel.package.graph import Graph, Node
 from accel.package.splice import renamed
 from accel.package.tensors import is_weight
@@ -72,20 +72,17 @@ def length_inputs(decoder: Decoder, past: int, chunk: int) -> dict[str, Any]:
 
 
 def run_probe(decoder: Decoder, past: int, chunk: int, memo: dict[Hashable, Any]) -> Probe:
-    probe = Probe(past, chunk, memo, length_inputs(decoder, past, chunk))
+    # A step forms a bias for every key that a request could have, and only an encoder-decoder has few enough.
+    probe = Probe(past, chunk, memo, length_inputs(decoder, past, chunk), takes_bias=bool(decoder.memory))
+    # The memory's length differs between probes, so that nothing that depends on it can pass for a constant.
+    probe.values |= _memory_inputs(decoder, memory_rows(decoder, 7 + 2 * (past % 2)), memo)
     probe.values[decoder.tokens] = Traced((1, chunk), np.dtype(np.int32))
     for port in decoder.caches:
-        axis, capacity = port.sequence_axis, port.shape[port.sequence_axis]
+        capacity = port.shape[port.sequence_axis]
         if capacity is not None and past + chunk > capacity:
             raise NotPageable(f"cache '{port.input}' holds {capacity} positions")
         shape = tuple(past if size is None else size for size in port.shape)
-        labels = None
-        if past <= LABEL_LIMIT:
-            if (shape, axis) not in memo:
-                memo[shape, axis] = position_labels(shape, axis)
-            labels = memo[shape, axis]
-        width = math.prod(shape[:axis] + shape[axis + 1 :])
-        probe.values[port.input] = Cache(port.cell, shape, port.dtype, width, labels, axis)
+        probe.values[port.input] = _cache(port, shape, memo, labelled=past <= LABEL_LIMIT)
     probe.values.update({port.input: State(port.cell, port.shape, port.dtype) for port in decoder.states})
 
     _run(probe, decoder.graph)
@@ -103,6 +100,33 @@ def run_probe(decoder: Decoder, past: int, chunk: int, memo: dict[Hashable, Any]
     if not isinstance(probe.values[decoder.logits], Traced):
         raise NotPageable(f"output '{decoder.logits}' does not depend on the tokens")
     return probe
+
+
+def _cache(port: CachePort, shape: tuple[int, ...], memo: dict[Hashable, Any], labelled: bool = True) -> Cache:
+    axis = port.sequence_axis
+    if labelled and (shape, axis) not in memo:
+        memo[shape, axis] = position_labels(shape, axis)
+    width = math.prod(shape[:axis] + shape[axis + 1 :])
+    return Cache(port.cell, shape, port.dtype, width, memo[shape, axis] if labelled else None, axis)
+
+
+def _memory_inputs(decoder: Decoder, rows: int, memo: dict[Hashable, Any]) -> dict[str, Any]:
+    inputs = memory_mask(decoder, rows)
+    for port in decoder.memory:
+        cache = _cache(port, tuple(size or rows for size in port.shape), memo)
+        inputs[port.input] = replace(cache, written=bool(port.output), is_memory=True)
+    return inputs
+
+
+def memory_rows(decoder: Decoder, wanted: int) -> int:
+    """`wanted`, unless the graph fixes the length of the encoder's memory."""
+    return next((size for port in decoder.memory if (size := port.shape[port.sequence_axis])), wanted)
+
+
+def memory_mask(decoder: Decoder, rows: int) -> dict[str, Any]:
+    """The input that hides none of the memory's rows, if the graph has one."""
+    masks = (port for port in decoder.graph.inputs if port.name == decoder.memory_mask)
+    return {port.name: np.ones((1, rows), port.dtype) for port in masks}
 
 
 def run_as_written(decoder: Decoder, past: int, memo: dict[Hashable, Any]) -> None:

@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from accel.model.probe import latent
-from accel.model.probe.attention_call import MASKED, AttentionSpec, Operands, append, check_layout, record, visible_keys
+from accel.model.probe.attention_call import (
+    MASKED,
+    AttentionSpec,
+    Operands,
+    append,
+    check_layout,
+    mask_and_bias,
+    record,
+)
 from accel.model.probe.record import Probe
 from accel.model.probe.values import Cache, NotPageable, Scores, Traced, apply_to_reads
 from accel.package.graph import Node
@@ -125,7 +133,8 @@ def _on_scores(probe: Probe, node: Node, scores: Scores, inputs: list[Any]) -> A
         if scores.shape[-1] != scores.keys.shape[-1]:  # the sinks' column is still there
             return None
         visible = None if scores.visible is None else np.broadcast_to(scores.visible, scores.shape).reshape(shape)
-        return replace(scores, shape=shape, visible=visible) if shape[-2:] == scores.shape[-2:] else None
+        bias = None if scores.bias is None else np.broadcast_to(scores.bias, scores.shape).reshape(shape)
+        return replace(scores, shape=shape, visible=visible, bias=bias) if shape[-2:] == scores.shape[-2:] else None
     if sum(isinstance(value, Scores) for value in inputs) > 1:
         return None
     if node.op == "Where" and inputs[0] is not scores:
@@ -142,13 +151,19 @@ def _on_scores(probe: Probe, node: Node, scores: Scores, inputs: list[Any]) -> A
         return _weigh_values(probe, node, scores, inputs[1]) if node.op == "MatMul" else None
 
     if node.op == "Add":
-        bias = other(0, 1)
-        return hide(visible_keys(node, bias), bias)
+        mask = other(0, 1)
+        visible, bias = mask_and_bias(probe, node, mask)
+        masked = hide(visible, mask)
+        if masked is None or bias is None:
+            return masked
+        return replace(masked, bias=bias if scores.bias is None else bias + scores.bias)
     if node.op in ("Max", "Clip") and any(node.inputs[1:2]) and not any(node.inputs[2:]):  # keeps two masks finite
         floor = float(other(0, 1).astype(np.float32).max())
         return replace(scores, hidden_at=max(floor, scores.hidden_at)) if floor <= MASKED else None
     if node.op == "Softmax":
         return _before_softmax(probe, node, scores, inputs)
+    if scores.bias is not None:
+        return None
     if node.op == "Tanh" and scores.softcap is None and scores.visible is None:
         return replace(scores, softcap=1.0)  # after a mask it would bring hidden keys back
     if node.op in ("Mul", "Div") and (factor := _factor(probe, node, inputs, scores)):
@@ -215,6 +230,6 @@ def _weigh_values(probe: Probe, node: Node, scores: Scores, values: Any) -> Trac
     visible = np.ones((1, extent), bool) & (True if scores.visible is None else scores.visible)
     spec = AttentionSpec(heads, kv_heads, dim, v_dim, scores.scale, scores.softcap)
     shape = (*batch, probe.chunk, v_dim)
-    return record(
-        probe, node, spec, Operands(scores.query, sinks=scores.sinks), keys, values, visible, shape, heads_first=True
-    )
+    operands = Operands(scores.query, sinks=scores.sinks)
+    bias = None if scores.bias is None else np.broadcast_to(scores.bias, (*batch, probe.chunk, extent))
+    return record(probe, node, spec, operands, keys, values, visible, shape, heads_first=True, bias=bias)

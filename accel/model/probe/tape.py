@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 from accel.errors import RequestError
-from accel.model.nodes import POSITION, is_attention, is_recurrent, make_node
+from accel.model.nodes import POSITION, is_attention, is_cross_attention, is_recurrent, make_node
+from accel.model.probe.bias import with_biases
 from accel.model.probe.lookups import table_lookups
 from accel.model.probe.mixing import CHUNK, Mixes, across, follow
 from accel.model.probe.record import Probe
@@ -95,17 +96,20 @@ def read_tape(decoder: Decoder, limit: int, limit_reason: str, activations: tupl
 
     windows = {name: int(counts[0]) for name, counts in longest.key_counts.items() if counts[0] <= longest.past}
     edges = {0, low // 2, low - CHUNK, *(min(max(window - 2, 0), low - CHUNK) for window in windows.values())}
-    for probe in (one, other, reading.chunk, agreeing(0), *(agreeing(past, CHUNK) for past in sorted(edges))):
+    probes = one, other, reading.chunk, agreeing(0), *(agreeing(past, CHUNK) for past in sorted(edges))
+    for probe in probes:
         _check_windows(probe, windows)
 
-    nodes = tuple(_with_window(node, windows.get(node.outputs[0])) for node in reading.nodes)
+    windowed = [_with_window(node, windows.get(node.outputs[0])) for node in reading.nodes]
+    nodes, tables = with_biases(windowed, longest, probes)
+    reading.constants |= tables
     computed = [decoder.tokens, *(name for node in nodes for name in node.outputs if name)]
     shapes = {name: _abstract(one.values[name]) for name in computed if name not in reading.constants}
     return Tape(nodes, reading.constants, shapes, decoder.tokens, decoder.logits, activations, limit, limit_reason)
 
 
 def _joins_tokens(node: Node) -> bool:
-    return is_attention(node) or is_recurrent(node)
+    return is_attention(node) or is_cross_attention(node) or is_recurrent(node)
 
 
 def _abstract(value: Any) -> Any:
@@ -319,7 +323,7 @@ def _rows_apart(node: Node, reads: list[Any], incoming: list[int | None]) -> int
 
 def _check_constants(reading: _Reading, node: Node) -> None:
     """Data that is constant for one token must be that same constant for each token of a chunk."""
-    shaping = () if is_attention(node) else static_inputs(node)
+    shaping = () if is_attention(node) or is_cross_attention(node) else static_inputs(node)
     for index, name in enumerate(node.inputs):
         if index in shaping or name not in reading.constants or name in reading.one.initializers:
             continue

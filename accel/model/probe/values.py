@@ -56,6 +56,7 @@ class Cache:
     new: str = ""  # the graph value that holds those positions...
     new_stride: int = 0  # ...and the distance in it, in elements, from one token to the next
     expansion: Expansion | None = None
+    is_memory: bool = False  # an encoder has written all of it
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Scores:
     softcap: float | None = None
     visible: np.ndarray | None = None
     hidden_at: float = -math.inf  # the highest score, or bias, that a key outside `visible` has been given
+    bias: np.ndarray | None = None  # added to the visible scores
     sinks: str = ""  # the value that holds, for each head, one more score that no key has
     is_peak: bool = False  # only each query's highest score
     shifted: bool = False  # less that peak, which softmax alone cannot tell
