@@ -11,7 +11,7 @@ import jinja2
 
 from accel.errors import PackageError, RequestError
 from accel.text.dialect import REASONING_FIELDS, ROLES, Dialect, adapt, find_dialect, mark, marks_in, needs_merging
-from accel.text.messages import Message, called_function, normalize_messages, text_part
+from accel.text.messages import Message, called_function, is_image_place, normalize_messages, text_part
 from accel.text.sandbox import compile_template
 
 log = logging.getLogger(__name__)
@@ -62,6 +62,7 @@ class ChatTemplate:
         if shape not in self._checked_shapes:
             if needs_merging(given, self._dialect):
                 self._warn("shows one instruction, at the start, so system and developer messages are merged there")
+            self._check_images(messages, variables)
             self._check_messages(messages, variables)
             self._check_variables(messages, variables)
             if len(self._checked_shapes) >= _MAX_SHAPES:
@@ -97,7 +98,7 @@ class ChatTemplate:
     def _render_unfinished(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         """The prompt up to the end of the last message's text."""
         content = messages[-1]["content"]
-        if isinstance(content, list):
+        if isinstance(content, list) and not is_image_place(content[-1]):
             content = [*content[:-1], text_part(content[-1]["text"] + _CURSOR)]
         elif isinstance(content, str) and (content or "tool_calls" not in messages[-1]):
             content += _CURSOR
@@ -108,6 +109,17 @@ class ChatTemplate:
         if not found:
             raise RequestError(f"continue_final_message: {self._origin} does not write out the last message")
         return before if after.startswith(" ") else before.rstrip()
+
+    def _check_images(self, messages: list[Message], variables: Mapping[str, Any]) -> None:
+        """Refuses a message whose images the template shows no more than it would an empty text."""
+        for index, message in enumerate(messages):
+            parts = message["content"]
+            if not isinstance(parts, list) or not any(map(is_image_place, parts)):
+                continue
+            blanked = {**message, "content": [text_part("") if is_image_place(part) else part for part in parts]}
+            without = [*messages[:index], blanked, *messages[index + 1 :]]
+            if self._try_render(without, variables) == self._try_render(messages, variables):
+                raise RequestError(f"{self._origin} leaves out the images of {message['role']:.60} messages")
 
     def _check_messages(self, messages: list[Message], variables: Mapping[str, Any]) -> None:
         marks = _Marks(compile_template(self._source).words)
@@ -154,7 +166,7 @@ class _Marks:
         role, content = message["role"], message["content"]
         marked = dict(message)
         if isinstance(content, list):
-            marked["content"] = [text_part(part["text"] and self._new(role, "content")) for part in content]
+            marked["content"] = [self._in_part(role, part) for part in content]
         elif isinstance(content, dict):
             marked["content"] = {"result": self._new(role, "content")}
         elif content not in ("", None):
@@ -166,6 +178,9 @@ class _Marks:
             if value and name not in self._exempt and not repeats_call:
                 marked[name] = self._new(role, str(name))
         return marked
+
+    def _in_part(self, role: str, part: dict[str, str]) -> dict[str, str]:
+        return part if is_image_place(part) else text_part(part["text"] and self._new(role, "content"))
 
     def _in_call(self, role: str, call: dict[str, Any]) -> dict[str, Any]:
         function = {**called_function(call), "name": self._new(role, "tool calls")}
@@ -188,7 +203,8 @@ def _message_shape(message: Message) -> Hashable:
     if len(message) == 2 and content and type(content) is str:
         return message["role"]
     sizes = ((name, len(value) if isinstance(value, list) else bool(value)) for name, value in message.items())
-    return message["role"], type(content).__name__, *sizes
+    images = tuple(map(is_image_place, content)) if isinstance(content, list) else ()
+    return message["role"], type(content).__name__, images, *sizes
 
 
 def _is_empty(value: Any) -> bool:

@@ -1,8 +1,8 @@
 """Conversations in one plain form, whether they come from Python, the OpenAI SDK, JSON or a table.
 
 A normalised message is a dict with a role and content, and no other field is null. Its content is a string, a list of
-text parts, a tool's result as it was given, or None in a turn of only tool calls. It has `tool_calls` only if there are
-some, and each has `arguments`.
+parts, a tool's result as it was given, or None in a turn of only tool calls. A part is text, or the bare place of an
+image. A message has `tool_calls` only if there are some, and each has `arguments`.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ Message = dict[str, Any]
 
 # The types of content part that hold text, and the field that it is in.
 _TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_IMAGE_TYPES = ("image", "image_url", "image_pil", "input_image")
+IMAGE_FIELDS = ("image_url", "image_pil", "image", "url", "path", "base64")  # where such a part may hold its image
 _NULLABLE_KEYWORDS = ("default", "const")  # where null is a value in a JSON schema
 
 
@@ -61,14 +63,66 @@ def text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
+def is_image_place(part: Any) -> bool:
+    """Whether a part only says where an image stands, for the template to write its placeholder."""
+    return part == {"type": "image"}
+
+
+def take_image_parts(conversation: Any) -> tuple[Any, list[tuple[str, dict[str, Any]]]]:
+    """The conversation with each image part made bare, and those parts, each after its place. No image is copied."""
+    if not is_conversation(conversation):
+        return conversation, []
+    messages = list(conversation)
+    found = []
+    for index, message in enumerate(messages):
+        fields = _fields(message)
+        content: Any = fields.get("content")
+        if isinstance(content, dict) and fields.get("role") == "user":  # one part; a tool's would be its result
+            content = [content]
+        parts = list(content) if is_conversation(content) else []
+        for position, part in enumerate(map(_fields, parts)):
+            if _is_image_part(part):
+                present = {name: value for name, value in part.items() if not _is_null(value)}
+                found.append((f"message {index}, part {position}", present))
+                parts[position] = {"type": "image"}
+                messages[index] = {**fields, "content": parts}
+    return messages if found else conversation, found
+
+
 def joined_text(content: Any) -> Any:
     """Content with its parts, if it has any, as the lines of one string."""
-    return "\n".join(part["text"] for part in content) if isinstance(content, list) else content
+    if not isinstance(content, list):
+        return content
+    if any(map(is_image_place, content)):
+        raise RequestError("content has an image, which is not text, in a message that the template takes as text")
+    return "\n".join(part["text"] for part in content)
 
 
 def called_function(call: dict[str, Any]) -> dict[str, Any]:
     """What holds a tool call's name and arguments: OpenAI nests them, and some data sets do not."""
     return call.get("function", call)
+
+
+def _fields(value: Any) -> Mapping[str, Any]:
+    """The fields of a message or a part, one level deep; none for anything else."""
+    if isinstance(value, dict | Mapping):
+        return value
+    if isinstance(value, str | type):
+        return {}
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value.model_dump() if hasattr(value, "model_dump") else {}
+
+
+def _is_image_part(part: Mapping[str, Any]) -> bool:
+    """vLLM lets a part leave out its type."""
+    if isinstance(kind := part.get("type"), str):
+        return kind in _IMAGE_TYPES
+    return not (_is_null(part.get("image_url")) and _is_null(part.get("image_pil")))
+
+
+def _is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and value != value)
 
 
 def _checked_plain(value: Any, name: str) -> Any:
@@ -136,20 +190,22 @@ def _content(content: Any) -> Any:
     if isinstance(content, dict) and content.get("type") == "text":
         content = [content]
     if isinstance(content, list):
-        return [text_part(_part_text(part)) for part in content] or ""
+        return [_part(part) for part in content] or ""
     if not isinstance(content, str | dict | int | float):
         raise RequestError(f"content must be text or a list of text parts, not {content!r:.60}")
     return content
 
 
-def _part_text(part: Any) -> str:
+def _part(part: Any) -> dict[str, str]:
     if isinstance(part, str):
-        return part
+        return text_part(part)
     if isinstance(part, dict):
         field = _TEXT_FIELDS.get(str(part.get("type") or "text"))
         if field is not None and isinstance(part.get(field), str):
-            return part[field]
+            return text_part(part[field])
         part = _present(part)
+        if is_image_place(part):
+            return part
     raise RequestError(f"content has a part that is not text: {part!r:.60}")
 
 
