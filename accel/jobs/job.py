@@ -18,13 +18,14 @@ from accel.jobs.adapters import read_flags
 from accel.jobs.journal import DONE, FAILED, FORMAT, PENDING, VERSION, Journal, State, open_journal, row_digest
 from accel.jobs.output import FileOutput, StreamOutput
 from accel.jobs.progress import reporting
-from accel.jobs.requests import Recipe, make_recipe, setting_fields
+from accel.jobs.recipe import make_recipe
 from accel.jobs.results import Result
-from accel.jobs.rows import Row, Rows, prompt_columns
+from accel.jobs.rows import COLUMN_ADVICE, Row, Rows, prompt_columns
 from accel.jobs.streams import is_stream
-from accel.jobs.worker import Work, Worker, engine_arguments
+from accel.jobs.work import Work
+from accel.jobs.worker import MEDIA_FOLDER, Worker, engine_arguments
 from accel.package.identity import ModelIdentity
-from accel.reader import open_source
+from accel.reader import Wanted, open_source
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,9 @@ class Job:
     engine: dict[str, Any] = field(default_factory=dict)
     data_column: Sequence[str] = ()
     lora: Sequence[str] = ()
+    media_column: Sequence[str] = ()
+    query_column: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # for a speech or an embedding model
 
 
 class Tally(NamedTuple):
@@ -66,7 +70,9 @@ def run_here(work: Work, rows: Iterable[Row], count: int) -> Generator[Result, N
 
 
 def run_job(job: Job, runner: Runner = run_here) -> Tally:
-    recipe = make_recipe(job.column, job.template, job.system, job.chat, job.data_column)
+    recipe = make_recipe(
+        job.column, job.template, job.system, job.chat, job.data_column, job.media_column, job.query_column
+    )
     over_config(SamplingParams(), job.sampling)  # refuse a bad flag before reading anything
     if os.path.isfile(job.input) and os.path.exists(job.output) and os.path.samefile(job.input, job.output):
         raise RequestError(f"{job.output} is the input; choose another output")
@@ -79,10 +85,11 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
     with ExitStack() as stack:
         journal = None if is_stream(job.output) else stack.enter_context(open_journal(job.output))
         version = journal.state.version if journal and journal.state else VERSION
-        wanted = replace(prompt_columns(recipe.columns), seeks_tables=version > 1)
+        has_media = bool(engine.get(MEDIA_FOLDER))
+        wanted = replace(prompt_columns(recipe.columns, with_audio=has_media), seeks_tables=version > 1)
         scratch = journal.folder if journal else None
         source = Rows(stack.enter_context(open_source(job.input, job.format, job.encoding, wanted, scratch)))
-        _survey(source, recipe)
+        _survey(source, wanted)
         identity = None
         if journal is None:
             statuses = bytearray(sum(1 for _ in source))
@@ -105,7 +112,9 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
             pending = (
                 row for row in rows if (row.number - 1) % shards == index and statuses[row.number - 1] == PENDING
             )
-            work = Work(engine, job.sampling, recipe, job.truncate, job.model, began, version, identity, adapters)
+            work = Work(
+                engine, job.sampling, recipe, job.truncate, job.model, began, version, identity, adapters, job.settings
+            )
             results = stack.enter_context(closing(runner(work, pending, remaining)))
             results = chain([next(results)], results)  # so that an engine that cannot start leaves no file
 
@@ -124,13 +133,14 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
 def _settings(
     job: Job, engine: dict[str, Any], version: int, stored: dict[str, Any]
 ) -> tuple[dict[str, Any], ModelIdentity]:
-    flags = {name: getattr(job, name) for name in ("column", "template", "system", "chat", "truncate")}
+    flags = {name: getattr(job, name) for name in ("column", "template", "system", "chat", "truncate", "query_column")}
     flags["shard"] = None if job.shard[1] == 1 else "{}/{}".format(*job.shard)
     flags["data_column"] = sorted(job.data_column) or None
+    flags["media_column"] = list(job.media_column) or None
     defaults = {"seed": 0}
     if version == 1:  # where every kind of row has the same default
         defaults["max_tokens"] = COMMAND_LINE_TOKENS
-    return resume.job_settings(engine, {**defaults, **job.sampling, **flags}, stored if version == 1 else {})
+    return resume.job_settings(engine, {**defaults, **job.sampling, **job.settings, **flags}, stored, version)
 
 
 def _begin(job: Job, journal: Journal, source: Rows, state: State) -> bytearray:
@@ -149,18 +159,11 @@ def _begin(job: Job, journal: Journal, source: Rows, state: State) -> bytearray:
     return statuses
 
 
-def _survey(source: Rows, recipe: Recipe) -> None:
+def _survey(source: Rows, wanted: Wanted) -> None:
     """Refuses an input in which no row has a prompt: that is a wrong file or flag, and not a million bad rows."""
-    wanted, first = prompt_columns(recipe.columns), None
+    first = None
     for row in source:
         if row.error is None and (row.openai or wanted.among(row.fields)):
-            if not row.openai and (names := setting_fields(row.fields, recipe)):
-                log.info(
-                    "%s: these fields are read as each row's settings, over the flags: %s. "
-                    "If one is only data, pass --data-column NAME",
-                    source.name,
-                    ", ".join(names),
-                )
             return
         first = first or row
     if first is None:
@@ -168,8 +171,7 @@ def _survey(source: Rows, recipe: Recipe) -> None:
     if first.error is None:
         raise RequestError(
             f"{source.name}: no row has {wanted.description}; "
-            f"{first.place} has {', '.join(first.fields) or 'no fields':.200}. "
-            "Choose fields with --column or --template"
+            f"{first.place} has {', '.join(first.fields) or 'no fields':.200}. {COLUMN_ADVICE}"
         )
 
 

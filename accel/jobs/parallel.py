@@ -19,7 +19,8 @@ from typing import Any
 from accel.errors import AccelError, RequestError
 from accel.jobs.results import Result
 from accel.jobs.rows import Row, take
-from accel.jobs.worker import Work, Worker
+from accel.jobs.work import Work
+from accel.jobs.worker import Worker
 
 log = logging.getLogger(__name__)
 

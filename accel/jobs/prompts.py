@@ -16,6 +16,7 @@ from accel.text import Tokenizer
 
 # Text with more characters than this for each token of the context is refused unread: tokenizing it takes gigabytes.
 MAX_CHARS_PER_TOKEN = 128
+TEMPLATE_ADVICE = "write a field as {name}, and a brace as {{ or }}"
 _INSTRUCTIONS = ("system", "developer")
 
 
@@ -27,17 +28,13 @@ class Template:
 
     @classmethod
     def parse(cls, text: str) -> Template:
-        advice = "write a field as {name}, and a brace as {{ or }}"
         try:
             parts = list(string.Formatter().parse(text))
         except ValueError as error:
-            raise RequestError(f"--template: {error}; {advice}") from None
+            raise RequestError(f"--template: {error}; {TEMPLATE_ADVICE}") from None
         if any(name == "" or spec or conversion for _, name, spec, conversion in parts):
-            raise RequestError(f"--template has braces round something that is not a field's name; {advice}")
-        template = cls(tuple((literal, name) for literal, name, _, _ in parts))
-        if not template.names:
-            raise RequestError(f"--template uses no field of the rows; {advice}")
-        return template
+            raise RequestError(f"--template has braces round something that is not a field's name; {TEMPLATE_ADVICE}")
+        return cls(tuple((literal, name) for literal, name, _, _ in parts))
 
     @classmethod
     def of_field(cls, name: str) -> Template:
@@ -54,7 +51,7 @@ class Template:
                 raise RequestError(f"the row has no field {name!r}; it has {', '.join(fields) or 'none':.200}")
             value = "" if is_null(fields[key]) else fields[key]
             values[name] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        if not any(values.values()):
+        if values and not any(values.values()):
             raise RequestError(f"the prompt is empty: there is nothing in {', '.join(values)}")
         return values
 

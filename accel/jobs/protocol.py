@@ -1,11 +1,21 @@
-"""The request fields of OpenAI's API and of vLLM's extension of it that accel does not act on."""
+"""The URLs of OpenAI's API and of vLLM's extension of it, and the request fields that accel does not act on."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from accel.errors import UnsupportedError
+
 CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
+TRANSCRIPTION_URL, TRANSLATION_URL = "/v1/audio/transcriptions", "/v1/audio/translations"
+EMBEDDING_URL, CLASSIFY_URL = "/v1/embeddings", "/classify"
+RERANK_URLS = "/rerank", "/v1/rerank", "/v2/rerank"
+SCORE_URLS = "/score", "/v1/score"
+URLS = (
+    *(CHAT_URL, COMPLETION_URL, TRANSCRIPTION_URL, TRANSLATION_URL),
+    *(EMBEDDING_URL, CLASSIFY_URL, *RERANK_URLS, *SCORE_URLS),
+)
 
 # Whatever their value, these leave the answer as it is.
 _WITHOUT_EFFECT = {
@@ -37,14 +47,28 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "return_tokens_as_token_ids": (False,),
     "spaces_between_special_tokens": (True,),
     "vllm_xargs": ({},),
+    "embed_dtype": ("float32",),
+    "endianness": ("native", "little"),
+    "return_documents": (True,),
+    "include": ([],),
+    "timestamp_granularities": ([], ["segment"]),
+    "timestamp_granularities[]": ([], ["segment"]),
 }
 
 
-def what_is_asked(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of `given` that ask for something."""
+def what_is_asked(given: Mapping[str, Any], implemented: Collection[str]) -> dict[str, Any]:
+    """The fields of `given` that ask for something. One that is not `implemented` is refused."""
     neutral = _NEUTRAL | {"best_of": (1, given.get("n"))}
-    return {
-        name: value
+    asked = {
+        name: _integer_if_whole(value)
         for name, value in given.items()
         if name not in _WITHOUT_EFFECT and value not in neutral.get(name, ())
     }
+    if unknown := [name for name in asked if name not in implemented]:
+        raise UnsupportedError(f"the request field {', '.join(sorted(unknown)):.200} is not implemented")
+    return asked
+
+
+def _integer_if_whole(value: Any) -> Any:
+    """16.0 is 16: pandas turns a column of integers with gaps into floats."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value

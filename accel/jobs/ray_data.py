@@ -8,16 +8,17 @@ import logging
 import os
 import pickle
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from accel.api.params import SamplingParams
 from accel.errors import AccelError, RequestError, UnsupportedError
 from accel.jobs.journal import row_digest
-from accel.jobs.requests import make_recipe
+from accel.jobs.recipe import make_recipe
 from accel.jobs.results import Result
 from accel.jobs.rows import Row, take
-from accel.jobs.worker import Work, Worker, engine_arguments
+from accel.jobs.work import Work
+from accel.jobs.worker import Worker, engine_arguments
 from accel.reader import arrow_records, kept_name
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,8 @@ def generate_dataset(
     chat: bool = False,
     truncate: bool = False,
     data_columns: Sequence[str] = (),
+    media_columns: Sequence[str] = (),
+    query_column: str | None = None,
     concurrency: int | None = None,
     batch_size: int = LARGEST_BATCH,
     **options: Any,
@@ -61,7 +64,7 @@ def generate_dataset(
     work = Work(
         engine,
         sampling,
-        make_recipe(column, template, system, chat, data_columns),
+        make_recipe(column, template, system, chat, data_columns, media_columns, query_column),
         truncate,
         engine["model"],
         int(time.time()),
@@ -127,11 +130,12 @@ class _ColumnStage:
     def __call__(self, batch: Any) -> Any:
         import pyarrow
 
-        outcomes = {result.number: _outcome(result) for result in self._worker.run(_dataset_rows(batch))}
+        own = self._worker.service.columns
+        outcomes = {result.number: _outcome(result, own) for result in self._worker.run(_dataset_rows(batch))}
         lines = [outcomes[number] for number in sorted(outcomes)]
-        text, integer = pyarrow.string(), pyarrow.int64()
-        columns = {"generated_text": text, "finish_reason": text, "prompt_tokens": integer}
-        columns |= {"completion_tokens": integer, "outputs": text, "truncated": pyarrow.bool_(), "error": text}
+        types = {int: pyarrow.int64(), float: pyarrow.float64(), bool: pyarrow.bool_()}
+        types[list[float]] = pyarrow.list_(pyarrow.float32())
+        columns = {name: types.get(kind, pyarrow.string()) for name, kind in {**own, "error": str}.items()}
         names = batch.column_names
         batch = batch.rename_columns([kept_name(name, names, columns) for name in names])
         for name, kind in columns.items():
@@ -146,14 +150,11 @@ def _dataset_rows(batch: Any) -> Iterator[Row]:
         yield row
 
 
-def _outcome(result: Result) -> dict[str, Any]:
-    """The values of the new columns."""
+def _outcome(result: Result, columns: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of the new columns. Lists and objects that have no type of their own become JSON text."""
     line = json.loads(result.line)
-    outcome = {
-        name: line.get(name) for name in ("generated_text", "finish_reason", "prompt_tokens", "completion_tokens")
-    }
-    outcome["outputs"] = json.dumps(line["outputs"]) if "outputs" in line else None
-    outcome["truncated"] = line.get("truncated", False)
+    outcome = {name: line.get(name, False if kind is bool else None) for name, kind in columns.items()}
+    outcome |= {name: json.dumps(line[name]) for name, kind in columns.items() if kind in (list, dict) and name in line}
     outcome["error"] = result.error and result.error.partition(": ")[2]
     return outcome
 

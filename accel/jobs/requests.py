@@ -1,21 +1,24 @@
-"""What a row asks for. A request field that is not implemented is an error, never ignored."""
+"""What a row asks a model to generate. A request field that is not implemented is an error, never ignored."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from accel.api.params import SamplingParams
 from accel.errors import RequestError, UnsupportedError
+from accel.jobs.envelope import open_request, take_field
 from accel.jobs.prompts import Prompt, Template, conversation
 from accel.jobs.protocol import CHAT_URL, COMPLETION_URL, what_is_asked
+from accel.jobs.recipe import Recipe, filled_field, from_cell
 from accel.jobs.rows import PROMPT_FIELDS, Row
-from accel.reader import find_field, is_null, parse_json, plain_name
+from accel.reader import find_field, is_null, plain_name
 from accel.text.constraint import StructuredOutputsParams
 
 MAX_SAMPLES = 1024
+MODEL_KIND = "a model that generates text"
 
 _SAMPLING = {field.name for field in dataclasses.fields(SamplingParams)} - {"detokenize"}
 _SWITCHES = {field.name for field in dataclasses.fields(SamplingParams) if isinstance(field.default, bool)}
@@ -28,24 +31,8 @@ _NEVER_DATA = {
     *("detokenize", "reasoning_effort", "guided_grammar", "prompt_logprobs", "allowed_token_ids"),
     "truncate_prompt_tokens",
 }
-_ENVELOPE = {"custom_id", "method", "url", "body"}
+ROW_SETTINGS = frozenset({*_SETTINGS, *_NEVER_DATA, "system", "sampling_params"})
 _RESERVED_VARIABLES = {"messages", "tokenize", "tools", "chat_template", "return_dict", "self"}
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """The flags that turn a plain row into a prompt."""
-
-    column: str | None = None
-    template: Template | None = None
-    system: str | None = None
-    chat: bool = False
-    data_columns: tuple[str, ...] = ()  # never settings, whatever their names
-
-    @property
-    def columns(self) -> list[str]:
-        """The fields that the flags name."""
-        return self.template.names if self.template else [] if self.column is None else [self.column]
 
 
 @dataclass(frozen=True)
@@ -55,49 +42,27 @@ class Ask:
     url: str | None = None  # of an OpenAI request
 
 
-def make_recipe(
-    column: str | None, template: str | None, system: str | None, chat: bool, data_columns: Sequence[str] = ()
-) -> Recipe:
-    if column is not None and template is not None:
-        raise RequestError("--column and --template both say what the prompt is; give one")
-    names = (data_columns,) if isinstance(data_columns, str) else tuple(data_columns)
-    return Recipe(column, None if template is None else Template.parse(template), system, chat, names)
-
-
 def read_request(row: Row, recipe: Recipe) -> Ask:
     if row.error is not None:
         raise RequestError(row.error)
     if not row.openai:
         return _plain(row.content, recipe)
-    return dataclasses.replace(_openai(row.content, recipe), url=row.fields["url"])
+    url, body = open_request(row, recipe, (CHAT_URL, COMPLETION_URL), MODEL_KIND)
+    return dataclasses.replace(_openai(url, body, recipe), url=url)
 
 
 def model_field(row: Row, recipe: Recipe) -> Any:
     """The `model` of a row that `read_request` has taken, or None."""
     if row.openai:
-        value = _from_cell("body", row.content["body"]).get("model")
+        value = from_cell("body", row.content["body"]).get("model")
     else:
         key, data = find_field(row.content, "model"), map(plain_name, [*recipe.columns, *recipe.data_columns])
         value = None if key is None or "model" in data else row.content[key]
     return None if is_null(value) or value == "" else value
 
 
-def setting_fields(fields: Mapping[str, Any], recipe: Recipe) -> list[str]:
-    """The fields of a plain row that override flags. One that the prompt is made from is data, whatever its name."""
-    data = set(map(plain_name, [*recipe.columns, *recipe.data_columns]))
-    known = (_SETTINGS | _NEVER_DATA | {"system", "sampling_params"}) - data
-    return [key for key in fields if plain_name(key) in known]
-
-
 def _plain(fields: Mapping[str, Any], recipe: Recipe) -> Ask:
-    given: dict[str, Any] = {}
-    for key in setting_fields(fields, recipe):
-        name, value = plain_name(key), fields[key]
-        if is_null(value) or value == "":
-            continue
-        if name in given:
-            raise RequestError(f"{name} is given twice")
-        given[name] = _from_cell(name, value)
+    given = recipe.settings(fields, ROW_SETTINGS)
     nested = given.pop("sampling_params", {})
     if not isinstance(nested, dict):
         raise RequestError(f"sampling_params must be an object, not {nested!r:.60}")
@@ -109,13 +74,13 @@ def _plain(fields: Mapping[str, Any], recipe: Recipe) -> Ask:
 
     template = recipe.template
     if template is None:
-        name, content = _content(fields, recipe.columns or PROMPT_FIELDS)
+        name, content = filled_field(fields, recipe.prompt_columns or PROMPT_FIELDS)
         if name == "messages" or (isinstance(content, list) and isinstance(content[0], dict)):
-            return _ask(conversation(_from_cell(name, content), system), given, chat=True)
+            return _ask(conversation(from_cell(name, content), system), given, chat=True)
         if name == "prompt_token_ids" or isinstance(content, list):
             if chat:
                 raise RequestError("a prompt of token ids cannot be combined with --chat or a system message")
-            return _ask(_token_ids(_from_cell(name, content)), given, chat=False)
+            return _ask(_token_ids(from_cell(name, content)), given, chat=False)
         if not isinstance(content, str):
             raise RequestError(f"{name} must be text, messages or token ids, not {content!r:.60}")
         template = Template.of_field(name)
@@ -125,55 +90,9 @@ def _plain(fields: Mapping[str, Any], recipe: Recipe) -> Ask:
     return _ask(lambda cap: conversation([{"role": "user", "content": fill(values, cap)}], system)(None), given, True)
 
 
-def _content(fields: Mapping[str, Any], names: Sequence[str]) -> tuple[str, Any]:
-    found = {name: fields[key] for name in names if (key := find_field(fields, name)) is not None}
-    if not found:
-        raise RequestError(f"the row has no {' or '.join(names[:2])}; it has {', '.join(fields) or 'nothing':.200}")
-    filled = [(name, value) for name, value in found.items() if not (is_null(value) or value in ("", []))]
-    if len(filled) > 1:
-        raise RequestError(f"the row has both {filled[0][0]} and {filled[1][0]}; choose one with --column")
-    if not filled:
-        raise RequestError("the prompt is empty")
-    return filled[0]
-
-
-def _from_cell(name: str, value: Any) -> Any:
-    """A setting's value from a table, which has only text."""
-    is_text = name in ("system", "guided_regex") or (name == "stop" and not str(value).startswith('["'))
-    if isinstance(value, str) and not is_text:
-        try:
-            value = parse_json(value.lower() if value.strip().lower() in ("true", "false") else value)
-        except RequestError:
-            raise RequestError(f"{name} must be written as in JSON (0.7, true, [1, 2]), not {value!r:.60}") from None
-    return value
-
-
-def _integer_if_whole(value: Any) -> Any:
-    """16.0 is 16: pandas turns a column of integers with gaps into floats."""
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
-
-
-def _openai(fields: Mapping[str, Any], recipe: Recipe) -> Ask:
-    fields = {name: value for name, value in fields.items() if value is not None}
-    if unknown := fields.keys() - _ENVELOPE:
-        raise UnsupportedError(f"a batch request has no field {', '.join(sorted(unknown)):.200}")
-    url, body = fields.get("url"), fields.get("body")
-    if not isinstance(fields.get("custom_id"), str):
-        raise RequestError(f"custom_id must be a string, not {fields.get('custom_id')!r:.60}")
-    if fields.get("method", "POST") != "POST":
-        raise RequestError(f"method must be POST, not {fields['method']!r:.60}")
-    if url not in (CHAT_URL, COMPLETION_URL):
-        raise UnsupportedError(f"url must be {CHAT_URL} or {COMPLETION_URL}, not {url!r:.60}")
-    body = _from_cell("body", body)
-    if not isinstance(body, dict):
-        raise RequestError(f"body must be an object, not {body!r:.60}")
-    if recipe.columns:
-        raise RequestError("--template and --column are for plain rows, and this is an OpenAI batch request")
-    given = {name: value for name, value in body.items() if not is_null(value)}
-    given = _with_special_values(given)
-    if (key := "messages" if url == CHAT_URL else "prompt") not in given:
-        raise RequestError(f"the body of a request to {url} needs {key}")
-    content = given.pop(key)
+def _openai(url: str, body: dict[str, Any], recipe: Recipe) -> Ask:
+    given = _with_special_values(body)
+    content = take_field(given, url, "messages" if url == CHAT_URL else "prompt")
     if url == CHAT_URL:
         return _ask(conversation(content, recipe.system), given, chat=True)
     if recipe.chat or recipe.system is not None:
@@ -206,9 +125,7 @@ def _token_ids(ids: Any) -> list[int]:
 
 
 def _ask(make: Any, given: dict[str, Any], chat: bool) -> Ask:
-    given = {name: _integer_if_whole(value) for name, value in what_is_asked(given).items()}
-    if unknown := given.keys() - _SETTINGS:
-        raise UnsupportedError(f"the request field {', '.join(sorted(unknown)):.200} is not implemented")
+    given = what_is_asked(given, _SETTINGS)
     for name in ("add_generation_prompt", "continue_final_message", "add_special_tokens"):
         if not isinstance(given.get(name, False), bool):
             raise RequestError(f"{name} must be true or false, not {given[name]!r:.60}")

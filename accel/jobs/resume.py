@@ -24,11 +24,11 @@ _REMEDIES = ("--truncate", "--max-model-len")
 
 
 def job_settings(
-    engine: dict[str, Any], flags: dict[str, Any], stored: dict[str, Any]
+    engine: dict[str, Any], flags: dict[str, Any], stored: dict[str, Any], version: int
 ) -> tuple[dict[str, Any], ModelIdentity]:
     """Everything but the input that results depend on, and the model that workers must find. It builds no engine.
 
-    `stored` has the settings that a job of version 1 was begun with.
+    `stored` has the settings that the job was begun with, under that `version`; a new job has none.
     """
     package = loading.open_model(engine["model"], engine.get("file"), engine.get("revision"))
     identity = model_identity(package)
@@ -36,7 +36,7 @@ def job_settings(
     settings = {
         "the model's graph or weights": identity.fingerprint,
         "the model's generation config": _digest([package.generation, package.eos_token_ids, package.max_model_len]),
-        **_text_settings(package, engine.get("tokenizer"), stored),
+        **_text_settings(package, engine.get("tokenizer"), stored if version == 1 else {}),
         **{f"--{name.replace('_', '-')}": x for name, x in flags.items() if x is not None and x is not False},
     }
     return msgspec.json.decode(msgspec.json.encode(settings)), identity  # as it will be read back

@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from accel.errors import RequestError
+from accel.jobs.protocol import URLS
 from accel.reader import Record, Source, Wanted
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
+AUDIO_FIELD = "audio"
+COLUMN_ADVICE = "Choose columns with --column or --template (media with --media-column)"
 CHUNK_BYTES = 1 << 24  # of the rows that are sent to a worker together
 
 
@@ -25,12 +28,14 @@ class Row(Record):
         return cls(record.line, record.fields, record.error, record.number, record.size, record.stated)
 
 
-def prompt_columns(chosen: Sequence[str]) -> Wanted:
+def prompt_columns(chosen: Sequence[str], with_audio: bool = False) -> Wanted:
     """What a job looks for in its input: the fields that its flags name, or else the usual ones."""
     if chosen:
         return Wanted.named(chosen)
     choices = (*((name,) for name in PROMPT_FIELDS), ("custom_id", "url", "body"))
-    advice = "Choose columns with --column or --template, or take each line as a prompt with --format text"
+    advice = f"{COLUMN_ADVICE}, or take each line as a prompt with --format text"
+    if with_audio:
+        return Wanted((*choices, (AUDIO_FIELD,)), "prompt, messages or audio", advice)
     return Wanted(choices, "prompt or messages", advice)
 
 
@@ -79,6 +84,6 @@ def _is_openai(fields: Mapping[str, Any]) -> bool:
     marks = (
         "custom_id" in fields,
         isinstance(fields.get("body"), dict),
-        str(fields.get("url")).startswith("/v1/"),
+        str(fields.get("url")).startswith("/v1/") or fields.get("url") in URLS,
     )
     return sum(marks) >= 2

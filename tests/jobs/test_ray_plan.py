@@ -6,8 +6,8 @@ import pytest
 
 from accel import RequestError
 from accel.jobs import generate_dataset, ray_data, rows
-from accel.jobs.requests import Recipe
-from accel.jobs.worker import Work
+from accel.jobs.recipe import Recipe
+from accel.jobs.work import Work
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import pytest
 
 from accel import RequestError
 from accel.jobs import ray_data
-from accel.jobs.requests import make_recipe
-from accel.jobs.worker import Work
+from accel.jobs.recipe import make_recipe
+from accel.jobs.work import Work
 from tests.jobs.helpers import as_released, request
 
 USER = {"role": "user", "content": "Hi"}
