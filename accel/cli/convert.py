@@ -19,7 +19,7 @@ def convert(
     seed: Annotated[int, typer.Option(help="Seed of the random weights.")] = 0,
     revision: Annotated[str | None, typer.Option(help="Branch, tag or commit of a hub id.")] = None,
 ) -> None:
-    """Convert a Llama, Mistral, Qwen2 or Qwen3 checkpoint, or a model shape, to an ONNX package."""
+    """Convert a checkpoint, such as Llama, Qwen, Whisper, T5, BERT or SmolVLM, or a model shape, to an ONNX package."""
     from accel import convert as converter
 
     typer.echo(converter.convert(source, out, dtype=dtype, seed=seed, revision=revision))

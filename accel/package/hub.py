@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from accel.errors import PackageError
 from accel.package import layout
-from accel.package.configs import genai_graphs
+from accel.package.configs import genai_companions, genai_graphs
 from accel.package.dialects import read_manifest
 from accel.package.documents import read_json
 from accel.package.files import list_files
@@ -152,8 +152,8 @@ class _Download:
             return
         config = self.get(folder / layout.GENAI_CONFIG)
         named = [folder / name for name in genai_graphs(config)] if config else []
-        if named and graph in (None, named[0]):
-            yield from named
+        if config and graph in (None, named[0]):
+            yield from (*named, *(folder / name for name in genai_companions(config).values()))
             return
         graph = graph or layout.only_graph(self.files, folder, self.repo)
-        yield from (graph, *layout.embedding_graphs(self.files, graph)[:1])
+        yield from (graph, *layout.companion_graphs(self.files, graph))

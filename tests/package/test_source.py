@@ -146,7 +146,7 @@ def test_one_subfolder_for_each_provider(providers, hub):
     assert open_package(locate(providers / "cpu/int4")).text_folder == providers
 
 
-def test_a_decoder_brings_the_embedding_of_its_precision(tmp_path, hub):
+def test_a_decoder_brings_the_embedding_and_the_encoder_of_its_precision(tmp_path, hub):
     hub.folder = tmp_path / "repository"
     for suffix in ("", "_q4", "_q4f16"):
         save(embedding_model(), hub.folder / f"onnx/embed_tokens{suffix}.onnx")
@@ -155,9 +155,35 @@ def test_a_decoder_brings_the_embedding_of_its_precision(tmp_path, hub):
     for suffix in ("", "_q4"):
         hub.downloaded.clear()
         source = locate("owner/name", file=f"decoder_model_merged{suffix}.onnx")
-        assert hub.downloaded == {f"onnx/decoder_model_merged{suffix}.onnx", f"onnx/embed_tokens{suffix}.onnx"}
+        names = "decoder_model_merged", "embed_tokens", "vision_encoder"
+        assert hub.downloaded == {f"onnx/{name}{suffix}.onnx" for name in names}
         assert len(source.others) == 2
         assert open_package(source).graph("embedding").source.endswith(f"embed_tokens{suffix}.onnx")
+
+
+def test_the_encoder_that_a_genai_config_names_is_downloaded(tmp_path, hub):
+    hub.folder = tmp_path / "repository"
+    for name in ("listen", "write", "other"):
+        save(embedding_model(), hub.folder / f"{name}.onnx")
+    graphs = {"encoder": {"filename": "listen.onnx"}, "decoder": {"filename": "write.onnx"}}
+    dump(hub.folder / "genai_config.json", {"model": graphs})
+    locate("owner/name")
+    assert hub.downloaded == {"genai_config.json", "listen.onnx", "write.onnx"}
+
+
+@pytest.mark.parametrize("weights", ["model.safetensors", "onnx/model.onnx"])
+def test_the_files_for_media_and_pooling_are_downloaded(tmp_path, hub, weights):
+    hub.folder = tmp_path / "repository"
+    wanted = {"config.json", "preprocessor_config.json", "processor_config.json", "sentence_bert_config.json"}
+    wanted |= {"config_sentence_transformers.json", "pool/config.json", "2_Dense/config.json"}
+    for name in (*wanted, "2_Dense/model.safetensors", "2_Dense/pytorch_model.bin", "unlisted/config.json"):
+        dump(hub.folder / name, {})
+    dump(hub.folder / "modules.json", [{"path": path} for path in ("", "pool", "2_Dense", "3_Normalize")])
+    save(embedding_model(), hub.folder / "graph.onnx")
+    (hub.folder / "onnx").mkdir()
+    (hub.folder / "graph.onnx").rename(hub.folder / weights)
+    locate("owner/name")
+    assert hub.downloaded == wanted | {"modules.json", "2_Dense/model.safetensors", weights}
 
 
 def test_safetensors_win_unless_a_graph_is_asked_for(variants, hub):
