@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import logging
+import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -56,7 +57,7 @@ def open_image(source: Any) -> Image:
     else:
         raise RequestError(f"expected a Pillow image, an array, bytes or a pathlib.Path, got {source!r:.60}")
     with _decoding():
-        return _upright(_as_rgb(image), image.getexif().get(_ORIENTATION_TAG))
+        return _upright(_as_rgb(image), _orientation(image))
 
 
 def decode_image(data: bytes) -> Image:
@@ -156,6 +157,13 @@ def _wide_samples(image: Image) -> np.ndarray:
     if image.mode == "I" and samples.min() >= 0 and 255 < samples.max() <= 65535:
         return samples.astype(np.uint16)
     return samples
+
+
+def _orientation(image: Image) -> Any:
+    try:
+        return image.getexif().get(_ORIENTATION_TAG)
+    except (SyntaxError, struct.error):  # damaged EXIF data, beside pixels that are whole
+        return None
 
 
 def _upright(image: Image, orientation: Any) -> Image:
