@@ -97,7 +97,7 @@ class Transcriber:
             raise RequestError(f"{self._name}: {not_finite_message(self._runtime.engine.model)}")
 
     def finish_window(self) -> bool:
-        """Judges the request that has ended, and moves on unless it must be tried again. Returns whether all is done."""
+        """Judges the request that has ended, and moves on unless it must be tried again. True at the very end."""
         options, speech = self._options, self._speech
         if self.result.language is None:
             self.result.language = next(code for code, token in speech.languages.items() if token == self._tokens[0])
@@ -144,7 +144,7 @@ class Transcriber:
         window_end = min(self._seek + spectrogram.settings.window_frames, spectrogram.frames)
         is_limited_clip = was_cut and options.max_tokens is not None and not spectrogram.is_long
         next_seek = window_end if resume is None or is_limited_clip else min(self._frame(resume), window_end)
-        if resume is not None and next_seek < spectrogram.frames:
+        if resume is not None and (spectrogram.is_long or next_seek < spectrogram.frames):
             spans.pop()  # the next window hears it whole
 
         for span in spans:

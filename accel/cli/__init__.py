@@ -36,9 +36,10 @@ def build_app() -> "typer.Typer":
     from accel.cli.inspect import inspect
     from accel.cli.run import run
     from accel.cli.score import score
+    from accel.cli.transcribe import transcribe
 
     app = _group("Batch inference for ONNX language models.")
-    for command in (generate, batch, score, run, inspect, convert, cache, doctor):
+    for command in (generate, batch, transcribe, score, run, inspect, convert, cache, doctor):
         app.command()(command)
     app.command("eval", context_settings=PASS_THROUGH)(evaluate)
 
