@@ -28,8 +28,8 @@ def build_encoder_tokenizer(folder: Path, config: dict[str, Any], family: str) -
         return plain
     vocabulary = plain["model"]["vocab"]
     special = _special_tokens(_ROBERTA, config, vocabulary, folder / "vocab.json")
-    flags = {"special": True, "normalized": False, "single_word": False, "rstrip": False}
-    added = [{"id": id_, "content": text, "lstrip": role == "mask", **flags} for role, (text, id_) in special.items()]
+    flags = {"special": True, "normalized": False, "single_word": False, "lstrip": False, "rstrip": False}
+    added = [{"id": token, "content": text, **flags} for text, token in special.values()]
     framing = {"type": "RobertaProcessing", "sep": special["sep"], "cls": special["cls"], "trim_offsets": True}
     framing["add_prefix_space"] = bool(config.get("add_prefix_space"))
     return plain | {"added_tokens": added, "post_processor": framing}
