@@ -6,8 +6,10 @@ Importing this loads neither JAX nor NumPy, so `accel --help` stays quick.
 from __future__ import annotations
 
 import inspect
+import json
 import math
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Literal, TypeVar
@@ -67,6 +69,10 @@ class EngineOptions:
     enable_lora: bool = _option(False, bool, "rounding", "Let each request name a LoRA adapter.")
     max_loras: int = _option(4, int, "nothing", "Adapters that can be in one step; 4 by default.")
     max_lora_rank: int = _option(16, int, "rounding", "The highest rank of an adapter; 16 by default.")
+    num_memory_pages: int | None = _option(None, int, "nothing", "Pages for the encodings of audio, texts or images.")
+    allowed_local_media_path: Any = _option(None, str, "nothing", "The folder whose media files a request may name.")  # noqa: RUF009
+    limit_mm_per_prompt: Any = _option(None, str, "nothing", 'JSON such as {"image": 2}: the most in one prompt.')  # noqa: RUF009
+    mm_processor_kwargs: Any = _option(None, str, "results", "JSON that overrides the image processor's settings.")  # noqa: RUF009
 
     @classmethod
     def of(cls, owner: str, options: dict[str, Any]) -> EngineOptions:
@@ -77,7 +83,7 @@ class EngineOptions:
     def __post_init__(self) -> None:
         from accel_kernels.backend import resolve  # imports JAX
 
-        for name in (*SIZES, "num_saved_states"):
+        for name in (*SIZES, "num_saved_states", "num_memory_pages"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), 1, 2**30, integer=True)
         check_number("tensor_parallel_size", self.tensor_parallel_size, 1, integer=True)
@@ -94,6 +100,10 @@ class EngineOptions:
             raise RequestError(f"cascade_attention must be True, False or None, not {self.cascade_attention!r}")
         if self.activation_dtype not in ("auto", "int8"):
             raise RequestError(f"activation_dtype must be auto or int8, not {self.activation_dtype!r}")
+        _ = self.image_limits, self.processor_options
+        folder = self.allowed_local_media_path
+        if folder and not (isinstance(folder, str | os.PathLike) and os.path.isdir(os.path.expanduser(folder))):
+            raise RequestError(f"allowed_local_media_path: {folder} is not a folder")
         if self.speculation and self.deterministic:
             raise RequestError("speculative_config needs steps of several sizes, and deterministic has only one")
         try:
@@ -106,6 +116,14 @@ class EngineOptions:
         return read_speculation(self.speculative_config)
 
     @property
+    def image_limits(self) -> dict[str, Any]:
+        return _json_object("limit_mm_per_prompt", self.limit_mm_per_prompt)
+
+    @property
+    def processor_options(self) -> dict[str, Any]:
+        return _json_object("mm_processor_kwargs", self.mm_processor_kwargs)
+
+    @property
     def _given_dtype(self) -> str:
         return getattr(self.dtype, "__name__", str(self.dtype)).removeprefix("torch.")
 
@@ -113,6 +131,17 @@ class EngineOptions:
     def dtype_name(self) -> str | None:
         """NumPy's name for `dtype`; None for auto."""
         return DTYPES.get(self._given_dtype)
+
+
+def _json_object(name: str, value: Any) -> dict[str, Any]:
+    """An option that is a dict, or as a flag its JSON."""
+    try:
+        found = json.loads(value) if isinstance(value, str) else {} if value is None else value
+    except ValueError as error:
+        raise RequestError(f"{name} is not JSON: {error}") from None
+    if not isinstance(found, Mapping):
+        raise RequestError(f"{name} must be a dict, not {value!r:.60}")
+    return dict(found)
 
 
 def with_engine_options(cls: Class) -> Class:

@@ -42,6 +42,7 @@ class Functional(NamedTuple):
 
 def functional(llm: LLM) -> Functional:
     """The model of `llm` as its weights and two pure functions. They have pools of their own, sized by their inputs."""
+    llm.runtime.need_decoder_only("accel.functional")
     engine = llm.runtime.plain_engine
     # Constants stay out of `weights`, where weight decay would change them even without a gradient.
     fixed = constant_weights(llm.runtime.decoder, engine.model, engine.weights)

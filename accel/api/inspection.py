@@ -8,7 +8,8 @@ from typing import Any
 import jax
 
 from accel.api import loading
-from accel.api.descriptor import describe
+from accel.api.descriptor import describe, describe_encoder
+from accel.api.pooling import is_encoder_only, load_pooler
 from accel.api.runtime import llm_engine, workflow_engine
 from accel.engine import Engine
 from accel.engine.sizes import Sizes
@@ -49,6 +50,12 @@ def inspect_package(package: Package, options: EngineOptions, check: bool = Fals
         if manifest.workflow.groups:
             steps += ", with its decoder paged if the graph allows" if loops else ", and a decoder in the built-in loop"
         return report | {"reason": f"{absent[0]} is missing; with it, {steps}"}
+
+    if is_encoder_only(package):
+        if check:
+            raise AccelError("--verify compares a decoder's cached and uncached passes, and this model has no decoder")
+        pooler = load_pooler(package, options)
+        return report | pooler.describe() | {"workflow_path": "literal", "descriptor": asdict(describe_encoder(pooler))}
 
     try:
         decoder = find_decoder(package)
@@ -124,6 +131,7 @@ def _engine(package: Package, engine: Engine) -> dict[str, Any]:
         "page_size": sizes.page_size,
         "groups": groups,
         **_recurrent_and_lora(engine),
+        **_encoder(engine),
         "cache_tokens": _cache_tokens(engine),
         "memory": {"weights_bytes": _bytes(weights), "cache_bytes": _bytes((state.cache, state.draft))},
     }
@@ -138,6 +146,23 @@ def _recurrent_and_lora(engine: Engine) -> dict[str, Any]:
     if slots := model.adapters:
         report["lora"] = {"slots": slots.count, "rank": slots.rank, "projections": len(slots.sites)}
     return report
+
+
+def _encoder(engine: Engine) -> dict[str, Any]:
+    """The key that only a model with an encoder has. An image encoder that cannot run leaves text as it is."""
+    encoder, sizes = engine.model.decoder.encoder, engine.sizes.memory
+    if encoder is None:
+        return {}
+    try:
+        if sizes is None:
+            raise UnsupportedError("images need the served path")
+        planned = engine.memory.encoder
+    except UnsupportedError as error:
+        if engine.model.cross_attends:
+            raise
+        return {"encoder": {"takes": encoder.kind, "path": None, "reason": str(error)}}
+    report = {"takes": encoder.kind, "path": planned.path, "reason": planned.reason, "pages": sizes.pages}
+    return {"encoder": report | {"weights_bytes": _bytes(planned.weight_shapes())}}
 
 
 def _speculation(sizes: Sizes) -> dict[str, Any] | None:

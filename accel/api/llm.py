@@ -14,18 +14,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from accel.api import scoring, sequences
+from accel.api import scoring, sequences, transcription
 from accel.api.completion import Completion
-from accel.api.descriptor import Descriptor, describe
+from accel.api.descriptor import Descriptor, describe, describe_encoder
 from accel.api.lora import LoRARequest
-from accel.api.outputs import CompletionOutput, RequestOutput, warn_of_errors
+from accel.api.outputs import CompletionOutput, RequestOutput, Seq2SeqOutput, warn_of_errors
 from accel.api.params import SamplingParams, from_config
+from accel.api.pictures import split_images
+from accel.api.pooling import Pooler, is_encoder_only, load_pooler
+from accel.api.pooling_params import ClassificationOutput, EmbeddingOutput, PoolingRequestOutput, ScoringOutput
 from accel.api.progress import progress_bar
-from accel.api.requests import text_or_ids
-from accel.api.runtime import load_runtime, open_for_running
-from accel.engine import Request, Stats, run_requests
+from accel.api.prompts import Parts, parts_of
+from accel.api.requests import Prompt, RequestMaker
+from accel.api.runtime import Runtime, load_runtime, open_for_running
+from accel.engine import Engine, Request, Stats, run_requests
 from accel.engine.turns import refuse_fork
-from accel.errors import AccelError, RequestError, naming
+from accel.errors import AccelError, RequestError, UnsupportedError, naming
 from accel.options import EngineOptions, refuse_options, with_engine_options
 from accel.package.adapters import Adapter
 from accel.text import Tokenizer
@@ -37,7 +41,7 @@ REFUSAL_BACKLOG = 1024
 class _Checked(NamedTuple):
     index: int  # type: ignore[assignment]
     text: str | None
-    ids: np.ndarray
+    prompt: Prompt
     params: SamplingParams
     max_tokens: int
     adapter: Adapter | None
@@ -59,21 +63,50 @@ class LLM:
         *positional: Any,
         seed: int | None = 0,
         trust_remote_code: bool = False,  # either way: no code that comes with a model is ever run
+        runner: str = "auto",
+        pooler_config: Any = None,
         **options: Any,
     ) -> None:
         inspect.signature(LLM).bind(model, tokenizer, revision, file, *positional, **options)  # as Python would
         options.update(zip((option.name for option in fields(EngineOptions)), positional, strict=False))
         refuse_fork()  # before the options, whose check asks JAX for its devices
         checked = EngineOptions.of("LLM", options)
-        # For accel's own modules. It is no part of the public interface.
-        self.runtime = load_runtime(open_for_running(model, file, revision), checked, tokenizer)
-        self._package, self._engine, self._maker = self.runtime.package, self.runtime.engine, self.runtime.maker
-        self._adapters = self.runtime.adapters
+        if runner not in ("auto", "generate", "pooling"):
+            raise RequestError(f"runner must be auto, generate or pooling, not {runner!r:.60}")
+        self._package = open_for_running(model, file, revision)
         self._seeds = random.Random(seed)  # for requests that bring none
+        # `pooler` and `runtime` are for accel's own modules. They are no part of the public interface.
+        self.pooler: Pooler | None = None
+        self._runtime: Runtime | None = None
+        if runner != "generate" and is_encoder_only(self._package):
+            self.pooler = load_pooler(self._package, checked, tokenizer, pooler_config)
+        elif runner == "pooling" or pooler_config is not None:
+            raise UnsupportedError(f"pooling is for an encoder alone, and {self._package.root} is not one")
+        else:
+            self._runtime = load_runtime(self._package, checked, tokenizer)
+
+    @property
+    def runtime(self) -> Runtime:
+        if self._runtime is None:
+            raise UnsupportedError(f"{self._package.root} has no decoder; it can only embed, classify or rerank")
+        return self._runtime
+
+    @property
+    def _engine(self) -> Engine:
+        return self.runtime.engine
+
+    @property
+    def _maker(self) -> RequestMaker:
+        return self.runtime.maker
+
+    def _pooler_for(self, task: str) -> Pooler:
+        if self.pooler is None:
+            raise UnsupportedError(f"{task} is for an encoder alone, and {self._package.root} has a decoder")
+        return self.pooler
 
     @property
     def max_model_len(self) -> int:
-        return self._engine.model.max_len
+        return self.pooler.max_model_len if self.pooler else self._engine.model.max_len
 
     @property
     def stats(self) -> Stats:
@@ -83,14 +116,18 @@ class LLM:
     @cached_property
     def descriptor(self) -> Descriptor:
         """The model's role, context length, vocabulary, state size and capabilities. See docs/sequences.md."""
-        return describe(self._package, self._engine)
+        return describe_encoder(self.pooler) if self.pooler else describe(self._package, self._engine)
 
     def get_tokenizer(self) -> Tokenizer:
+        if self.pooler and self.pooler.tokenizer:
+            return self.pooler.tokenizer
         return self._maker.need_tokenizer("text")
 
     def reset_prefix_cache(self) -> None:
-        with self._engine.turn:
-            self._engine.reset_prefix_cache()
+        """Forgets the pages of earlier prompts, and what an encoder has made."""
+        if self.pooler is None:
+            with self._engine.turn:
+                self._engine.reset_prefix_cache()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The model's generation config. As in transformers, it is greedy unless it asks to sample."""
@@ -105,7 +142,7 @@ class LLM:
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         **unknown: Any,
     ) -> list[RequestOutput]:
-        """A result for each prompt, in order. A prompt is text, ids, or `{"prompt_token_ids": ids}`.
+        """A result for each prompt, in order. A prompt is text, ids, or one of vLLM's dicts, with any media.
 
         `lora_request` is one for all or one for each. All prompts are checked first, so a bad one costs no work.
         """
@@ -114,7 +151,7 @@ class LLM:
         contents = []
         for index, prompt in enumerate(prompts):
             with naming(f"prompt {index}"):
-                contents.append(text_or_ids(prompt))
+                contents.append(parts_of(prompt))
         with self.runtime.turn():
             return self._generate(contents, sampling_params, lora_request, use_tqdm, add_special_tokens=True)
 
@@ -129,6 +166,7 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         tools: Sequence[Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         **unknown: Any,
     ) -> list[RequestOutput]:
@@ -151,7 +189,11 @@ class LLM:
         texts = []
         for index, conversation in enumerate(conversations):
             with naming(f"conversation {index}"):
-                texts.append(tokenizer.apply_chat_template(conversation, **settings))
+                images: list[Any] = []
+                if self.runtime.media_kind == "image":
+                    conversation, images = split_images(conversation, self.runtime.prompts.folder)
+                text = tokenizer.apply_chat_template(conversation, **settings)
+                texts.append(Parts(text, None, {"image": images} if images else {}, mm_processor_kwargs))
         with self.runtime.turn():  # the template has added the special tokens
             return self._generate(texts, sampling_params, lora_request, use_tqdm, add_special_tokens=False)
 
@@ -178,12 +220,14 @@ class LLM:
         def checked() -> Iterator[_Checked]:
             for index, item in source:
                 has_params = isinstance(item, tuple) and len(item) in (2, 3) and isinstance(item[1], SamplingParams)
-                parts: tuple[Any, ...] = item if has_params else (item, default)
-                prompt, params, lora = parts[0], parts[1], parts[2] if len(parts) == 3 else None
+                given: tuple[Any, ...] = item if has_params else (item, default)
+                prompt, params, lora = given[0], given[1], given[2] if len(given) == 3 else None
                 try:
                     self._maker.check_params(params)
-                    content = text_or_ids(prompt)
-                    request = self._check(index, content, content, replace(params), self._adapters.adapter(lora))
+                    parts, adapter = parts_of(prompt), self.runtime.adapters.adapter(lora)
+                    request = self._check(
+                        index, parts.content, self.runtime.prompts.read(parts), replace(params), adapter
+                    )
                 except AccelError as error:
                     text = prompt if isinstance(prompt, str) else None
                     refused.append(RequestOutput(str(index), text, [], [], error=str(error)))
@@ -201,6 +245,31 @@ class LLM:
                 yield result
             while refused:
                 yield refused.popleft()
+
+    def transcribe(
+        self,
+        audios: Any,
+        language: str | None = None,
+        task: str = "transcribe",
+        timestamps: bool = False,
+        max_tokens: int | None = None,
+        **options: Any,
+    ) -> list[transcription.Transcription]:
+        """The text of each audio, of any length: a path, a file's bytes or (samples, rate). See docs/audio.md."""
+        options |= {"language": language, "task": task, "timestamps": timestamps, "max_tokens": max_tokens}
+        return transcription.transcribe(self.runtime, audios, **options)
+
+    def embed(self, prompts: Any, **options: Any) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """An embedding for each prompt, from an encoder. See docs/embeddings.md, as for the next two."""
+        return self._pooler_for("embed").embed(prompts, **options)
+
+    def classify(self, prompts: Any, **options: Any) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """The probability of every label, for each prompt."""
+        return self._pooler_for("classify").classify(prompts, **options)
+
+    def rerank(self, query: Any, documents: Any, **options: Any) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """A score for each document, in order, against one query or against one each."""
+        return self._pooler_for("rerank").rerank(query, documents, **options)
 
     def score(
         self, pairs: Any, *, truncate: bool = False, use_tqdm: bool = True, **unknown: Any
@@ -220,7 +289,7 @@ class LLM:
             return sequences.open_sequence(self.runtime, content, load)
 
     def _generate(
-        self, prompts: list[Any], params: Any, loras: Any, use_tqdm: bool, add_special_tokens: bool
+        self, prompts: list[Parts], params: Any, loras: Any, use_tqdm: bool, add_special_tokens: bool
     ) -> list[RequestOutput]:
         params = self.get_default_sampling_params() if params is None else params
         if not isinstance(params, Sequence):
@@ -228,18 +297,21 @@ class LLM:
         elif len(params) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts but {len(params)} sampling_params")
         adapters = self._adapter_of_each(loras, len(prompts))
-        texts = {index: prompt for index, prompt in enumerate(prompts) if isinstance(prompt, str) and prompt}
+        plain = ((index, parts.content) for index, parts in enumerate(prompts) if not parts.media)
+        texts = {index: content for index, content in plain if isinstance(content, str) and content}
         encoded = {}
         if texts:
             ids = self.get_tokenizer().encode_batch([texts.get(i, "") for i in range(len(prompts))], add_special_tokens)
             encoded = {index: ids[index] for index in texts}
         checked = []
-        for index, prompt in enumerate(prompts):
+        for index, parts in enumerate(prompts):
             with naming(f"prompt {index}"):
                 own = params[index] if isinstance(params, Sequence) else params
                 if own is not params:
                     self._maker.check_params(own)
-                checked.append(self._check(index, prompt, encoded.pop(index, prompt), own, adapters[index]))
+                tokenized = parts._replace(content=encoded.pop(index, parts.content))
+                prompt = self.runtime.prompts.read(tokenized, add_special_tokens)
+                checked.append(self._check(index, parts.content, prompt, own, adapters[index]))
         checked.sort(key=lambda request: request.adapter.digest if request.adapter else b"")  # each is loaded once
         results = sorted(self._results(checked, len(checked), use_tqdm), key=lambda result: int(result.request_id))
         warn_of_errors("prompt", [result.error for result in results])
@@ -247,27 +319,29 @@ class LLM:
 
     def _adapter_of_each(self, loras: Any, count: int) -> list[Adapter | None]:
         if not isinstance(loras, list | tuple):
-            return [self._adapters.adapter(loras)] * count
+            return [self.runtime.adapters.adapter(loras)] * count
         if len(loras) != count:
             raise RequestError(f"there are {count} prompts but {len(loras)} lora_request entries")
         distinct = {repr(lora): lora for lora in loras}
-        adapters = {key: self._adapters.adapter(lora) for key, lora in distinct.items()}
+        adapters = {key: self.runtime.adapters.adapter(lora) for key, lora in distinct.items()}
         return [adapters[repr(lora)] for lora in loras]
 
     def _check(
-        self, index: int, prompt: Any, content: Any, params: SamplingParams, adapter: Adapter | None
+        self, index: int, content: Any, prompt: Prompt, params: SamplingParams, adapter: Adapter | None
     ) -> _Checked:
-        ids = self._maker.prompt_ids(content)
-        text = prompt if isinstance(prompt, str) else None
-        return _Checked(index, text, ids, params, self._maker.max_tokens(len(ids), params), adapter)
+        text = content if isinstance(content, str) else None
+        return _Checked(index, text, prompt, params, self._maker.max_tokens(len(prompt.ids), params), adapter)
 
     def _results(self, checked: Iterable[_Checked], total: int | None, use_tqdm: bool) -> Iterator[RequestOutput]:
         def requests() -> Iterator[Request]:
-            for index, text, ids, params, max_tokens, adapter in checked:
+            for index, text, (ids, media, source_ids), params, max_tokens, adapter in checked:
                 outputs = [CompletionOutput(sample) for sample in range(params.n)]
                 result = RequestOutput(str(index), text, ids.tolist(), outputs)
+                if source_ids is not None:
+                    result = Seq2SeqOutput(str(index), text, ids.tolist(), outputs, encoder_prompt=text)
+                    result.encoder_prompt_token_ids = source_ids.tolist()
                 seed = self._seeds.getrandbits(63) if params.seed is None else int(params.seed)
-                for sample, request in enumerate(self._maker.requests(ids, params, max_tokens, seed, adapter)):
+                for sample, request in enumerate(self._maker.requests(ids, params, max_tokens, seed, adapter, media)):
                     request.owner = Completion(result, sample, params, max_tokens, self._maker.tokenizer)
                     yield request
 

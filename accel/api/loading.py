@@ -155,6 +155,8 @@ def build_engine(model: Model, program: RowProgram, options: EngineOptions) -> E
         raise RequestError("speculative_config needs a decoder whose state is all in pages, to undo a wrong guess")
     if options.speculation and not program.uses_our_sampler:
         raise RequestError("speculative_config needs accel's sampler, and this package's own graph samples")
+    if model.draft and (model.cross_attends or model.draft.cross_attends):
+        raise RequestError("speculative_config: an encoder-decoder has no draft model; use the method ngram")
     sizes = size_pools(choose_sizes(model, options), model, options, gpu_memory())
     identity = model.key and repr((model.key, model.draft and model.draft.key, program.is_builtin, _shaping(options)))
     return Engine(model, program, sizes, options, identity)
@@ -162,4 +164,5 @@ def build_engine(model: Model, program: RowProgram, options: EngineOptions) -> E
 
 def _shaping(options: EngineOptions) -> EngineOptions:
     """The options, less those that only the host reads."""
-    return replace(options, enable_prefix_caching=True, gpu_memory_utilization=1.0)
+    media = dict.fromkeys(("allowed_local_media_path", "limit_mm_per_prompt", "mm_processor_kwargs"))
+    return replace(options, enable_prefix_caching=True, gpu_memory_utilization=1.0, **media)

@@ -42,6 +42,14 @@ class RequestOutput:
     error: str | None = None  # why it failed as it ran, or why a stream refused it; a refused one has no outputs
 
 
+@dataclass(slots=True)
+class Seq2SeqOutput(RequestOutput):
+    """Of a model whose encoder reads the text. `prompt_token_ids` are the decoder's."""
+
+    encoder_prompt: str | None = None
+    encoder_prompt_token_ids: list[int] = field(default_factory=list)
+
+
 def warn_of_errors(what: str, errors: Sequence[str | None]) -> None:
     """Logs one line for the items of a call that failed, since a caller may not look at each one's `error`."""
     failed = [index for index, error in enumerate(errors) if error]

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from accel.api.params import SamplingParams
 from accel.engine import Engine, Request
+from accel.engine.loop.state import ANY_LANGUAGE
 from accel.engine.pages import check_fit, find_shortage
 from accel.engine.sizes import MAX_LOGIT_BIAS, MAX_LOGPROBS
 from accel.errors import RequestError, UnsupportedError
+from accel.media.item import Item
 from accel.options import refuse_options
 from accel.package.adapters import Adapter
 from accel.text import Tokenizer
@@ -23,6 +25,12 @@ from accel.workflow.served import MAX_STOP_IDS
 
 GREEDY = {"temperature": 0.0, "top_k": 1, "top_p": 1.0, "min_p": 0.0}
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+
+
+class Prompt(NamedTuple):
+    ids: np.ndarray  # the decoder's
+    media: tuple[tuple[int, Item], ...] = ()  # as `Request` has them
+    source_ids: np.ndarray | None = None  # of an encoder that reads text
 
 
 def text_or_ids(prompt: Any) -> Any:
@@ -139,7 +147,13 @@ class RequestMaker:
         return {name: getattr(params, name) for name in NEUTRAL} | {"top_k": top_k}
 
     def requests(
-        self, prompt: np.ndarray, params: SamplingParams, max_tokens: int, seed: int, adapter: Adapter | None = None
+        self,
+        prompt: np.ndarray,
+        params: SamplingParams,
+        max_tokens: int,
+        seed: int,
+        adapter: Adapter | None = None,
+        media: Sequence[tuple[int, Item]] = (),
     ) -> Iterator[Request]:
         """A request for each of the `n` samples. They share the prompt's pages even where prompts at large do not."""
         program = self.engine.program
@@ -151,6 +165,7 @@ class RequestMaker:
         share_with = (adapter.digest if adapter else b"") if self.shares_prefixes else None
         if share_with is None and params.n > 1 and self.engine.model.can_share:
             share_with = os.urandom(16)
+        opening, timestamps = self._speech_rules(prompt)
         for sample in range(params.n):
             if name := program.roles.get("seed"):
                 like = program.defaults[name]
@@ -169,5 +184,56 @@ class RequestMaker:
                 logit_bias=params.logit_bias or {},
                 constraint=self.constraint(params),
                 adapter=adapter,
+                media=media,
+                opening=opening,
+                timestamps=timestamps,
                 has_stop_strings=bool(params.stop),
             )
+
+    def _speech_rules(self, prompt: np.ndarray) -> tuple[list[int], bool]:
+        """The opening tokens that a speech model's prompt lacks, and whether it asks for timestamps."""
+        speech = self.engine.model.decoder.speech
+        if speech is None:
+            return [], False
+        if prompt[-1] == speech.start:
+            return self._opening(None, "transcribe", timestamps=False), False
+        if prompt[-1] in speech.languages.values():
+            return self._opening(None, "transcribe", timestamps=False)[1:], False
+        return [], speech.no_timestamps not in prompt
+
+    def _opening(self, language: str | None, task: str, timestamps: bool) -> list[int]:
+        speech = self.engine.model.decoder.speech
+        assert speech is not None
+        tokens = [speech.languages[language] if language else ANY_LANGUAGE] if speech.languages else []
+        tokens += [speech.tasks[task]] if speech.tasks else []
+        return tokens if timestamps else [*tokens, speech.no_timestamps]
+
+    def opening_length(self, timestamps: bool) -> int:
+        """How many tokens of a `window_request` come before its text."""
+        return len(self._opening(None, "transcribe", timestamps))
+
+    def window_request(
+        self,
+        item: Item,
+        earlier_ids: Sequence[int],
+        language: str | None,
+        task: str,
+        timestamps: bool,
+        temperature: float,
+        seed: int,
+        max_tokens: int | None,
+    ) -> Request:
+        """A request for one window of audio. With no `language`, the model's first token says which it hears.
+
+        The prompt ends at the start token, whose logits also tell whether there is speech: that log-probability is
+        the last of the first token's scores.
+        """
+        speech = self.engine.model.decoder.speech
+        assert speech is not None
+        prompt = self.prompt_ids([speech.earlier_text, *earlier_ids, speech.start] if earlier_ids else [speech.start])
+        opening = self._opening(language, task, timestamps)
+        most = len(opening) + (max_tokens or self.engine.model.max_len // 2)
+        params = SamplingParams(temperature=temperature, max_tokens=most, logprobs=0)
+        (request,) = self.requests(prompt, params, self.max_tokens(len(prompt), params), seed, media=((0, item),))
+        request.opening, request.timestamps = opening, timestamps
+        return request

@@ -12,6 +12,7 @@ from functools import cached_property
 from accel.api import loading, machine
 from accel.api.drafts import with_draft
 from accel.api.lora import AdapterFiles
+from accel.api.prompts import PromptReader
 from accel.api.requests import RequestMaker
 from accel.engine import Engine
 from accel.engine.planned.runner import Runner
@@ -20,6 +21,7 @@ from accel.errors import UnsupportedError
 from accel.model import Model
 from accel.options import EngineOptions
 from accel.package import Decoder, Package, find_decoder
+from accel.package.speech import SpeechTokens
 from accel.text import load_tokenizer
 from accel.workflow.served import NotServable, RowProgram, cut_loop
 
@@ -40,6 +42,27 @@ class Runtime:
     @cached_property
     def runner(self) -> Runner:
         return Runner(self.engine)
+
+    @cached_property
+    def prompts(self) -> PromptReader:
+        return PromptReader(self.package, self.maker, self.options)
+
+    @property
+    def media_kind(self) -> str | None:
+        """What the model's encoder takes, if it has one: text, audio or an image."""
+        return self.decoder.encoder.kind if self.decoder.encoder else None
+
+    @property
+    def speech(self) -> SpeechTokens | None:
+        return self.decoder.speech
+
+    @property
+    def memory_rows(self) -> int:
+        return self.engine.sizes.memory_rows
+
+    def need_decoder_only(self, purpose: str) -> None:
+        if self.engine.model.cross_attends:
+            raise UnsupportedError(f"{purpose} is for a decoder alone, and {self.package.root} is an encoder-decoder")
 
     @cached_property
     def adapters(self) -> AdapterFiles:

@@ -38,6 +38,7 @@ class Scorer:
     """Turns text into checked spans, and scores them."""
 
     def __init__(self, runtime: Runtime) -> None:
+        runtime.need_decoder_only("scoring")
         self._runtime, self._engine, self._tokenizer = runtime, runtime.engine, runtime.maker.tokenizer
         self.vocab_size = self._engine.model.vocab_size
 

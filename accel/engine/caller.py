@@ -14,6 +14,7 @@ from accel.engine.branching import MAX_SAVES, Branching
 from accel.engine.loop.adapters import LoadedAdapters
 from accel.engine.loop.automata import Automata
 from accel.engine.loop.state import HEADER, NOT_FINITE, SCORES, Counters, Log, Queue
+from accel.engine.memory_pool import MemoryPool
 from accel.engine.request import Request
 from accel_kernels import TopLogprobs
 
@@ -45,12 +46,13 @@ class Stats:
     rounds: int = 0
     guessed_tokens: int = 0
     accepted_tokens: int = 0
+    encoded_items: int = 0  # windows of audio, source texts, and images or their tiles
 
     def add(self, counters: Counters) -> None:
         """Counts one device call."""
         for total in fields(self):
             old = getattr(self, total.name)
-            new = int(getattr(counters, total.name, 1))
+            new = int(getattr(counters, total.name, total.name == "calls"))
             setattr(self, total.name, max(old, new) if total.name == "peak_pages" else old + new)
 
 
@@ -79,10 +81,13 @@ class Caller:
             del self.running[request_id]
         return aborted
 
-    def fill_queue(self, queue: Queue, automata: Automata, adapters: LoadedAdapters, branching: Branching) -> int:
+    def fill_queue(
+        self, queue: Queue, automata: Automata, adapters: LoadedAdapters, branching: Branching, memory: MemoryPool
+    ) -> int:
         """Writes as many waiting requests into `queue` as fit, and returns their number."""
         in_use = {request.constraint for request in self.running.values()}
         adapters_in_use = {request.adapter.digest for request in self.running.values() if request.adapter}
+        with_memory = memory.reserve_for(self.running.values(), (request for request, _ in self.waiting))
         count = end = 0
         for request, words in self.waiting:
             if count == len(queue.starts) or end + len(words) > len(queue.words):
@@ -104,6 +109,10 @@ class Caller:
                     break
                 queue.words[end + HEADER.offset("adapter")] = slot
                 adapters_in_use.add(request.adapter.digest)
+            if request.media:
+                if (media := next(with_memory, None)) is None:
+                    break
+                queue.words[end + len(words) - len(media) : end + len(words)] = media
             count += 1
             end += len(words)
         return count

@@ -22,7 +22,8 @@ from accel.engine.loop.adapters import LoadedAdapters
 from accel.engine.loop.automata import Automata
 from accel.engine.loop.loop import Loop
 from accel.engine.loop.state import Counters, Log, Queue, State, empty_queue, empty_state
-from accel.engine.pages import Pages, check_fit, page_keys
+from accel.engine.memory_pool import MemoryPool
+from accel.engine.pages import Pages, check_fit, check_memory_fit, page_keys
 from accel.engine.request import Request, encode
 from accel.engine.saved_loop import prepare_loop
 from accel.engine.sizes import Sizes
@@ -52,6 +53,7 @@ class Engine:
         self.pinned = (0,) * len(sizes.pages)  # pages of each group that requests cannot have
         self._automata = Automata(model.vocab_size)
         self._adapters, self._branching = LoadedAdapters(model.adapters), Branching()
+        self.memory = MemoryPool(model, sizes)
         self._weights: Any = None
         self._draft_weights: Any = None
         self._compiled: Any = None
@@ -73,9 +75,13 @@ class Engine:
     def add_request(self, caller: Caller, request: Request) -> None:
         """Queues a request for the next step. Raises if no pool could ever hold it."""
         check_fit(self.sizes, self.pinned, len(request.prompt), request.limit)
+        if request.media:
+            check_memory_fit(self.sizes, request.items)
         words = encode(request, self.sizes, self.program)
         if self.sizes.saved_states and request.share_with is not None:  # its last token is always computed
-            request.unplanned_keys = page_keys(request.prompt[:-1], self.sizes.page_size, request.share_with)
+            request.unplanned_keys = page_keys(
+                request.prompt[:-1], self.sizes.page_size, request.share_with, request.media
+            )
             self._branching.count(request.unplanned_keys)
         caller.waiting.append((request, words))
         caller.waiting_words += len(words)
@@ -95,7 +101,11 @@ class Engine:
         """
         if not caller.updates:
             self.launch(caller, more)
+        if self.sizes.memory and self.is_busy and not on_cpu():  # a CPU's cores are all at work already
+            self._encode_ahead(caller)
         caller.wait()
+        if self.sizes.memory:  # the next call can have the pages of the requests that have ended
+            caller.read_logs()
         if run_ahead and not any(request.has_stop_strings or request.aborted for request in caller.running.values()):
             self.launch(caller, more)
         caller.read_logs()
@@ -117,6 +127,20 @@ class Engine:
                 check_fit(self.sizes, self.pinned, len(request.prompt), request.limit)
         self._submit(caller, admit=True, more=more)
 
+    def _encode_ahead(self, caller: Caller) -> None:
+        """Runs the encoder beside the call in flight, for the requests that the next one can take."""
+        for _ in self.memory.reserve_for(caller.running.values(), (request for request, _ in caller.waiting)):
+            pass
+        caller.stats.encoded_items += self.memory.encode()
+
+    def _write_memory(self, caller: Caller) -> None:
+        state = self.state
+        cache = list(state.cache)
+        try:
+            caller.stats.encoded_items += self.memory.write(cache)
+        finally:
+            self._state = state._replace(cache=tuple(cache))
+
     @property
     def is_busy(self) -> bool:
         return self._call is not None and not self._call.done()
@@ -125,7 +149,9 @@ class Engine:
         queue = self._empty_queue()
         aborted = caller.drop_aborted()
         queue.aborted[: len(aborted)] = aborted
-        count = caller.fill_queue(queue, self._automata, self._adapters, self._branching) if admit else 0
+        count = caller.fill_queue(queue, self._automata, self._adapters, self._branching, self.memory) if admit else 0
+        if self.sizes.memory:
+            self._write_memory(caller)
         self._adapters.write(self.weights)
         soon = [*caller.running.values(), *(request for request, _ in islice(caller.waiting, self.sizes.slots))]
         steps = STOP_STRING_STEPS if any(request.has_stop_strings for request in soon) else self.sizes.steps
@@ -201,6 +227,7 @@ class Engine:
         state = self.borrow()
         pages = [records._replace(depth=np.full(len(records.depth), -1, np.int32)) for records in state.pages]
         self.give_back(state.cache, pages)
+        self.memory.reset(self.sizes)
 
     @property
     def weights(self) -> Any:
@@ -228,6 +255,7 @@ class Engine:
                 self.sizes = memory.resize_pools(self.sizes, self.model, self.options, self._weights is not None)
             with jax.enable_x64(False):
                 self._state = self._place(empty_state(self.model, self.program, self.sizes))
+            self.memory.reset(self.sizes)
             self.epoch += 1
             self.pinned = (0,) * len(self.sizes.pages)
         return self._state

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 GIB = 1 << 30
 CPU_POOL_BYTES = GIB
+CPU_MEMORY_BYTES = 2 * GIB  # for an encoder's results
+IMAGE_ROWS = 2048  # of a usual request, to size their pool
 JAX_SHARE = 0.75  # of a card, unless the user sets another
 WIDER_JAX_SHARES = 0.9, 0.95  # the command line's, and the most that leaves room for the CUDA context and graphs
 SHARE_OF_REST = 0.9  # of what other models in the process have left
@@ -41,7 +43,7 @@ class GpuMemory(NamedTuple):
 class Footprint(NamedTuple):
     """Bytes that a model needs on each GPU beside its pools."""
 
-    weights: int  # and the slots' states, whose size is as fixed
+    weights: int  # and the slots' states and an encoder's results, whose sizes are as fixed
     tables: int  # each slot's tokens and block table, and the queue
     temporaries: int  # of a step, and of XLA's autotuning
 
@@ -51,6 +53,9 @@ def size_pools(sizes: Sizes, model: Model, options: EngineOptions, gpu: GpuMemor
     sizes = replace(sizes, width=model.max_len)
     devices = model.mesh.size if model.mesh else 1
     token_bytes = sum(model.token_bytes) // devices
+    if sizes.memory is not None and model.memory is not None:
+        pages_of_memory = options.num_memory_pages or _memory_pages(sizes, model, options, gpu)
+        sizes = replace(sizes, memory=sizes.memory._replace(pages=pages_of_memory))
     if options.num_pages is not None:
         pages = (options.num_pages,) * len(model.groups)
         if gpu is not None:
@@ -63,6 +68,25 @@ def size_pools(sizes: Sizes, model: Model, options: EngineOptions, gpu: GpuMemor
     sizes = replace(sizes, pages=pages)
     shortage = find_shortage(sizes, [0] * len(pages), model.max_len)
     return sizes if shortage is None else replace(sizes, width=shortage.tokens)
+
+
+def _memory_pages(sizes: Sizes, model: Model, options: EngineOptions, gpu: GpuMemory | None) -> int:
+    """The pages for an encoder's results: enough for the slots and as many waiting requests, if there is room.
+
+    On a GPU the room is their share, by what the longest request takes, of all that the pools may have.
+    """
+    assert sizes.memory is not None and model.memory is not None
+    longest, page_bytes = ceil_div(sizes.memory.rows, sizes.page_size), sizes.page_size * model.memory.token_bytes
+    room = _host_pool_bytes(CPU_MEMORY_BYTES)
+    if gpu is not None:
+        needs = _footprint(model, replace(sizes, memory=None))
+        own, others = longest * page_bytes, model.max_len * sum(model.token_bytes)
+        room = (
+            (_budget(gpu, options.gpu_memory_utilization) - needs.weights - needs.temporaries) * own // (own + others)
+        )
+        room = room * 3 // 4  # the encoder's weights and temporaries are yet to come
+    wanted = 2 * sizes.slots * (longest if model.cross_attends else min(longest, ceil_div(IMAGE_ROWS, sizes.page_size)))
+    return max(min(wanted, room // page_bytes), sizes.memory.columns)
 
 
 def resize_pools(sizes: Sizes, model: Model, options: EngineOptions, weights_are_loaded: bool) -> Sizes:
@@ -101,11 +125,11 @@ def _fit_pages(sizes: Sizes, model: Model, pool_bytes: int) -> tuple[int, ...]:
     return tuple(group_pages(window, max(longest, 1)) for window in sizes.windows)
 
 
-def _host_pool_bytes() -> int:
+def _host_pool_bytes(most: int | None = None) -> int:
     """The pools' size on a CPU: modest, since the memory is not ours alone."""
     if not hasattr(os, "sysconf"):
-        return CPU_POOL_BYTES
-    return min(CPU_POOL_BYTES, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4)
+        return most or CPU_POOL_BYTES
+    return min(most or CPU_POOL_BYTES, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4)
 
 
 def gpu_memory(own_bytes: int = 0) -> GpuMemory | None:
@@ -145,7 +169,8 @@ def _footprint(model: Model, sizes: Sizes) -> Footprint:
     temporaries = max(trunk, logits) + GIB  # XLA gives the two the same memory in turn
     slot_stores = slots * sum(store.slot_bytes for store in model.slot_stores)
     states = (slots + sizes.saved_states) * model.state_bytes
-    return Footprint(weight_bytes(model) + slot_stores + states, tables, temporaries)
+    memory = sizes.memory.pages * sizes.page_size * model.memory.token_bytes if sizes.memory and model.memory else 0
+    return Footprint(weight_bytes(model) + slot_stores + states + memory, tables, temporaries)
 
 
 def _gpu_pool_bytes(memory: GpuMemory, needs: Footprint, share: float, token_bytes: int) -> int:

@@ -6,6 +6,7 @@ The device loop applies them to JAX arrays, and the host planner to NumPy arrays
 from __future__ import annotations
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from jax import lax
 
 from accel.engine.sizes import Sizes, ceil_div
 from accel.errors import RequestError
+from accel.media.item import Item
 from accel.model import Array
 
 KEY_WORDS = 4  # a page of a prompt is known by 128 bits of a hash chained over all pages up to it
@@ -46,12 +48,20 @@ def first_visible(window: int | None, position: Any) -> Any:
     return max(start, 0) if isinstance(start, int) else start.clip(0)
 
 
-def page_keys(tokens: np.ndarray, page_size: int, salt: bytes = b"") -> np.ndarray:
-    """A key for each whole page. Each hash covers the key before it, so equal keys mean equal prefixes."""
+def page_keys(
+    tokens: np.ndarray, page_size: int, salt: bytes = b"", media: Sequence[tuple[int, Item]] = ()
+) -> np.ndarray:
+    """A key for each whole page. Each hash covers the key before it, so equal keys mean equal prefixes.
+
+    An item of `media` joins the chain, with its place, at the page of the token at which it starts.
+    """
+    marks = defaultdict[int, bytes](bytes)
+    for start, item in media:
+        marks[start // page_size] += item.digest + start.to_bytes(4)
     key = salt.ljust(4 * KEY_WORDS, b"\0")
     keys = []
-    for page in tokens[: len(tokens) // page_size * page_size].reshape(-1, page_size):
-        key = hashlib.blake2b(key + page.tobytes(), digest_size=4 * KEY_WORDS).digest()
+    for column, page in enumerate(tokens[: len(tokens) // page_size * page_size].reshape(-1, page_size)):
+        key = hashlib.blake2b(key + page.tobytes() + marks.get(column, b""), digest_size=4 * KEY_WORDS).digest()
         keys.append(key)
     return np.frombuffer(b"".join(keys), np.int32).reshape(-1, KEY_WORDS)
 
@@ -113,4 +123,17 @@ def check_fit(sizes: Sizes, pinned: Sequence[int], prompt_len: int, limit: int) 
         raise RequestError(
             f"{prompt_len} prompt tokens and the output after them need {shortage.needed} pages of {sizes.page_size} "
             f"tokens, but the pool has {shortage.pages}{shortage.held}; raise num_pages or lower max_tokens"
+        )
+
+
+def check_memory_fit(sizes: Sizes, items: Sequence[Item]) -> None:
+    """Refuses items whose encodings the memory pool could not hold all at once."""
+    assert sizes.memory is not None
+    if len(items) > sizes.memory.items and not sizes.memory.is_attended:
+        raise RequestError(f"the prompt's images make {len(items)} tiles, and the most is {sizes.memory.items}")
+    needed = sum({item.digest: ceil_div(item.rows, sizes.page_size) for item in items}.values())
+    if needed > sizes.memory.pages:
+        raise RequestError(
+            f"the encoder's results need {needed} pages of {sizes.page_size} rows, but their pool has "
+            f"{sizes.memory.pages}; raise num_memory_pages"
         )

@@ -49,6 +49,8 @@ def run_requests(engine: Engine, requests: Iterable[Request]) -> Iterator[Update
 def _read_ahead(engine: Engine, caller: Caller, source: Iterator[Request], queues: int) -> bool:
     """Adds requests until they would fill the device's queue `queues` times. Returns whether there may be more."""
     most_requests = queues * engine.sizes.queue_length
+    if (encoder := engine.model.decoder.encoder) and encoder.kind != "text":  # each may hold megabytes
+        most_requests = 2 * queues * engine.sizes.slots
     most_words = queues * queue_capacity(engine.sizes, engine.program)
     deadline = time.monotonic() + READ_SECONDS
     while len(caller.waiting) < most_requests and caller.waiting_words < most_words:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from accel.errors import RequestError
+from accel.errors import PackageError, RequestError
 from accel.model import Model
 from accel.options import EngineOptions
 from accel.speculation import Speculation
@@ -15,8 +15,19 @@ MAX_LOGPROBS = 20
 MAX_LOGIT_BIAS = 300
 ROUND_STEPS = 16  # a round of the scheduler admits prompts for this many of the largest step
 FREE_ROWS = 8  # on any device, a step of up to this many takes little longer than a step of one
+MAX_IMAGE_ITEMS = 256  # images, or tiles of them, in one prompt
 FEWEST_SAVED_STATES = 16  # by default
 SMALL_STEP = 64  # rows; up to here a GPU treats every token as a decode token anyway
+
+
+class MemorySizes(NamedTuple):
+    """Of the pool that holds what an encoder makes."""
+
+    is_attended: bool  # by cross attention; else its rows stand among the tokens
+    items: int  # the most of one request
+    rows: int  # of all those together
+    columns: int  # and their pages
+    pages: int = 0
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,11 @@ class Sizes:
     guess_budgets: tuple[int, ...] = ()  # those whose spare rows take guesses
     speculation: Speculation | None = None
     saved_states: int = 0  # rows of each recurrent store beyond the slots' own
+    memory: MemorySizes | None = None
+
+    @property
+    def memory_rows(self) -> int:
+        return self.memory.rows if self.memory else 0
 
     @property
     def guesses(self) -> int:
@@ -109,8 +125,22 @@ def choose_sizes(model: Model, options: EngineOptions) -> Sizes:
     windows = tuple(group.window for group in model.groups)
     decoding = () if on_cpu() else tuple(size for size in budgets[:-1] if SMALL_STEP < size <= slots)
     sizes = Sizes(slots, budgets, page_size, (), windows, model.max_len, chunk, steps, decoding, guessing, speculation)
+    sizes = replace(sizes, memory=_memory_sizes(model, page_size))
     saved = options.num_saved_states or max(slots if on_cpu() else slots // 4, FEWEST_SAVED_STATES)
     return replace(sizes, saved_states=saved) if model.recurrent else sizes
+
+
+def _memory_sizes(model: Model, page_size: int) -> MemorySizes | None:
+    encoder = model.decoder.encoder
+    if model.memory is None or encoder is None:
+        return None
+    items = min(MAX_IMAGE_ITEMS, model.max_len) if encoder.kind == "image" else 1
+    rows = model.max_len if encoder.kind != "audio" else encoder.rows
+    if rows is None:
+        raise PackageError(
+            f"{encoder.graph.source}: its output has no fixed length, and no config has max_source_positions"
+        )
+    return MemorySizes(model.cross_attends, items, rows, ceil_div(rows, page_size) + items - 1)
 
 
 def _draft_budget(slots: int, most: int, speculation: Speculation) -> int:

@@ -5,6 +5,7 @@ Exporters project them in the encoder, in the decoder's first call, or in every 
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -55,6 +56,8 @@ def with_memory(package: Package, component: str, graph: Graph, first_call: Grap
     encoder = with_float_activations(package.companion("encoder") if named is None else package.graph(named))
     if first_call is None and "first_call" in package.companions:
         first_call = package.companion("first_call")
+    lengths = (port.shape[-2] for port in encoder.outputs if port.shape and len(port.shape) > 2)
+    rows = next((length for length in lengths if isinstance(length, int)), None)
     mask = _memory_mask(graph, ports)
     feeds = tuple(filter(None, [*(port.name for port in ports), mask]))
 
@@ -69,20 +72,20 @@ def with_memory(package: Package, component: str, graph: Graph, first_call: Grap
         moved = _projecting(first_call, hidden)
         sources = {port.name: _before_heads(first_call, port, moved) for port in given}
         memory = [_cache_port(package, port, sources[port.name]) for port in given]
-        encoder = _with_projections(encoder, first_call.pruned(sources.values()), hidden, fed)
+        encoder = _with_projections(encoder, first_call, memory, hidden, fed)
     elif given:
         raise UnsupportedError(f"{graph.source}: no output of {encoder.source} is the input '{given[0].name}'")
     else:
         hidden = _hidden_states(read, graph)
-        graph, projections, memory = _hoisted(flow, hidden)
-        encoder = _with_projections(encoder, projections, hidden, fed)
+        graph, memory = _hoisted(flow, hidden)
+        encoder = _with_projections(encoder, flow.graph, memory, hidden, fed)
 
     known = {port.input for port in memory}
     memory += [_cache_port(package, port, "") for port in read if port.name not in known]  # for their shapes alone
     unread = {port.name for port in ports} - {port.input for port in memory}
     graph = replace(graph, inputs=tuple(port for port in graph.inputs if port.name not in unread))
     encoder = encoder.pruned(dict.fromkeys(port.output for port in memory if port.output))
-    return Crossed(graph, tuple(memory), mask, memory_encoder(package, named, encoder, feeds))
+    return Crossed(graph, tuple(memory), mask, memory_encoder(package, named, encoder, feeds, rows))
 
 
 def _memory_mask(graph: Graph, ports: list[Port]) -> str | None:
@@ -143,8 +146,8 @@ def _before_heads(first_call: Graph, port: Port, projected: dict[str, Node]) -> 
     return name
 
 
-def _hoisted(flow: Flow, hidden: Port) -> tuple[Graph, Graph, list[CachePort]]:
-    """The decoder without its projections of `hidden`, those as a graph, and the inputs that take their place."""
+def _hoisted(flow: Flow, hidden: Port) -> tuple[Graph, list[CachePort]]:
+    """The decoder without its projections of `hidden`, and the inputs that take their place."""
     graph = flow.graph
     projected = _projecting(graph, hidden)
     moved = set(projected.values())
@@ -158,10 +161,16 @@ def _hoisted(flow: Flow, hidden: Port) -> tuple[Graph, Graph, list[CachePort]]:
     inputs = (*graph.inputs, *(Port(port.input, port.dtype, port.shape) for port in memory))
     outputs = [port.name for port in graph.outputs if port.name not in projected]
     decoder = replace(graph, nodes=tuple(node for node in graph.nodes if node not in moved), inputs=inputs)
-    return replace(decoder.pruned(outputs), inputs=inputs), graph.pruned(results), memory
+    return replace(decoder.pruned(outputs), inputs=inputs), memory
 
 
-def _with_projections(encoder: Graph, projections: Graph, hidden: Port, fed: dict[str, str]) -> Graph:
+def _with_projections(
+    encoder: Graph, decoder: Graph, memory: list[CachePort], hidden: Port, fed: dict[str, str]
+) -> Graph:
+    """`encoder`, followed by the nodes of `decoder` that make `memory` from its states."""
+    widths = {port: math.prod(filter(None, port.shape)) // (port.shape[port.sequence_axis] or 1) for port in memory}
+    ports = tuple(Port(port.output, port.dtype, ("batch", "rows", width)) for port, width in widths.items())
+    projections = replace(decoder.pruned(port.name for port in ports), outputs=ports)
     states = [port.name for port in encoder.outputs if roles.is_embedding(port)]
     if hidden.name not in fed and not states:
         raise UnsupportedError(f"{encoder.source} has no output that could be '{hidden.name}'")

@@ -19,6 +19,7 @@ from accel.package.graph import Graph, Port
 from accel.package.inputs import filled
 from accel.package.manifest import Builtin, Invoke, Onnx, Workflow, walk
 from accel.package.package import Package
+from accel.package.speech import SpeechTokens
 from accel.package.splice import joined, with_branch_taken, with_plain_concats
 
 _ATTENTION = ("full_attention", "sliding_attention", "multi_latent_attention")
@@ -46,6 +47,10 @@ class Decoder:
     memory: tuple[CachePort, ...] = ()  # what it only attends to; each `output` is one of the encoder's
     memory_mask: str | None = None
     embeddings: str | None = None  # the value in which an image's features take the place of its tokens' rows
+
+    @property
+    def speech(self) -> SpeechTokens | None:
+        return self.encoder.speech if self.encoder else None
 
     @property
     def carried(self) -> tuple[CachePort | StatePort, ...]:

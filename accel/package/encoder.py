@@ -92,8 +92,13 @@ def feeding_component(package: Package, reader: str, ports: tuple[str, ...]) -> 
     return component, outputs
 
 
-def memory_encoder(package: Package, component: str | None, graph: Graph, feeds: tuple[str, ...]) -> Encoder:
-    """The encoder of an encoder-decoder. `graph` ends in the keys and values that the decoder attends to."""
+def memory_encoder(
+    package: Package, component: str | None, graph: Graph, feeds: tuple[str, ...], rows: int | None
+) -> Encoder:
+    """The encoder of an encoder-decoder. `graph` ends in the keys and values that the decoder attends to.
+
+    `rows` is the length of its output, if its file declares one.
+    """
     configs = package.configs
 
     def token(name: str) -> int | None:
@@ -107,7 +112,7 @@ def memory_encoder(package: Package, component: str | None, graph: Graph, feeds:
     opening = () if start is None else tuple(x for x in (start, token("forced_bos_token_id")) if x is not None)
     if not any(map(roles.is_float, graph.inputs)):
         return Encoder("text", component, feeds, lambda: graph, opening)
-    rows = configs.model_setting("max_source_positions", Annotated[int, Meta(ge=1)])
+    rows = configs.model_setting("max_source_positions", Annotated[int, Meta(ge=1)]) or rows
     return Encoder("audio", component, feeds, lambda: graph, opening, rows, speech_tokens(configs))
 
 

@@ -42,6 +42,8 @@ def take_from_queue(sizes: Sizes, slots: Slots, queue: Queue, taken: jax.Array) 
     def put(new: jax.Array | int, old: jax.Array) -> jax.Array:
         return jnp.where(arrives.reshape(-1, *[1] * (old.ndim - 1)), new, old)
 
+    if slots.media is not None:
+        slots = slots._replace(media=put(read(bias_start + 2 * header["bias_len"], slots.media.shape[1]), slots.media))
     return slots._replace(
         request_id=put(queue.first_id + index, slots.request_id),
         failed=slots.failed & ~arrives,

@@ -11,6 +11,7 @@ from jax import lax
 
 import accel_kernels as kernels
 from accel.engine.loop.logits import as_of_now
+from accel.engine.loop.speech import apply_rules, no_speech_logprob
 from accel.engine.loop.state import HEADER, NOT_FINITE, Log, Slots
 from accel.engine.sizes import MAX_LOGPROBS
 from accel.model import Model
@@ -52,9 +53,16 @@ def draw(
     prompts = prompts_of(slots.tokens[picked], header["prompt_len"])
     row = jax.tree.map(lambda x: x[picked], slots.row)
 
+    speech = model.decoder.speech
+    if speech is not None:
+        silence = no_speech_logprob(speech, logits)
+        logits = apply_rules(speech, header, slots.tokens[picked], num_tokens, logits)
     logits, raw = kernel(kernels.process_logits)(logits, picked, as_of_now(processors, slots), constraints)
     row, outcome = program.advance(kernel(_sample), live, request[:, HEADER.size :], prompts, row, logits)
     scores = kernel(partial(kernels.top_logprobs, most=MAX_LOGPROBS))(raw, outcome.token)
+    if speech is not None:  # where a request has not asked for that alternative
+        last = jnp.where(header["logprobs"] < MAX_LOGPROBS, silence, scores.logprobs[:, -1])
+        scores = scores._replace(logprobs=scores.logprobs.at[:, -1].set(last))
     failed = slots.failed[picked] | _failed_draws(logits, outcome)
     goes_on = outcome.goes_on & (num_tokens < header["limit"]) & ~failed
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
+from accel.engine.loop.media import cross_memory, image_inputs
 from accel.engine.loop.saved_states import state_rows
 from accel.engine.loop.state import Slots, State
 from accel.engine.sizes import Sizes
@@ -80,4 +81,8 @@ def pack(sizes: Sizes, state: State, counts: jax.Array, rows: int) -> Batch:
     tokens = jnp.where(live, slots.tokens[slot, positions], 0)
     tables, inputs = tuple(group.table for group in state.groups), {"adapters": slots.header["adapter"][slot]}
     batch = Batch(tokens, positions, counts, slots.cached, tables, inputs)
+    if sizes.memory and sizes.memory.is_attended:
+        batch = batch._replace(memory=cross_memory(slots.media, sizes.memory))
+    elif sizes.memory:
+        inputs |= image_inputs(slots.media, slots.header["items"], sizes.memory, sizes.page_size, slot, positions)
     return batch._replace(state_rows=state_rows(sizes, slots, counts)) if sizes.saved_states else batch

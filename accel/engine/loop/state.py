@@ -10,6 +10,7 @@ import numpy as np
 
 from accel.engine.branching import MAX_SAVES
 from accel.engine.loop.allocator import Group
+from accel.engine.loop.media import media_words
 from accel.engine.pages import KEY_WORDS, Pages
 from accel.engine.sizes import MAX_LOGIT_BIAS, MAX_LOGPROBS, Sizes
 from accel.model import Array, Model
@@ -17,6 +18,7 @@ from accel.workflow.served import MAX_STOP_IDS, Layout, RowProgram, RowState
 from accel_kernels import Constraints
 
 NOT_FINITE = -2  # in place of a token: the request failed
+OPENING, ANY_LANGUAGE = 3, -2  # the most tokens that open a transcript, and one of them that the model chooses
 _INT, _FLOAT = ((), np.dtype(np.int32)), ((), np.dtype(np.float32))
 # What the engine itself knows of a request. The workflow's inputs follow it.
 HEADER = Layout(
@@ -31,6 +33,9 @@ HEADER = Layout(
         "constraint": _INT,  # its row of `Constraints`; -1 for free text
         "adapter": _INT,  # its slot in the model; -1 for none
         "save_after": ((MAX_SAVES,), np.dtype(np.int32)),  # pages, for a recurrent state; padded with 0
+        "items": _INT,  # of its encoder's; with any, `Slots.media` is the end of its words
+        "opening": ((OPENING,), np.dtype(np.int32)),  # the tokens that a speech model must begin with; padded with -1
+        "timestamps": _INT,  # whether it must write them
         "repetition_penalty": _FLOAT,
         "presence_penalty": _FLOAT,
         "frequency_penalty": _FLOAT,
@@ -75,6 +80,7 @@ class Slots(NamedTuple):
     row: RowState
     drafted: Array = None  # tokens whose keys and values are in the draft model's pools, if there is one
     saves: Any = None  # `Saves`, for a recurrent model
+    media: Array = None  # (slots, words) where its encodings lie, for a model with an encoder
 
     @property
     def header(self) -> dict[str, Array]:
@@ -119,7 +125,7 @@ class State(NamedTuple):
 
 
 class Queue(NamedTuple):
-    """Waiting requests, each as its words: request, prompt, page keys, logit bias."""
+    """Waiting requests, each as its words: request, prompt, page keys, logit bias, media."""
 
     words: Array
     starts: Array  # (queue_length,)
@@ -192,11 +198,13 @@ def empty_slots(sizes: Sizes, program: RowProgram) -> Slots:
         row=program.empty_state(sizes.slots),
         drafted=zeros() if sizes.drafts else None,
         saves=Saves(zeros(), zeros() - 1, zeros()) if sizes.saved_states else None,
+        media=zeros(media_words(sizes.memory)) if sizes.memory else None,
     )
 
 
 def empty_state(model: Model, program: RowProgram, sizes: Sizes) -> State:
-    cache = model.make_cache(sizes.pages, sizes.page_size, sizes.slots, sizes.saved_states)
+    memory_pages = sizes.memory.pages if sizes.memory else 0
+    cache = model.make_cache(sizes.pages, sizes.page_size, sizes.slots, sizes.saved_states, memory_pages)
     groups = tuple(Group.empty(count, sizes.slots, sizes.columns) for count in sizes.pages)
     saved = Pages.empty(sizes.saved_states) if sizes.saved_states else None
     state = State(cache, groups, empty_slots(sizes, program), np.int32(0), saved=saved)
@@ -221,4 +229,4 @@ def empty_log(sizes: Sizes) -> Log:
 def queue_capacity(sizes: Sizes, program: RowProgram) -> int:
     """Words of requests that one call can be given: more than it can run, unless most of them hit the prefix cache."""
     longest = HEADER.size + program.layout.size + sizes.width + KEY_WORDS * sizes.columns + 2 * MAX_LOGIT_BIAS
-    return max(longest, 4 * sizes.steps * sizes.budgets[-1], 1 << 18)
+    return max(longest + media_words(sizes.memory), 4 * sizes.steps * sizes.budgets[-1], 1 << 18)

@@ -1,0 +1,140 @@
+"""Reads a prompt in any of vLLM's forms into the decoder's token ids, and the items that an encoder must make."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from accel.api.pictures import ImagePrompter, image_prompter
+from accel.api.requests import Prompt, RequestMaker, text_or_ids, token_array
+from accel.engine.pages import check_memory_fit
+from accel.errors import RequestError, UnsupportedError
+from accel.media.item import Item
+from accel.media.mel import audio_item
+from accel.options import EngineOptions, refuse_options
+from accel.package import Encoder, Package
+
+_MEDIA_KEYS = "multi_modal_data", "mm_processor_kwargs", "multi_modal_uuids"  # equal media are found by their content
+
+
+class Parts(NamedTuple):
+    """A prompt taken apart."""
+
+    content: Any  # text or ids: the encoder's, if there is one that reads text
+    decoder_content: Any  # None for the model's own start
+    media: Mapping[str, Any]
+    processor_options: Any
+
+
+def parts_of(prompt: Any) -> Parts:
+    if not isinstance(prompt, Mapping):
+        return Parts(prompt, None, {}, None)
+    if "encoder_prompt" in prompt:
+        refuse_options("a prompt", prompt.keys() - {"encoder_prompt", "decoder_prompt", "mm_processor_kwargs"})
+        parts = parts_of(prompt["encoder_prompt"])
+        options = prompt.get("mm_processor_kwargs") or parts.processor_options
+        given = text_or_ids(prompt.get("decoder_prompt"))
+        return parts._replace(decoder_content=[] if given is None else given, processor_options=options)
+    media = prompt.get("multi_modal_data") or {}
+    if not isinstance(media, Mapping):
+        raise RequestError(f"multi_modal_data must be a dict such as {{'image': ...}}, not {media!r:.60}")
+    media = {kind: x for kind, x in media.items() if not (x is None or (isinstance(x, list | tuple) and not x))}
+    content = text_or_ids({key: value for key, value in prompt.items() if key not in _MEDIA_KEYS})
+    return Parts(content, None, media, prompt.get("mm_processor_kwargs"))
+
+
+@dataclass(frozen=True, eq=False)
+class PromptReader:
+    package: Package
+    maker: RequestMaker
+    options: EngineOptions
+
+    @property
+    def encoder(self) -> Encoder | None:
+        return self.maker.engine.model.decoder.encoder
+
+    @cached_property
+    def folder(self) -> Path | None:
+        """Where the files that a conversation names may lie."""
+        path = self.options.allowed_local_media_path
+        return Path(path).expanduser() if path else None
+
+    def read(self, parts: Parts, add_special_tokens: bool = True) -> Prompt:
+        kind = self.encoder.kind if self.encoder else None
+        for name in parts.media.keys() - {kind} | parts.media.keys() & {"text"}:
+            raise UnsupportedError(f"multi_modal_data has '{name}', and {self.package.root} has no encoder for that")
+        if kind in ("text", "audio"):
+            refuse_options("mm_processor_kwargs of this model", parts.processor_options or ())
+            prompt = self._source(parts, add_special_tokens) if kind == "text" else self._audio(parts)
+        elif parts.decoder_content is not None:
+            raise UnsupportedError(f"encoder_prompt is for an encoder-decoder, and {self.package.root} is not one")
+        elif parts.media:
+            prompt = self._pictured(parts, add_special_tokens)
+        else:
+            return Prompt(self.maker.prompt_ids(self._ids(parts.content, add_special_tokens)))
+        check_memory_fit(self.maker.engine.sizes, [item for _, item in prompt.media])
+        return prompt
+
+    def _ids(self, content: Any, add_special_tokens: bool) -> Any:
+        if isinstance(content, str) and content:
+            return self.maker.need_tokenizer("text").encode(content, add_special_tokens)
+        return content
+
+    def _source(self, parts: Parts, add_special_tokens: bool) -> Prompt:
+        engine = self.maker.engine
+        content = self._ids(parts.content, add_special_tokens)
+        ids = token_array([] if isinstance(content, str) else content, engine.model.vocab_size)
+        if not len(ids):
+            raise RequestError("the prompt is empty")
+        if len(ids) > (most := engine.memory.encoder.max_len or engine.model.max_len):
+            cause = engine.model.max_len_reason if most == engine.model.max_len else "its graph takes no more"
+            raise RequestError(f"the prompt has {len(ids)} tokens, but the encoder's limit is {most} ({cause})")
+        item = Item.of(len(ids), input_ids=ids[None])
+        return Prompt(self._decoder_ids(parts.decoder_content), ((0, item),), source_ids=ids)
+
+    def _audio(self, parts: Parts) -> Prompt:
+        if "audio" not in parts.media:
+            raise RequestError("this model listens: use `transcribe`, or a prompt with multi_modal_data={'audio': ...}")
+        content = parts.content
+        if parts.decoder_content is not None:
+            if content is not None and np.size(content) and content != "":
+                raise RequestError("the encoder takes audio alone, so its prompt must be empty")
+            content = parts.decoder_content
+        audio = parts.media["audio"]
+        if isinstance(audio, list) and len(audio) == 1:
+            (audio,) = audio
+        item = audio_item(audio, self.package.configs, self.maker.engine.sizes.memory_rows)
+        return Prompt(self._decoder_ids(content), ((0, item),))
+
+    def _decoder_ids(self, content: Any) -> np.ndarray:
+        """What the decoder goes on from. It gets the model's start token, unless it has that."""
+        assert self.encoder is not None
+        start = self.encoder.start_tokens
+        content = self._ids(content, add_special_tokens=False)
+        is_absent = content is None or isinstance(content, str)
+        ids = token_array([] if is_absent else content, self.maker.engine.model.vocab_size).tolist()
+        if not ids and not start:
+            raise RequestError(f"{self.package.root} names no decoder_start_token_id, so give a decoder_prompt")
+        has_start = bool(ids) and (not start or start[0] in (ids if self.encoder.speech else ids[:1]))
+        return self.maker.prompt_ids(ids if has_start else [*start, *ids])
+
+    def _pictured(self, parts: Parts, add_special_tokens: bool) -> Prompt:
+        model = self.maker.engine.model
+        if model.memory is None:
+            raise UnsupportedError(
+                f"images need the served path, and this model takes the {model.path}: {model.reason}"
+            )
+        ids, media = self._prompter.prompt(
+            parts.content, parts.media["image"], parts.processor_options, add_special_tokens
+        )
+        return Prompt(self.maker.prompt_ids(ids), tuple(media))
+
+    @cached_property
+    def _prompter(self) -> ImagePrompter:
+        options, tokenizer = self.options, self.maker.need_tokenizer("images")
+        return image_prompter(self.package, tokenizer, options.image_limits, options.processor_options, self.folder)
