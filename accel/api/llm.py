@@ -281,12 +281,12 @@ class LLM:
             return scorer.outputs(scorer.pair_spans(pairs, truncate), use_tqdm)
 
     def sequence(
-        self, content: Any = None, *, load: str | os.PathLike[str] | None = None, **unknown: Any
+        self, content: Any = None, *, load: str | os.PathLike[str] | None = None, memory: Any = None, **unknown: Any
     ) -> sequences.Sequence:
         """A handle on one sequence in the engine's pool, for stepwise use. See docs/sequences.md."""
         refuse_options("sequence", unknown)
         with self._engine.turn:
-            return sequences.open_sequence(self.runtime, content, load)
+            return sequences.open_sequence(self.runtime, content, load, memory)
 
     def _generate(
         self, prompts: list[Parts], params: Any, loras: Any, use_tqdm: bool, add_special_tokens: bool

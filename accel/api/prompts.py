@@ -80,22 +80,36 @@ class PromptReader:
         check_memory_fit(self.maker.engine.sizes, [item for _, item in prompt.media])
         return prompt
 
+    def memory(self, source: Any) -> Item | None:
+        """What a sequence attends to, from a text, its ids, or audio."""
+        if not self.maker.engine.model.cross_attends:
+            if source is not None:
+                raise UnsupportedError(f"memory is for an encoder-decoder, and {self.package.root} is not one")
+            return None
+        assert self.encoder is not None
+        if source is None:
+            raise RequestError(f"a sequence of an encoder-decoder needs memory=, the {self.encoder.kind} to encode")
+        return self._audio_item(source) if self.encoder.kind == "audio" else self._source_item(source, True)[0]
+
     def _ids(self, content: Any, add_special_tokens: bool) -> Any:
         if isinstance(content, str) and content:
             return self.maker.need_tokenizer("text").encode(content, add_special_tokens)
         return content
 
     def _source(self, parts: Parts, add_special_tokens: bool) -> Prompt:
+        item, ids = self._source_item(parts.content, add_special_tokens)
+        return Prompt(self._decoder_ids(parts.decoder_content), ((0, item),), source_ids=ids)
+
+    def _source_item(self, content: Any, add_special_tokens: bool) -> tuple[Item, np.ndarray]:
         engine = self.maker.engine
-        content = self._ids(parts.content, add_special_tokens)
+        content = self._ids(content, add_special_tokens)
         ids = token_array([] if isinstance(content, str) else content, engine.model.vocab_size)
         if not len(ids):
             raise RequestError("the prompt is empty")
         if len(ids) > (most := engine.memory.encoder.max_len or engine.model.max_len):
             cause = engine.model.max_len_reason if most == engine.model.max_len else "its graph takes no more"
             raise RequestError(f"the prompt has {len(ids)} tokens, but the encoder's limit is {most} ({cause})")
-        item = Item.of(len(ids), input_ids=ids[None])
-        return Prompt(self._decoder_ids(parts.decoder_content), ((0, item),), source_ids=ids)
+        return Item.of(len(ids), input_ids=ids[None]), ids
 
     def _audio(self, parts: Parts) -> Prompt:
         if "audio" not in parts.media:
@@ -105,23 +119,25 @@ class PromptReader:
             if content is not None and np.size(content) and content != "":
                 raise RequestError("the encoder takes audio alone, so its prompt must be empty")
             content = parts.decoder_content
-        audio = parts.media["audio"]
-        if isinstance(audio, list) and len(audio) == 1:
-            (audio,) = audio
-        item = audio_item(audio, self.package.configs, self.maker.engine.sizes.memory_rows)
-        return Prompt(self._decoder_ids(content), ((0, item),))
+        return Prompt(self._decoder_ids(content), ((0, self._audio_item(parts.media["audio"])),))
+
+    def _audio_item(self, audio: Any) -> Item:
+        audio = audio[0] if isinstance(audio, list) and len(audio) == 1 else audio
+        return audio_item(audio, self.package.configs, self.maker.engine.sizes.memory_rows)
 
     def _decoder_ids(self, content: Any) -> np.ndarray:
-        """What the decoder goes on from. It gets the model's start token, unless it has that."""
-        assert self.encoder is not None
-        start = self.encoder.start_tokens
         content = self._ids(content, add_special_tokens=False)
         is_absent = content is None or isinstance(content, str)
-        ids = token_array([] if is_absent else content, self.maker.engine.model.vocab_size).tolist()
-        if not ids and not start:
-            raise RequestError(f"{self.package.root} names no decoder_start_token_id, so give a decoder_prompt")
-        has_start = bool(ids) and (not start or start[0] in (ids if self.encoder.speech else ids[:1]))
-        return self.maker.prompt_ids(ids if has_start else [*start, *ids])
+        ids = token_array([] if is_absent else content, self.maker.engine.model.vocab_size)
+        return self.maker.prompt_ids([*self.missing_start(ids), *ids])
+
+    def missing_start(self, ids: np.ndarray) -> tuple[int, ...]:
+        """The model's start tokens, unless the decoder's `ids` have the first: for speech, after any earlier text."""
+        assert self.encoder is not None
+        start = self.encoder.start_tokens
+        if not len(ids) and not start:
+            raise RequestError(f"{self.package.root} names no decoder_start_token_id, so give the decoder a prompt")
+        return () if start and start[0] in (ids if self.encoder.speech else ids[:1]) else start
 
     def _pictured(self, parts: Parts, add_special_tokens: bool) -> Prompt:
         model = self.maker.engine.model

@@ -88,7 +88,7 @@ class Sequence:
     def rewrite(self, content: Any) -> np.ndarray:
         """Makes `content` the whole sequence, and returns `logits`. What it already begins with is not run again."""
         old = self._history
-        new = self._store.extended(History.empty(), content)
+        new = self._store.extended(History.empty(old.memory), content)
         kept = old.cut(old.shared_length(new), self._store.sizes)
         rest = new.tokens[len(kept.tokens) :]
         skipped = len(kept.embeddings)
@@ -142,12 +142,15 @@ class Sequence:
         return self._store.read(self)
 
 
-def open_sequence(runtime: Runtime, content: Any, load: str | os.PathLike[str] | None) -> Sequence:
+def open_sequence(runtime: Runtime, content: Any, load: str | os.PathLike[str] | None, memory: Any) -> Sequence:
     """A new sequence: empty or as saved in the file `load`, then with `content` appended."""
     store = _store(runtime)
     sequence = Sequence(store)
+    if memory is not None and load is not None:
+        raise RequestError("a saved sequence has its own memory, so give load or memory")
     if load is None:
-        store[sequence] = History.empty()
+        store[sequence] = History.empty(runtime.prompts.memory(memory))
+        content = [] if content is None and memory is not None else content  # which gives it the start token
     else:
         history, dense = saved.load(Path(load), store.model, store.fingerprint)
         store.check_length(len(history.tokens), f"{load} has")
@@ -230,7 +233,7 @@ class _Store(Sequences):
         tokens, embeddings = [history.tokens[:0]], list[np.ndarray]()
         for index, part in enumerate(content if is_mixed else [content]):
             if isinstance(part, str):
-                at_start = not len(history.tokens) and not any(map(len, tokens))
+                at_start = not (history.memory or len(history.tokens) or any(map(len, tokens)))
                 part = self.runtime.maker.need_tokenizer("text").encode(part, at_start) if part else []
             what = f"part {index} of the content" if is_mixed else "the content"
             if hasattr(part, "dtype") and np.size(part) and jnp.issubdtype(np.asarray(part).dtype, jnp.floating):
@@ -240,6 +243,8 @@ class _Store(Sequences):
             else:
                 is_one = isinstance(part, Integral) or getattr(part, "ndim", None) == 0
                 tokens.append(token_array([part] if is_one else part, self.model.vocab_size, what))
+        if history.memory and not len(history.tokens):
+            tokens.insert(0, np.array(self.runtime.prompts.missing_start(np.concatenate(tokens)), np.int32))
         self.check_length(len(history.tokens) + sum(map(len, tokens)), "the sequence would have")
         return history.extended(np.concatenate(tokens), embeddings)
 

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -18,6 +19,9 @@ def generate(
     system: Annotated[str | None, typer.Option(help="A system message; implies --chat.")] = None,
     ids: Annotated[bool, typer.Option("--ids", help="Prompts and results are token ids, as in '5,17,3'.")] = False,
     lora: Annotated[str | None, typer.Option(help="A LoRA adapter: a PEFT folder or an .onnx_adapter file.")] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(help="An image for each prompt; implies --chat. May be repeated.")
+    ] = None,
     as_json: options.Json = False,
     profile: options.Profile = None,
     *,
@@ -28,10 +32,13 @@ def generate(
     from accel import LLM, SamplingParams
     from accel.api.params import over_config
     from accel.jobs.adapters import read_flags
+    from accel.media.images import open_image
 
     over_config(SamplingParams(), sampling)  # refuse a bad flag before loading anything
-    if ids and (chat or system is not None):
-        raise RequestError("--ids cannot be combined with --chat or --system")
+    chat = chat or system is not None or bool(image)
+    if ids and chat:
+        raise RequestError("--ids cannot be combined with --chat or --system, nor with --image")
+    pictures = [{"type": "image_pil", "image_pil": open_image(path)} for path in image or ()]
     if "" in prompts:
         raise RequestError(f"prompt {prompts.index('')}: the prompt is empty")
     batch = [_token_ids(index, prompt) if ids else prompt for index, prompt in enumerate(prompts)]
@@ -43,9 +50,10 @@ def generate(
     llm, request = LLM(model, **adapters.engine_defaults | engine), adapters.requests.get("adapter")
     params = over_config(llm.get_default_sampling_params(), sampling)
     with options.profiling(profile):
-        if chat or system is not None:
+        if chat:
             opening = [] if system is None else [{"role": "system", "content": system}]
-            conversations = [[*opening, {"role": "user", "content": prompt}] for prompt in prompts]
+            contents = [[*pictures, {"type": "text", "text": prompt}] if pictures else prompt for prompt in prompts]
+            conversations = [[*opening, {"role": "user", "content": content}] for content in contents]
             results = llm.chat(conversations, params, lora_request=request)
         else:
             results = llm.generate(batch, params, lora_request=request)

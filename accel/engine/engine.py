@@ -133,11 +133,12 @@ class Engine:
             pass
         caller.stats.encoded_items += self.memory.encode()
 
-    def _write_memory(self, caller: Caller) -> None:
+    def write_memory(self) -> int:
+        """Encodes the items that have been given pages of `memory`, and writes them. Returns how many were encoded."""
         state = self.state
         cache = list(state.cache)
         try:
-            caller.stats.encoded_items += self.memory.write(cache)
+            return self.memory.write(cache)
         finally:
             self._state = state._replace(cache=tuple(cache))
 
@@ -151,7 +152,7 @@ class Engine:
         queue.aborted[: len(aborted)] = aborted
         count = caller.fill_queue(queue, self._automata, self._adapters, self._branching, self.memory) if admit else 0
         if self.sizes.memory:
-            self._write_memory(caller)
+            caller.stats.encoded_items += self.write_memory()
         self._adapters.write(self.weights)
         soon = [*caller.running.values(), *(request for request, _ in islice(caller.waiting, self.sizes.slots))]
         steps = STOP_STRING_STEPS if any(request.has_stop_strings for request in soon) else self.sizes.steps

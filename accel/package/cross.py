@@ -52,6 +52,8 @@ def with_memory(package: Package, component: str, graph: Graph, first_call: Grap
     ports = memory_ports(flow)
     named, fed = feeding_component(package, component, tuple(port.name for port in ports))
     if not ports or (named is None and "encoder" not in package.companions):
+        if any("encoder" in port.name or "cross" in port.name for port in ports) and not package.has_loop:
+            raise UnsupportedError(f"{graph.source} attends to an encoder, and {package.root} has none beside it")
         return Crossed(graph)
     encoder = with_float_activations(package.companion("encoder") if named is None else package.graph(named))
     if first_call is None and "first_call" in package.companions:

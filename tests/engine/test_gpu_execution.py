@@ -11,6 +11,7 @@ from accel import LLM, SamplingParams, StructuredOutputsParams
 from tests import mock_cuda
 from tests.api.test_architectures import assert_expected_tokens
 from tests.engine.checks import assert_greedy, greedy, ids, output_logits, random_prompts
+from tests.engine.encoder_goldens import assert_golden_tokens, golden_cases
 from tests.engine.test_cascade import with_shared_prefix
 from tests.engine.test_not_finite import BAD, PREFIX, check_a_spoiled_prefix_is_not_reused, with_bad_token
 from tests.engine.test_speculation import NGRAM
@@ -221,3 +222,10 @@ def test_a_captured_loop_is_one_launch_and_never_waits(captured):
 def test_experts_latents_adapters_and_recurrent_state(shared, name):
     """With fewer slots, the idle threads of XLA's own scatter read past its indices, and the mock reports them."""
     assert_expected_tokens(shared / "architectures" / name, max_num_seqs=8)
+
+
+@pytest.mark.parametrize("name", ["whisper-builder", "t5-optimum", "qwen2.5-vl-mobius"])
+def test_an_encoder_beside_the_loop(shared, name):
+    folder = shared / "encoders" / name
+    llm = LLM(folder, max_num_seqs=2, max_num_batched_tokens=16, max_model_len=128, num_pages=24, num_memory_pages=200)
+    assert_golden_tokens(llm, golden_cases(folder)[1:4], tokens=3)

@@ -191,3 +191,12 @@ def test_quantised_products_take_activations_of_the_dtype(tmp_path, caplog, dtyp
         builds = [launch.build for launch in launches(engine.loop, *engine.arguments())]
     assert {build.types[0] for build in builds if build.kernel.__name__.endswith("_matmul")} == {operand}
     assert ("do not use the tensor cores" in caplog.text) == (operand == "*fp32")
+
+
+@needs_cuda_plugin
+@pytest.mark.slow
+def test_a_speech_model_steps_in_one_graph_and_copies_neither_pool(shared):
+    engine, arguments, compiled, listing = compile_loop(shared / "encoders/whisper-optimum", num_memory_pages=20_000)
+    report = step_report(engine, arguments, compiled, listing)
+    assert (report["step_is_one_cuda_graph"], report["waits_per_step"]) == (True, 1)
+    assert report["weight_or_pool_copies"] == []

@@ -10,6 +10,7 @@ import numpy as np
 from accel.engine.pages import first_visible, page_keys
 from accel.engine.planned.tree import common_prefix
 from accel.engine.sizes import Sizes, ceil_div
+from accel.media.item import Item
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,13 +27,14 @@ class History:
     logits: np.ndarray | None = None  # after the last token
     from_file: bool = False  # then its pages are offered to no other request...
     floor: int = 0  # ...and they hold the windows of no shorter length than this
+    memory: Item | None = None  # what it attends to; that is encoded again if its pages have been taken
 
     @classmethod
-    def empty(cls) -> History:
-        return cls(np.zeros(0, np.int32))
+    def empty(cls, memory: Item | None = None) -> History:
+        return cls(np.zeros(0, np.int32), memory=memory)
 
     def uncached(self) -> History:
-        return History(self.tokens, self.embeddings, logits=self.logits)
+        return History(self.tokens, self.embeddings, logits=self.logits, memory=self.memory)
 
     def extended(self, tokens: np.ndarray, embeddings: Sequence[np.ndarray]) -> History:
         """The history with `tokens` appended. Negative ones number `embeddings`, from -1 down."""
@@ -53,7 +55,7 @@ class History:
         visible = [table[first_visible(window, cached - 1) // sizes.page_size :] for table, window in pairs]
         lacks_state = sizes.saved_states and cached < self.cached
         if lacks_state or cached < max(self.floor, 1) or any((table < 0).any() for table in visible):
-            return History(tokens, embeddings)
+            return History(tokens, embeddings, memory=self.memory)
         return replace(self, tokens=tokens, embeddings=embeddings, tables=tables, cached=cached, logits=None)
 
     def shared_length(self, other: History) -> int:
@@ -68,7 +70,8 @@ class History:
         """The keys of the whole pages below `length` that are known by their token ids alone."""
         if self.embeddings:
             length = min(length, int(np.argmax(self.tokens < 0)))
-        return page_keys(self.tokens[: 0 if self.from_file else length], page_size)
+        media = [] if self.memory is None else [(0, self.memory)]
+        return page_keys(self.tokens[: 0 if self.from_file else length], page_size, media=media)
 
 
 def count_references(histories: Iterable[History], group: int, num_pages: int) -> np.ndarray:

@@ -25,6 +25,7 @@ class Branch:
     start: int
     origin: int  # plus a position, the number of its node; lower numbers run first
     embeddings: Sequence[np.ndarray] = ()
+    memory: tuple[Sequence[int], int] = (), 0  # the pages and rows of the encoding that it attends to
     keep: bool = False  # whether its pages outlive the plan
     forks: list[Branch] = field(default_factory=list)  # not yet started, the earliest last
     cached: int = 0  # falls back to 0 if its pages are taken

@@ -15,6 +15,7 @@ from accel.engine.engine import Engine
 from accel.engine.planned.heads import score_rows
 from accel.engine.planned.planner import Chunk, Step
 from accel.engine.planned.pool import EVERY_TOKEN, Pool
+from accel.engine.sizes import Sizes, ceil_div
 from accel.engine.step import StepOutput, run_model
 from accel.model import Batch, PagedKV, RecurrentState
 
@@ -94,6 +95,8 @@ class Runner:
             own = np.zeros(shape.slots, np.int32)
             own[[chunk.slot for chunk in step.chunks]] = [chunk.tables[pools.stop][0] for chunk in step.chunks]
             batch = batch._replace(state_rows=(np.where(batch.cached > 0, own, -1), own, np.full_like(own, -1)))
+        if model.cross_attends:
+            batch = batch._replace(memory=_memory_of(step.chunks, shape.slots, self.engine.sizes))
         if logits:
             last_rows = np.zeros(min(shape.slots, len(batch.tokens)), np.int32)
             last_rows[: len(step.chunks)] = [rows.stop - 1 for _, rows in step.rows()]
@@ -128,6 +131,14 @@ def pack(chunks: Sequence[Chunk], shape: StepShape, pools: range, columns: int) 
         start += count
     inputs = None if embeddings is None else {"embeddings": embeddings}
     return Batch(tokens.clip(-1), positions, counts, cached, tuple(tables), inputs)
+
+
+def _memory_of(chunks: Sequence[Chunk], slots: int, sizes: Sizes) -> tuple[np.ndarray, np.ndarray]:
+    table, rows = np.zeros((slots, ceil_div(sizes.memory_rows, sizes.page_size)), np.int32), np.zeros(slots, np.int32)
+    for chunk in chunks:
+        pages, rows[chunk.slot] = chunk.branch.memory
+        table[chunk.slot, : len(pages)] = pages
+    return table, rows
 
 
 def _build_program(engine: Engine, names: tuple[str, ...]) -> Program:

@@ -16,9 +16,12 @@ from accel.engine.pages import first_visible
 from accel.engine.planned.histories import History
 from accel.engine.planned.transfer import Dense
 from accel.errors import RequestError, UnsupportedError
+from accel.media.item import Item
 from accel.model import Model
+from accel.package.encoder import MAIN_INPUTS
 
-FORMAT, VERSION = "accel.sequence", "1"
+FORMAT = "accel.sequence"
+VERSION, WITH_MEMORY = "1", "2"  # the second only adds the input of an encoder
 
 
 def by_cell(model: Model, dense: Dense) -> dict[str, np.ndarray]:
@@ -41,6 +44,9 @@ def save(path: Path, model: Model, fingerprint: str, history: History, dense: De
     if history.logits is not None:
         tensors["logits"] = history.logits
     metadata = {"format": FORMAT, "version": VERSION, "model": fingerprint, "dtype": model.dtype.name}
+    if history.memory is not None:
+        tensors |= {f"memory.{name}": np.ascontiguousarray(array) for name, array in history.memory.load().items()}
+        metadata["version"] = WITH_MEMORY
     data = safetensors.numpy.save(tensors, metadata | {"sha256": _checksum(tensors)})
     partial = path.parent / f".{path.name}.{secrets.token_hex(4)}"
     try:
@@ -91,14 +97,30 @@ def load(path: Path, model: Model, fingerprint: str) -> tuple[History, Dense]:
     for store in model.recurrent:
         dense.append([np.stack([tensor(f"cache.{cell}", np.float32, *ports[cell]) for cell in store.cells])])
     tokens = np.where(tokens < 0, -np.cumsum(tokens < 0, dtype=np.int32), tokens)
-    return History(tokens, embeddings, logits=logits), dense
+    memory = _memory(path, model, tensors) if model.cross_attends else None
+    return History(tokens, embeddings, logits=logits, memory=memory), dense
+
+
+def _memory(path: Path, model: Model, tensors: Mapping[str, np.ndarray]) -> Item:
+    encoder = model.decoder.encoder
+    assert encoder is not None
+    name = MAIN_INPUTS[encoder.kind]
+    array = tensors.get(f"memory.{name}")
+    if array is None or array.shape[:1] != (1,) or array.ndim != (2 if encoder.kind == "text" else 3):
+        raise RequestError(f"{path} is damaged: it has no tensor 'memory.{name}' for the encoder")
+    rows = encoder.rows or array.shape[1]
+    if encoder.kind == "text" and rows > model.max_len:
+        raise RequestError(f"{path} has a memory of {rows} tokens, but max_model_len is {model.max_len}")
+    return Item.of(rows, **{name: array})
 
 
 def _check_metadata(path: Path, metadata: Mapping[str, str], model: Model, fingerprint: str) -> None:
     if metadata.get("format") != FORMAT:
         raise RequestError(f"{path} is a safetensors file, but not a saved sequence")
-    if metadata.get("version") != VERSION:
-        raise UnsupportedError(f"{path} has format version {metadata.get('version')}, and this accel reads {VERSION}")
+    if metadata.get("version") not in (VERSION, WITH_MEMORY):
+        raise UnsupportedError(
+            f"{path} has format version {metadata.get('version')}, and this accel reads {VERSION} and {WITH_MEMORY}"
+        )
     if metadata.get("model") != fingerprint:
         raise RequestError(f"{path} was saved from another model: {metadata.get('model')}, and this is {fingerprint}")
     if metadata.get("dtype") != model.dtype.name:

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 
-from accel.engine.pages import first_visible, resumable_columns
+from accel.engine.pages import check_memory_fit, first_visible, resumable_columns
 from accel.engine.planned.histories import History, count_references
 from accel.engine.planned.planner import Branch, Step, plan_steps, pool_is_full
 from accel.engine.planned.pool import Pool
@@ -81,6 +81,8 @@ class Sequences:
         others = [history for handle, history in self._histories.items() if handle not in rows]
         self._hold(pools, [*histories, *others])
         branches = _as_branches(pools, histories, starts)
+        if self.model.cross_attends:
+            self._encode(histories, branches)
         shape = StepShape(self.sizes.slots, self.sizes.budgets, self.sizes.max_chunk)
         steps = list(plan_steps(branches, pools, shape.slots, shape.budgets[-1], shape.max_chunk))
 
@@ -98,6 +100,16 @@ class Sequences:
             self.pin_pages()
             raise
         return [{name: np.concatenate(parts) for name, parts in activations[branch].items()} for branch in branches]
+
+    def _encode(self, histories: Sequence[History], branches: Sequence[Branch]) -> None:
+        """Puts each history's memory into the pool, and tells its branch where."""
+        items = [history.memory for history in histories if history.memory]
+        check_memory_fit(self.sizes, items)
+        places = self.engine.memory.reserve(items, in_use=set())
+        assert places is not None
+        self.engine.write_memory()
+        for branch, item, pages in zip(branches, items, places, strict=True):
+            branch.memory = pages, item.rows
 
     def _run(
         self, program: Program, steps: Sequence[Step], shape: StepShape, names: tuple[str, ...]
@@ -158,14 +170,14 @@ class Sequences:
             self.advance({handle: self[handle]}, [length - 1], ())
         if self[handle].cached < length:
             raise RequestError(f"the sequence has no keys and values: {not_finite_message(self.model)}")
-        cache, groups = self.engine.state.cache, self.model.groups
+        cache, groups, recurrent = self.engine.state.cache, self.model.groups, self.model.recurrent
         tables = self[handle].tables or [np.zeros(0, np.int32)] * len(cache)
         with jax.enable_x64(False):
             dense = [
                 read_pages(pool, table, first_visible(group.window, length - 1), length, group.dtype)
                 for pool, table, group in zip(cache, tables, groups, strict=False)
             ]
-            return dense + [[read_state(states, tables[-1])] for states in cache[len(groups) :]]
+            return dense + [[read_state(states, tables[-1])] for states in cache[len(groups) :][: len(recurrent)]]
 
     def write(self, handle: Any, history: History, dense: Dense) -> None:
         """Opens a handle on an uncached history and what `read` gave for it."""
