@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +19,11 @@ from accel.package.flow import Flow
 from accel.package.graph import Graph, Port
 from accel.package.pooling import TextRules
 from accel.text import Tokenizer
-from accel.text.backend import Truncation
 from accel.text.tokenizer import check_text
+from accel.text.truncation import STRATEGIES, Truncation, Truncator
 
 UNBOUNDED = 2**31
 _LOOKUPS = ("Gather", "GatherBlockQuantized")
-_STRATEGIES = ("longest_first", "only_first", "only_second")
 _KEYWORDS = {"add_special_tokens", "truncation", "max_length", "truncation_side", "truncate_prompt_tokens"}
 
 
@@ -102,9 +102,9 @@ class Prompter:
         strategy, length = keywords.get("truncation"), keywords.get("max_length")
         side = keywords.get("truncation_side") or self.rules.truncation_side
         add_special_tokens = keywords.get("add_special_tokens", True)
-        if strategy not in (None, True, False, "do_not_truncate", *_STRATEGIES):
+        if strategy not in (None, True, False, "do_not_truncate", *STRATEGIES):
             raise RequestError(
-                f"truncation must be True, False or one of {', '.join(_STRATEGIES)}, not {strategy!r:.60}"
+                f"truncation must be True, False or one of {', '.join(STRATEGIES)}, not {strategy!r:.60}"
             )
         if side not in ("left", "right"):
             raise RequestError(f"truncation_side must be left or right, not {side!r:.60}")
@@ -123,7 +123,7 @@ class Prompter:
         is_asked = cut is not None or (not is_off and (strategy is not None or length is not None))
         if not is_asked and (is_off or not self.rules.truncates):
             return Tokenization(add_special_tokens, limit, None, False)
-        truncation = Truncation(limit, strategy if strategy in _STRATEGIES else "longest_first", side)
+        truncation = Truncation(strategy if strategy in STRATEGIES else "longest_first", side)
         return Tokenization(add_special_tokens, limit, truncation, is_asked)
 
     def check(self, prompt: Any, tokenization: Tokenization) -> Prompt:
@@ -142,15 +142,12 @@ class Prompter:
 
     def tokenize(self, prompts: Iterable[Prompt]) -> dict[Prompt, Tokenized | AccelError]:
         """The inputs of each distinct prompt, or why it has none."""
-        groups: dict[Tokenization, list[Prompt]] = defaultdict(list)
         results: dict[Prompt, Tokenized | AccelError] = {}
-        for prompt in dict.fromkeys(prompts):
-            if isinstance(prompt.content, Tokens):
-                results[prompt] = self._inputs(*prompt.content, prompt.tokenization)
-            else:
-                groups[prompt.tokenization].append(prompt)
-        for tokenization, group in groups.items():
-            results.update(zip(group, self._encode([prompt.content for prompt in group], tokenization), strict=True))
+        for prompt, (ids, types) in self._encode(dict.fromkeys(prompts)):
+            try:
+                results[prompt] = self._inputs(*self._fitted(prompt, ids, types))
+            except AccelError as error:
+                results[prompt] = error.with_traceback(None)  # which would keep all the tokens
         return results
 
     def _text(self, text: str, prefix: str) -> str:
@@ -162,8 +159,8 @@ class Prompter:
         ids = token_array(given, self.tokens.rows)
         kept = slice(None)
         if tokenization.truncation is not None and tokenization.cuts_ids:
-            count, _, side = tokenization.truncation
-            kept = slice(count) if side == "right" else slice(-count, None)
+            count = tokenization.max_tokens
+            kept = slice(count) if tokenization.truncation.side == "right" else slice(-count, None)
         if types is None:
             return Tokens(tuple(ids[kept].tolist()), None)
         types = token_array(types, self.types.rows if self.types else 1, "token_type_ids")
@@ -171,25 +168,43 @@ class Prompter:
             raise RequestError(f"there are {len(ids)} prompt_token_ids but {len(types)} token_type_ids")
         return Tokens(tuple(ids[kept].tolist()), tuple(types[kept].tolist()))
 
-    def _encode(self, texts: list[Any], tokenization: Tokenization) -> list[Tokenized | AccelError]:
-        try:
-            rows = self.need_tokenizer().encode_inputs(texts, tokenization.add_special_tokens, tokenization.truncation)
-        except RequestError as error:  # one text that cannot be cut as asked fails its whole batch
-            return [error] if len(texts) == 1 else [self._encode([text], tokenization)[0] for text in texts]
-        return [self._inputs(ids, types, tokenization) for ids, types in rows]
+    def _encode(self, prompts: Iterable[Prompt]) -> Iterator[tuple[Prompt, tuple[Any, Any]]]:
+        """Each prompt with all its ids and types, in any order."""
+        groups: dict[bool, list[Prompt]] = defaultdict(list)
+        for prompt in prompts:
+            if isinstance(prompt.content, Tokens):
+                yield prompt, prompt.content
+            else:
+                groups[prompt.tokenization.add_special_tokens].append(prompt)
+        for add_special_tokens, group in groups.items():
+            texts: list[Any] = [prompt.content for prompt in group]
+            yield from zip(group, self.need_tokenizer().encode_inputs(texts, add_special_tokens), strict=True)
 
-    def _inputs(self, ids: Any, types: Any, tokenization: Tokenization) -> Tokenized | AccelError:
+    @cached_property
+    def _truncator(self) -> Truncator:
+        return Truncator(self.need_tokenizer())
+
+    def _fitted(self, prompt: Prompt, ids: Any, types: Any) -> tuple[Any, Any]:
+        """The ids and types within the prompt's limit, or an error if they may not be cut."""
+        add_special_tokens, limit, truncation, _ = prompt.tokenization
         if not ids:
-            return RequestError("the prompt is empty")
-        if len(ids) > tokenization.max_tokens:
-            name = "max_model_len" if tokenization.max_tokens == self.max_len else "the length asked for"
-            advice = "" if tokenization.cuts_ids else "; truncate_prompt_tokens=-1 cuts it"
-            return RequestError(f"the prompt has {len(ids)} tokens, but {name} is {tokenization.max_tokens}{advice}")
+            raise RequestError("the prompt is empty")
+        if len(ids) <= limit:
+            return ids, types
+        if truncation is None or isinstance(prompt.content, Tokens):
+            name = "max_model_len" if limit == self.max_len else "max_length"
+            raise RequestError(
+                f"the prompt has {len(ids)} tokens, but {name} is {limit}; truncate_prompt_tokens=-1 cuts it"
+            )
+        kept = self._truncator.kept(prompt.content, len(ids), limit, truncation, add_special_tokens)
+        return [ids[place] for place in kept], [types[place] for place in kept]
+
+    def _inputs(self, ids: Any, types: Any) -> Tokenized:
         inputs = {}
         for table, values, what in ((self.tokens, ids, "token id"), (self.types, types, "token type")):
             if table is None or values is None:
                 continue
             if max(values) >= table.rows:
-                return RequestError(f"the tokenizer gave the {what} {max(values)}, but the model has only {table.rows}")
+                raise RequestError(f"the tokenizer gave the {what} {max(values)}, but the model has only {table.rows}")
             inputs[table.port] = np.array([values], np.int32)
         return Tokenized(inputs[self.tokens.port][0], inputs)

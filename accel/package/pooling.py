@@ -20,10 +20,11 @@ from accel.package.files import inside
 from accel.package.layout import SINGLE_WEIGHTS
 from accel.package.manifest import Manifest
 from accel.package.safetensors_file import read_header
+from accel.package.side_files import MODULES
 
 logger = logging.getLogger(__name__)
 
-MODULES, TEXT_CONFIG, MODEL_CONFIG = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
+TEXT_CONFIG, MODEL_CONFIG = "sentence_bert_config.json", "config_sentence_transformers.json"
 Count = Annotated[int, msgspec.Meta(ge=1)]
 
 # Each mode, with its name and its older flag in a Pooling config. Flagged modes are concatenated in this order.

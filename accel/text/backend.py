@@ -2,56 +2,14 @@
 
 from __future__ import annotations
 
-import copy
-import threading
-from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import tokenizers
 
-from accel.errors import PackageError, RequestError
+from accel.errors import PackageError
 from accel.text.tokenizer_files import AddedToken, TokenizerFiles
-
-_TRUNCATING = threading.Lock()  # here, since a tokenizer that held a lock could not be pickled
-
-
-class Truncation(NamedTuple):
-    """Where to cut a text or a pair, in the library's words."""
-
-    max_length: int  # special tokens included
-    strategy: str
-    direction: str
-
-
-class TruncatingBackend:
-    """Encodes with truncation. Before 1.0 that is a setting of the library's tokenizer, so it is made on a copy."""
-
-    def __init__(self, backend: Any, options: dict[str, bool]) -> None:
-        self._backend, self._options = backend, options
-
-    @cached_property
-    def _copy(self) -> Any:
-        twin = copy.deepcopy(self._backend)
-        twin.encode_special_tokens = self._backend.encode_special_tokens
-        return twin
-
-    def encode_batch(self, inputs: list[Any], add_special_tokens: bool, truncation: Truncation) -> list[Any]:
-        options: dict[str, Any] = {"add_special_tokens": add_special_tokens, **self._options}
-        try:
-            if hasattr(tokenizers, "Truncation"):
-                return encode_batch(self._backend, inputs, truncation=tokenizers.Truncation(*truncation), **options)
-            with _TRUNCATING:
-                self._copy.enable_truncation(**truncation._asdict())
-                return encode_batch(self._copy, inputs, **options)
-        except Exception as error:  # the library raises nothing narrower
-            raise RequestError(f"the text cannot be cut to {truncation.max_length} tokens: {error}") from None
-
-
-def encode_batch(backend: Any, inputs: list[Any], **options: Any) -> list[Any]:
-    # Before 1.0, the plain method also works out character offsets.
-    return getattr(backend, "encode_batch_fast", backend.encode_batch)(inputs, **options)
 
 
 def load_backend(path: Path, files: TokenizerFiles) -> tuple[Any, dict[str, bool]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from accel.errors import PackageError, RequestError, UnsupportedError
 from accel.package.layout import why_no_tokenizer
-from accel.text.backend import TruncatingBackend, Truncation, added_tokens, encode_batch, load_backend
+from accel.text.backend import added_tokens, load_backend
 from accel.text.chat import ChatTemplate
 from accel.text.messages import is_conversation, normalize_tools
 from accel.text.tokenizer_files import TokenizerFiles, read_tokenizer_files
@@ -32,12 +32,11 @@ class Encoded(dict[str, Any]):
 
 
 class Tokenizer:
-    """Made by `load_tokenizer`. It never pads, and truncates only when it is asked to, whatever its file says."""
+    """Made by `load_tokenizer`. It never truncates or pads, whatever its file says."""
 
     def __init__(self, path: Path, files: TokenizerFiles) -> None:
         self._path = path
         self._backend, self._encode_options = load_backend(path, files)
-        self._truncating = TruncatingBackend(self._backend, self._encode_options)
         self._named_tokens = {name: token.content for name, token in files.named_tokens.items()}
         self._additional_templates = files.additional_templates
         self._templates: dict[str, ChatTemplate] = {}  # those used so far, by source
@@ -90,18 +89,17 @@ class Tokenizer:
         texts = list(texts)
         for index, text in enumerate(texts):
             check_text(text, f"text {index}")
-        encodings = encode_batch(self._backend, texts, add_special_tokens=add_special_tokens, **self._encode_options)
+        # Before tokenizers 1.0, the plain method also works out character offsets.
+        encode = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)
+        encodings = encode(texts, add_special_tokens=add_special_tokens, **self._encode_options)
         return [list(encoding.ids) for encoding in encodings]
 
     def encode_inputs(
-        self, inputs: list[str | tuple[str, str]], add_special_tokens: bool, truncation: Truncation | None
+        self, inputs: list[str | tuple[str, str]], add_special_tokens: bool = True
     ) -> list[tuple[list[int], list[int]]]:
-        """The ids and token types of each text or pair of texts, for an encoder. Special tokens outlast a cut."""
-        if truncation is None:
-            options = self._encode_options
-            encodings = encode_batch(self._backend, inputs, add_special_tokens=add_special_tokens, **options)
-        else:
-            encodings = self._truncating.encode_batch(inputs, add_special_tokens, truncation)
+        """The ids and token types of each text or pair of texts, all of which have passed `check_text`."""
+        # Not `encode_batch_fast`, which loses the second text's type unless the post-processor is a template.
+        encodings = self._backend.encode_batch(inputs, add_special_tokens=add_special_tokens, **self._encode_options)
         return [(encoding.ids, encoding.type_ids) for encoding in encodings]
 
     def decode(self, ids: Any, skip_special_tokens: bool = False) -> str:
