@@ -73,13 +73,13 @@ class Transcriber:
         with naming(self._name):
             request = runtime.maker.window_request(
                 item,
-                self._earlier,
+                [] if self._only_detects else self._earlier,
                 self.result.language if self._speech.languages else None,
                 options.task,
                 self._timestamps,
                 options.temperatures[self._retries],
                 self._seed,
-                options.max_tokens,
+                1 if self._only_detects else options.max_tokens,
             )
         request.owner = self
         self._seed += 1
@@ -99,8 +99,11 @@ class Transcriber:
     def finish_window(self) -> bool:
         """Judges the request that has ended, and moves on unless it must be tried again. True at the very end."""
         options, speech = self._options, self._speech
+        only_detected = self._only_detects
         if self.result.language is None:
             self.result.language = next(code for code, token in speech.languages.items() if token == self._tokens[0])
+        if only_detected:
+            return False
         opening = self._runtime.maker.opening_length(self._timestamps)
         written = self._tokens[opening:]
         tokens = written[:-1] if written[-1:] == [speech.end] else written
@@ -125,6 +128,11 @@ class Transcriber:
         self.spectrogram.close()
         self.result.text = self._text([token for segment in self.result.segments for token in segment.tokens])
         return self.result
+
+    @property
+    def _only_detects(self) -> bool:
+        """A prompt would sway the choice of language, so that is made by a request of its own."""
+        return self.result.language is None and bool(self._earlier)
 
     def _quality(self, tokens: list[int], logprob: float) -> _Quality:
         text = self._text(tokens).strip().encode()
