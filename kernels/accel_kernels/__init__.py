@@ -8,7 +8,8 @@ from accel_kernels.grouped import Routes, grouped_matmul, route
 from accel_kernels.int4 import Int4Layout, matmul_int4, repack_int4
 from accel_kernels.logprobs import TokenLogprobs, token_logprobs
 from accel_kernels.low_rank import add_low_rank
-from accel_kernels.pointwise import add_rms_norm, gated_activation
+from accel_kernels.packed import packed_attention
+from accel_kernels.pointwise import add_layer_norm, add_rms_norm, gated_activation
 from accel_kernels.pool import KVPool, make_pool
 from accel_kernels.processors import Constraints, Processors, TopLogprobs, process_logits, top_logprobs
 from accel_kernels.quantized import matmul_nbits
@@ -27,6 +28,7 @@ __all__ = [
     "StateBatch",
     "TokenLogprobs",
     "TopLogprobs",
+    "add_layer_norm",
     "add_low_rank",
     "add_rms_norm",
     "causal_conv",
@@ -39,6 +41,7 @@ __all__ = [
     "make_pool",
     "matmul_int4",
     "matmul_nbits",
+    "packed_attention",
     "paged_attention",
     "process_logits",
     "ragged_batch",

@@ -133,6 +133,16 @@ INLINE Floats exp(Floats x) {
   return x < -87.0f ? Floats{} : series * power;
 }
 
+// 2^x for x up to 0, within three units in the last place. Exactly 1 at 0, and 0 below -126.5; NaN stays NaN.
+INLINE Floats exp2(Floats x) {
+  constexpr float ROUNDER = 12582912.0f + 127;  // adding it leaves the nearest integer's exponent in the low bits
+  x = max(splat(-127), x);
+  const Floats shifted = x + ROUNDER, r = x - (shifted - ROUNDER);
+  Floats series = splat(0.00132647387f);
+  UNROLL for (float term : {0.00967151667f, 0.0555073375f, 0.24022242f, 0.693146978f, 1.0f}) series = fma(series, r, splat(term));
+  return series * bit_cast<Floats>(bit_cast<Words>(shifted) << 23);
+}
+
 INLINE Floats sigmoid(Floats x) {
   const Floats decay = exp(-max(-x, x));
   return (x < 0.0f ? decay : splat(1)) / (1.0f + decay);

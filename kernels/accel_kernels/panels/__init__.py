@@ -11,6 +11,7 @@ from accel_kernels import native
 from accel_kernels.arguments import FLOATS, INTEGERS, check_array
 from accel_kernels.backend import resolve
 from accel_kernels.panels.layout import COLUMNS, pack, pack_quantised, packed_like, quantised_like
+from accel_kernels.pointwise.reference import ACTIVATIONS
 
 __all__ = [
     "columns",
@@ -42,8 +43,10 @@ def matmul(
     table: jax.Array | None = None,
     int8_activations: bool = False,
     bfloat16_activations: bool = False,
+    bias: jax.Array | None = None,
+    activation: str | None = None,
 ) -> jax.Array:
-    """`x @ matrices[index]` as float32 (rows, width). A row's bits do not depend on the other rows.
+    """`activation(x @ matrices[index] + bias)` as float32 (rows, width). A row's bits depend on no other row.
 
     Args:
         matrices: packed, and of one shape. The kernel picks one, so a loop over layers copies no weight.
@@ -53,6 +56,7 @@ def matmul(
             largest magnitude, and multiply in integers.
         bfloat16_activations: for bfloat16 matrices, round `x` to that type too. The sums are float32, as all
             arithmetic is without either option.
+        bias, activation: (width,), and a name that `gated_activation` takes. Neither goes with `int8_activations`.
     """
     resolve("native")
     check_array("x", x, ("rows", "depth"), FLOATS)
@@ -64,6 +68,13 @@ def matmul(
             raise TypeError("table is for 4-bit matrices and float activations")
     if bfloat16_activations and not (has_bfloat16_products() and all(each.dtype == np.uint16 for each in matrices)):
         raise TypeError("bfloat16_activations needs bfloat16 matrices, and a processor with AVX-512 BF16")
+    if int8_activations and (bias is not None or activation is not None):
+        raise TypeError("int8_activations takes no bias and no activation")
+    if activation is not None and activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}; got {activation!r}")
+    if bias is not None:
+        check_array("bias", bias, (width,), FLOATS)
+        bias = jnp.pad(bias.astype(jnp.float32), (0, -width % COLUMNS))
     rows, depth = x.shape
     (padded,) = {_checked_depth(matrix, depth, width, bits, block_size) for matrix in matrices}
     x = x.astype(jnp.float32) if padded == depth else jnp.pad(x.astype(jnp.float32), ((0, 0), (0, padded - depth)))
@@ -71,7 +82,8 @@ def matmul(
     result = jax.ShapeDtypeStruct((rows, len(matrices[0]) * COLUMNS), jnp.float32)
     kernel = "panel_matmul_int8" if int8_activations else "panel_matmul"
     settings: dict[str, Any] = {"bits": bits, "block_size": block_size, "bfloat16_activations": bfloat16_activations}
-    return native.call(kernel, result, [x, live, table, index, *matrices], **settings)[:, :width]
+    settings["activation"] = -1 if activation is None else list(ACTIVATIONS).index(activation)
+    return native.call(kernel, result, [x, live, table, bias, index, *matrices], **settings)[:, :width]
 
 
 def grouped_matmul(

@@ -138,7 +138,7 @@ void multiply(Tensor x, int64_t live, Tensor matrix, int block_size, Tensor out)
 
 // Takes the arguments of `panels::matmul`.
 void matmul(Call call) {
-  const Tensor x = call.input(0), matrix = call.chosen(3), out = call.output(0);
+  const Tensor x = call.input(0), matrix = call.chosen(4), out = call.output(0);
   const int64_t live = call.input(1).index_below(x.shape[0] + 1), bits = call.setting("bits");
   std::fill(out.floats() + live * out.shape[1], out.floats() + out.size, 0.0f);
   (bits == 2 ? multiply<2> : bits == 4 ? multiply<4> : multiply<8>)(x, live, matrix, call.setting("block_size"), out);

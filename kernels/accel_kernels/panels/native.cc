@@ -3,6 +3,7 @@
 // Every sum is float32 and runs down its column in order, whatever the tile. So a row's bits depend neither on the rest
 // of the batch, nor on the threads, nor, with float32 activations, on which exact type the weights are held in.
 
+#include "native/activations.h"
 #include "native/routes.h"
 #include "native/threads.h"
 
@@ -232,9 +233,29 @@ void with_format(Call call, Tensor matrix, Body body) {
   }
 }
 
+// What follows the sums, while they are still in the cache.
+struct Finish {
+  Tensor bias;         // as wide as the panels
+  int64_t activation;  // or -1
+
+  void operator()(int64_t panel, Rows rows, int count) const {
+    if (!bias && activation < 0) return;
+    Floats added[COLUMNS / LANES] = {};
+    if (bias) std::memcpy(added, bias.floats() + panel * COLUMNS, sizeof added);
+    const auto apply = [&](int64_t kind) INLINED {
+      for (float* out = rows.out; out < rows.after(count).out; out += rows.out_stride) {
+        UNROLL for (int v = 0; v < COLUMNS / LANES; v++) {
+          store(out + v * LANES, activate(kind, load(out + v * LANES) + added[v]));
+        }
+      }
+    };
+    activation < 0 ? apply(-1) : activation == GELU ? apply(GELU) : apply(activation);  // the usual ones have no switch
+  }
+};
+
 // `x` has `live` rows of `depth` words.
 template <class Format>
-void multiply_all(Format format, const float* x, int64_t live, int64_t depth, Tensor matrix, Tensor out) {
+void multiply_all(Format format, const float* x, int64_t live, int64_t depth, Tensor matrix, Tensor out, Finish finish) {
   const int64_t panels = matrix.shape[0], panel_bytes = (matrix.at(matrix.size) - matrix.data) / panels;
 
   // Few panels are also cut across, so that the threads finish together.
@@ -247,12 +268,14 @@ void multiply_all(Format format, const float* x, int64_t live, int64_t depth, Te
     const Rows rows{x, out.floats() + panel * COLUMNS, depth, panels * COLUMNS};
     const char* weights = matrix.data + panel * panel_bytes;
     multiply(format, weights, panel_bytes, depth, rows.after(start), std::min(end, live) - start);
+    finish(panel, rows.after(start), std::min(end, live) - start);
   });
 }
 
-// (x, live rows, table, which matrix, matrices...) -> (rows, panels * 64)
+// (x, live rows, table, bias, which matrix, matrices...) -> (rows, panels * 64)
 void matmul(Call call) {
-  const Tensor x = call.input(0), table = call.input(2), matrix = call.chosen(3);
+  const Tensor x = call.input(0), table = call.input(2), matrix = call.chosen(4);
+  const Finish finish{call.input(3), call.setting("activation")};
   const Tensor out = call.output(0);
   const int64_t live = call.input(1).index_below(x.shape[0] + 1), depth = x.shape[1];
   std::fill(out.floats() + live * out.shape[1], out.floats() + out.size, 0.0f);
@@ -263,10 +286,10 @@ void matmul(Call call) {
     Team::get().run(ceil_div(size, piece), [&](int64_t item) {
       round_to_pairs(x.floats() + item * piece, std::min(piece, size - item * piece), pairs + item * piece / 2);
     });
-    return multiply_all(Pairs{}, pairs, live, depth / 2, matrix, out);
+    return multiply_all(Pairs{}, pairs, live, depth / 2, matrix, out, finish);
   }
 #endif
-  const auto run = [&](auto format) { multiply_all(format, x.floats(), live, depth, matrix, out); };
+  const auto run = [&](auto format) { multiply_all(format, x.floats(), live, depth, matrix, out, finish); };
   if (!table) return with_format(call, matrix, run);
   run(Quantised<true>{{}, 4, int(call.setting("block_size")), int(matrix.shape[2]), table.floats()});
 }

@@ -1,4 +1,4 @@
-"""The norm and the activation between a layer's matrix products."""
+"""The norms and the activation between a layer's matrix products."""
 
 import functools
 from typing import Any, Literal
@@ -39,6 +39,40 @@ def add_rms_norm(
     rows = [array.reshape(-1, x.shape[-1]) for array in (x, residual)]
     normed, total = over_rows(_kernel("add_rms_norm", backend, eps=eps, dtype=dtype), rows, [weight])
     return normed.reshape(x.shape), total.reshape(x.shape)
+
+
+def add_layer_norm(
+    x: jax.Array,
+    residual: jax.Array | None,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    *,
+    eps: float,
+    center: bool = True,
+    return_sum: bool = False,
+    live_rows: int | jax.Array | None = None,
+    backend: Backend = "auto",
+) -> tuple[jax.Array, jax.Array | None]:
+    """The layer norm of `x + residual` (rows, H), times `weight` plus `bias`; and with `return_sum` that sum.
+
+    All arithmetic is float32, and the results have the type of `x`. Without `center` it is an RMS norm. Rows from
+    `live_rows` on get zeros, and on a CPU cost nothing. Only `native` has a kernel; other backends leave it to XLA.
+    """
+    backend = resolve(backend)
+    check_array("x", x, ("rows", "width"), FLOATS)
+    check_array("weight", weight, x.shape[1:], FLOATS)
+    if residual is not None:
+        check_array("residual", residual, x.shape, FLOATS)
+    if bias is not None:
+        check_array("bias", bias, x.shape[1:], FLOATS)
+    eps = check_positive("eps", eps, or_zero=True)
+    live = jnp.asarray(len(x) if live_rows is None else live_rows, jnp.int32)
+    if backend == "native":
+        normed, total = native.add_layer_norm(x, residual, weight, bias, live, eps, center, return_sum)
+    else:
+        results = reference.add_layer_norm(x, residual, weight, bias, eps, center)
+        normed, total = (jnp.where(jnp.arange(len(x))[:, None] < live, result, 0) for result in results)
+    return normed, total if return_sum else None
 
 
 def gated_activation(

@@ -1,5 +1,6 @@
-// The norm and the gated activation on a CPU, in float32. They use the same threads as the products on either side.
+// The norms and the gated activation on a CPU, in float32. They use the same threads as the products on either side.
 
+#include "native/activations.h"
 #include "native/threads.h"
 
 namespace pointwise {
@@ -35,16 +36,43 @@ void add_rms_norm(Call call) {
   });
 }
 
-enum Activation { SILU, GELU, GELU_TANH, RELU };  // in the order of reference.py
-
-INLINE Floats activate(int64_t activation, Floats x) {
-  switch (activation) {
-    case SILU: return x * sigmoid(x);
-    case GELU_TANH: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));  // (1 + tanh(z)) / 2 is sigmoid(2z)
-    case RELU: return x < 0.0f ? Floats{} : x;
-  }
-  for (int i = 0; i < LANES; i++) x[i] *= 0.5f * std::erfc(-0.707106781f * x[i]);
-  return x;
+// (x, residual, weight, bias, live rows) -> (normed, total). `residual`, `bias` and `total` may be absent.
+void add_layer_norm(Call call) {
+  const Tensor x = call.input(0), residual = call.input(1), weight = call.input(2), bias = call.input(3);
+  const Tensor normed = call.output(0), total = call.output(1);
+  const int64_t width = weight.size, padded = round_up(width, LANES);
+  const int64_t live = call.input(4).index_below(x.size / width + 1);
+  const float epsilon = call.setting<float>("eps");
+  const bool centers = call.setting("center");
+  std::fill(normed.at(live * width), normed.at(normed.size), 0);
+  if (total) std::fill(total.at(live * width), total.at(total.size), 0);
+  for_rows(live, width, [&](int64_t row, float* space) {
+    const int64_t start = row * width;
+    const float* a = x.fetch(start, width, space);
+    if (residual) {
+      const float* const b = residual.fetch(start, width, space + padded);
+      for (int i = 0; i < width; i += LANES) store(space + i, load(a + i) + load(b + i));
+      a = space;
+    }
+    if (total) total.write(start, width, a);
+    if (centers) {
+      Floats sums{};
+      for (int i = 0; i < width; i += LANES) sums += load(a + i);
+      const float mean = sum_lanes(sums) / width;
+      for (int i = 0; i < width; i += LANES) store(space + i, load(a + i) - mean);
+      std::fill(space + width, space + padded, 0.0f);
+      a = space;
+    }
+    const float factor = inverse_rms(a, width, epsilon);
+    float* const out = normed.place(start, width, space);
+    const float* b = weight.fetch(0, width, space + padded);
+    for (int i = 0; i < width; i += LANES) store(out + i, load(a + i) * factor * load(b + i));
+    if (bias) {
+      b = bias.fetch(0, width, space + padded);
+      for (int i = 0; i < width; i += LANES) store(out + i, load(out + i) + load(b + i));
+    }
+    normed.commit(start, width, out);
+  });
 }
 
 // (gate, up) -> out. Without `up`, a row of `gate` holds both.
@@ -67,4 +95,5 @@ void gated_activation(Call call) {
 }  // namespace pointwise
 
 KERNEL(accel_add_rms_norm, pointwise::add_rms_norm)
+KERNEL(accel_add_layer_norm, pointwise::add_layer_norm)
 KERNEL(accel_gated_activation, pointwise::gated_activation)
