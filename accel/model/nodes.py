@@ -22,6 +22,14 @@ ROUTER = DOMAIN, "Router"  # (logits, other shares or "") -> (the ids of `k` exp
 GROUPED = DOMAIN, "Grouped"  # (x, matrices, biases, ids, shares, scales, zero points) -> x times the ids' matrices
 EXPERT_GATING = DOMAIN, "ExpertGating"  # (first, third or "") -> the input of an expert's last product
 LOW_RANK = DOMAIN, "LowRank"  # (y, x, down, up, layer, adapters) -> y and its update, cut into `widths`
+PACKED_ATTENTION = (
+    DOMAIN,
+    "PackedAttention",
+)  # (q, k, v, bias or ""), or (all three, "", "", ...) -> an encoder's attention
+LAYER_NORM = DOMAIN, "LayerNorm"  # (x, residual or "", weight, bias or "") -> (the norm of the sum, the sum or "")
+FIRST_TOKEN = DOMAIN, "FirstToken"  # (x) -> the first row of each packed text
+RUNNING_SUM = DOMAIN, "RunningSum"  # (x) -> its sum over the tokens of a packed text, up to each
+PATCHES = DOMAIN, "Patches"  # (x) -> what a convolution reads at each place, with the channels last
 REPEAT = DOMAIN, "Repeat"  # a run of identical layers as a loop
 QUANTISED_LINEAR = "com.microsoft", "MatMulNBits"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from jax.sharding import Mesh
 
@@ -13,10 +13,17 @@ from accel.cache import plans
 from accel.model.paged import PagedModel
 from accel.package import Decoder
 
+_Plan = TypeVar("_Plan")
+
 
 def cached_plan(key: str | None, decoder: Decoder, mesh: Mesh | None, make: Callable[[], PagedModel]) -> PagedModel:
     """The model that `make` gave in an earlier start with this key, or else gives now."""
     given = [decoder, decoder.graph, mesh, *(tensor for _, tensor in sorted(decoder.graph.initializers.items()))]
+    return cached(key, given, make)
+
+
+def cached(key: str | None, given: list[Any], make: Callable[[], _Plan]) -> _Plan:
+    """As `cached_plan`, for any plan. `given` are the objects that every start has, which are not stored."""
     if (saved := plans.recall(key)) is not None:
         return _loads(saved, given)
     with plans.noting_warnings() as warnings:
@@ -26,7 +33,7 @@ def cached_plan(key: str | None, decoder: Decoder, mesh: Mesh | None, make: Call
     return model
 
 
-def _dumps(model: PagedModel, given: list[Any]) -> bytes:
+def _dumps(model: Any, given: list[Any]) -> bytes:
     places = {id(value): index for index, value in enumerate(given) if value is not None}
 
     class Pickler(pickle.Pickler):
@@ -38,7 +45,7 @@ def _dumps(model: PagedModel, given: list[Any]) -> bytes:
     return file.getvalue()
 
 
-def _loads(saved: bytes, given: list[Any]) -> PagedModel:
+def _loads(saved: bytes, given: list[Any]) -> Any:
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, index: int) -> Any:
             return given[index]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from accel.errors import RequestError
-from accel.model.encoder.model import Inputs
 from accel.package.graph import Graph, Port
+
+Inputs = Mapping[str, np.ndarray]  # of one item, as an unpadded batch of one
 
 MASK, TYPES, POSITIONS = "mask", "types", "positions"
 # ONNX has no other way to say what an input means.
@@ -37,6 +40,24 @@ def fixed_length(port: Port) -> int | None:
 
 def has_mask(graph: Graph) -> bool:
     return any(ROLES.get(port.name) == MASK for port in graph.inputs)
+
+
+def is_mask(name: str) -> bool:
+    return name.endswith("mask")
+
+
+def contents(graph: Graph) -> list[Port]:
+    """The inputs of a text graph that do not follow from the length: its ids, and any token types."""
+    return [port for port in graph.inputs if ROLES.get(port.name) not in (MASK, POSITIONS)]
+
+
+def is_plain(text: Inputs) -> bool:
+    """Whether a text's mask and positions, where it has them, are those that would stand in for them."""
+    for name, array in text.items():
+        role = ROLES.get(name)
+        if role in (MASK, POSITIONS) and not (array == (1 if role == MASK else np.arange(np.size(array)))).all():
+            return False
+    return True
 
 
 def text_inputs(graph: Graph, ids: np.ndarray) -> dict[str, np.ndarray]:

@@ -1,7 +1,7 @@
 """The operators that take all the rows of a step at once. Any other is mapped over the rows, one token at a time."""
 
 from accel.model import nodes
-from accel.model.ops import attention, grouped, memory, pointwise, products, recurrent
+from accel.model.ops import attention, encoding, grouped, memory, pointwise, products, recurrent
 from accel.model.ops.base import BatchedOp
 from accel.package.graph import Node
 
@@ -31,6 +31,11 @@ OPS = {
     nodes.POSITION: BatchedOp(pointwise.position),
     nodes.ADD_NORM: BatchedOp(pointwise.add_norm),
     nodes.GATE: BatchedOp(pointwise.gate),
+    nodes.PACKED_ATTENTION: BatchedOp(encoding.attend),
+    nodes.LAYER_NORM: BatchedOp(encoding.layer_norm),
+    nodes.FIRST_TOKEN: BatchedOp(encoding.first_token),
+    nodes.RUNNING_SUM: BatchedOp(encoding.running_sum),
+    nodes.PATCHES: BatchedOp(encoding.patches),
 }
 _MAPPED = BatchedOp(pointwise.for_each_row)
 

@@ -1,6 +1,7 @@
 """Operators that read a large matrix: float and block-quantised products, and the embedding lookup.
 
 A node whose matrix is laid out in panels for the native kernels has its (depth, width) as the attribute `panels`.
+If it also has `activation`, which may be None, the kernel adds the bias and applies that.
 One whose matrix is 4-bit and repacked for a GPU has its layout as `int4`.
 """
 
@@ -34,7 +35,9 @@ def multiply(state: ForwardPass, node: Node, x: jax.Array, matrix: Any, bias: ja
     """`x @ matrix + bias`, with all of the node's outputs side by side."""
     rows = x.reshape(-1, x.shape[-1])
     is_logits = state.logits in node.outputs
-    if "panels" in node.attributes:
+    if "activation" in node.attributes:
+        y, bias = _multiply_panels(state, node, rows, len(rows) // len(x), matrix, bias), None
+    elif "panels" in node.attributes:
         y = _multiply_panels(state, node, rows, len(rows) // len(x), matrix)
     elif "int4" in node.attributes:
         y, bias = _multiply_int4(state, node, rows, matrix, bias), None
@@ -51,7 +54,9 @@ def multiply(state: ForwardPass, node: Node, x: jax.Array, matrix: Any, bias: ja
     return [y.astype(jnp.float32 if is_logits else x.dtype).reshape(*x.shape[:-1], -1)]
 
 
-def _multiply_panels(state: ForwardPass, node: Node, rows: jax.Array, rows_per_token: int, matrix: Any) -> jax.Array:
+def _multiply_panels(
+    state: ForwardPass, node: Node, rows: jax.Array, rows_per_token: int, matrix: Any, bias: jax.Array | None = None
+) -> jax.Array:
     index, options = (matrix.index, matrix.options) if isinstance(matrix, LayerWeight) else (0, (matrix,))
     bits, block_size = node.attributes.get("codes", (0, 0))
     live_rows = None
@@ -71,6 +76,8 @@ def _multiply_panels(state: ForwardPass, node: Node, rows: jax.Array, rows_per_t
         table=table,
         int8_activations=may_round and bits > 0 and table is None and state.model.int8_activations,
         bfloat16_activations=may_round and in_bfloat16 and panels.has_bfloat16_products(),
+        bias=bias,
+        activation=node.attributes.get("activation"),
     )
 
 

@@ -24,35 +24,37 @@ class Mixes(Exception):
     """The primitive named by the message reduces, scans or indexes the token axis, or is not known to spare it."""
 
 
-def follow(jaxpr: Any, strides: Sequence[int | None]) -> list[int | None]:
+def follow(jaxpr: Any, strides: Sequence[int | None], tokens: int = CHUNK) -> list[int | None]:
     """The token strides of a jaxpr's outputs, given those of its inputs."""
     found = {id(var): stride for var, stride in zip(jaxpr.invars, strides, strict=True)}
     for equation in jaxpr.eqns:
         inputs = [found.get(id(var)) for var in equation.invars]
         if any(inputs):
-            found.update(zip(map(id, equation.outvars), _equation(equation, inputs), strict=True))
+            found.update(zip(map(id, equation.outvars), _equation(equation, inputs, tokens), strict=True))
     return [found.get(id(var)) for var in jaxpr.outvars]
 
 
 def across(axis: int, shapes: Sequence[tuple[int, ...]], strides: Sequence[int | None], result: tuple[int, ...]) -> int:
     """The token stride of an operator that moves elements along `axis` alone, and keeps their other coordinates."""
-    places = {_place("scatter", shape, stride) for shape, stride in zip(shapes, strides, strict=True) if stride}
+    places = {token_place("scatter", shape, stride) for shape, stride in zip(shapes, strides, strict=True) if stride}
     (token_axis, within), *others = places
     if others or token_axis == axis % len(result) or any(shape[token_axis] != result[token_axis] for shape in shapes):
         raise Mixes("scatter")
     return within * math.prod(result[token_axis + 1 :])
 
 
-def _equation(equation: Any, strides: list[int | None]) -> list[int | None]:
+def _equation(equation: Any, strides: list[int | None], tokens: int) -> list[int | None]:
     name, params = equation.primitive.name, equation.params
     if name in ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call"):
         inner = params.get("jaxpr") or params["call_jaxpr"]
-        return follow(getattr(inner, "jaxpr", inner), strides)
+        return follow(getattr(inner, "jaxpr", inner), strides, tokens)
     if name in ("reshape", "squeeze", "expand_dims") and (name != "reshape" or params.get("dimensions") is None):
         return strides[:1]
 
     shapes = [var.aval.shape for var in equation.invars]
-    places = [stride and _place(name, shape, stride) for shape, stride in zip(shapes, strides, strict=True)]
+    places = [
+        stride and token_place(name, shape, stride, tokens) for shape, stride in zip(shapes, strides, strict=True)
+    ]
     axes = [place[0] if place else None for place in places]
     within = {place[1] for place in places if place}
     axis = _result_axis(name, params, shapes, axes, equation.outvars[0].aval.shape)
@@ -61,11 +63,11 @@ def _equation(equation: Any, strides: list[int | None]) -> list[int | None]:
     return [min(within) * math.prod(var.aval.shape[axis + 1 :]) for var in equation.outvars]
 
 
-def _place(name: str, shape: tuple[int, ...], stride: int) -> tuple[int, int]:
+def token_place(name: str, shape: tuple[int, ...], stride: int, tokens: int = CHUNK) -> tuple[int, int]:
     """The axis that holds the tokens, and their stride along it."""
     for axis in range(len(shape)):
         inner = math.prod(shape[axis + 1 :])
-        if inner and stride % inner == 0 and shape[axis] % (stride // inner * CHUNK) == 0:
+        if inner and stride % inner == 0 and shape[axis] % (stride // inner * tokens) == 0:
             return axis, stride // inner
     raise Mixes(name)
 
