@@ -103,11 +103,8 @@ class EncoderModel:
         if form is None or form in self.programs:
             return self.programs[form]
         if self.packed_len:
-            log.warning(
-                "%s: a text runs as written, which is slower, since it has over %d tokens or a mask or positions of its own",
-                self.graph.source,
-                self.packed_len,
-            )
+            cause = f"it has over {self.packed_len} tokens, or a mask or positions of its own"
+            log.warning("%s: a text runs as written, which is slower than packed: %s", self.graph.source, cause)
         with jax.enable_x64(False):
             return cached(self.key and keys.key_of(self.key, form), self.given, lambda: self.plan_form(form)[0])
 
@@ -167,7 +164,7 @@ class EncoderModel:
 
 
 def as_rows(outputs: jax.Array, token_axis: int | None) -> jax.Array:
-    """The outputs of several items or tokens as (rows, width). Each one's rows are its batch axis and its token axis."""
+    """The outputs of several items or tokens as (rows, width). The rows of one are its batch and token axes."""
     if token_axis is None:
         return outputs.reshape(len(outputs), -1)
     axis = 1 + token_axis % (outputs.ndim - 1)
