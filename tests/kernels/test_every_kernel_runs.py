@@ -24,6 +24,7 @@ from tests.kernels import (
     test_int4,
     test_latent,
     test_logprobs,
+    test_packed_attention,
     test_pointwise,
     test_processors,
     test_quantized,
@@ -35,6 +36,7 @@ from tests.kernels.paged_cases import Case
 MIXED = [(290, 1), (200, 70), (0, 2)]  # a prefill launch, and a decode launch that splits its keys
 ATTENTION = {"paged_attention", "merge_splits"}
 EXPERTS, LATENT = {"sort_pairs", "multiply_groups"}, {"attend_to_latents"}
+PACKED = {"attend_within_sequences"}
 EACH_TOKEN = {"dtype": "bfloat16", "pool_dtype": "int8", "scales_each_token": True}
 
 
@@ -102,6 +104,8 @@ CHECKS = {
     "adapters": (partial(test_grouped.check_low_rank, dtype="bfloat16", rank=16), EXPERTS | {"expand_and_add"}),
     "delta-rule": (partial(test_recurrent.check, dtype="bfloat16", sizes=(128, 128)), {"step_tokens", "step_chunks"}),
     "convolution": (partial(test_recurrent.check_conv, dtype="bfloat16", channels=600), {"convolve"}),
+    "packed-bfloat16-64": (partial(test_packed_attention.check, dtype="bfloat16", head_dim=64), PACKED),
+    "packed-bias": (partial(test_packed_attention.check, bias=test_packed_attention.by_distance(2, 9)), PACKED),
     "latent": (partial(test_latent.check, dtype="bfloat16", heads=16, rotary=64, latent=512), LATENT),
 }
 

@@ -16,8 +16,10 @@ from accel_kernels.native import build
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about a machine with no GPU")
 ROOT = Path(__file__).parents[2]
-KERNEL_TESTS = [f"kernels/test_{name}" for name in ("panels", "attention", "append", "sampling", "pointwise")]
-SAMPLED = "test_panels and not columns or native and (types or filters or rms_norm or gated or head or groups)"
+KERNEL_TESTS = [
+    f"kernels/test_{name}" for name in ("panels", "attention", "packed_attention", "append", "sampling", "pointwise")
+]
+SAMPLED = "test_panels and not columns or native and (types or filters or norm or gated or head or groups or cut_into)"
 
 
 def assert_pass(tmp_path, files, chosen, **environment):

@@ -9,6 +9,7 @@ import pytest
 
 from accel_kernels import panels
 from tests.kernels.paged_cases import rounded, wide
+from tests.kernels.test_pointwise import ACTIVATIONS
 from tests.kernels.test_quantized import assert_matches, operands
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="works on CPU buffers")
@@ -31,6 +32,15 @@ def test_matches_numpy(shape, dtype):
     x, matrix = normal(*shape[:2]), normal(*shape[1:]) / shape[1] ** 0.5
     rounding = shape[1] ** 0.5 * np.finfo(np.float32).eps
     np.testing.assert_allclose(product(x, matrix, dtype), wide(x) @ wide(rounded(matrix, dtype)), atol=2 * rounding)
+
+
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
+def test_a_product_ends_in_its_bias_and_activation(activation):
+    x, bias = np.linspace(-12, 12, 300 * 70, dtype=np.float32).reshape(300, 70), normal(70)
+    result = product(x, np.eye(70), "float32", bias=bias, activation=activation, live_rows=299)
+    expected = ACTIVATIONS.get(activation, np.asarray)(wide(x + bias))
+    np.testing.assert_allclose(result[:299], expected[:299], rtol=1e-6, atol=2e-7)
+    assert not result[299].any()
 
 
 @every_type

@@ -1,4 +1,4 @@
-"""One suite for every implementation of `add_rms_norm` and `gated_activation`, against NumPy."""
+"""One suite for every implementation of the norms and `gated_activation`, against NumPy."""
 
 import math
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from accel_kernels import add_rms_norm, gated_activation
+from accel_kernels import add_layer_norm, add_rms_norm, gated_activation
 from tests.kernels.paged_cases import every_backend, rounded, wide
 
 ACTIVATIONS = {
@@ -36,6 +36,25 @@ def test_add_rms_norm(backend, shape, dtype, size):
     np.testing.assert_array_equal(wide(total), wide(rounded(wide(x) + wide(residual), dtype)))
     root = np.sqrt(np.mean(wide(total) ** 2, -1, keepdims=True) + 1e-6)
     assert_rounded_once(normed, wide(total) / root * wide(weight), dtype)
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(96, "float32"), (101, "float32"), (40, "bfloat16")])
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("backend", ["xla", *["native"] * (jax.default_backend() == "cpu")])
+def test_add_layer_norm(backend, plain, width, dtype):
+    rng = np.random.default_rng(0)
+    x, residual = rounded(rng.normal(1, size=(2, 5, width)), dtype)
+    weight, bias = rounded(rng.normal(size=(2, width)), dtype)
+    if plain:
+        normed, total = add_layer_norm(x, None, weight, None, eps=0.1, center=False, backend=backend)
+        assert total is None
+        assert_rounded_once(normed, wide(x) / np.sqrt(np.mean(wide(x) ** 2, 1, keepdims=True) + 0.1) * weight, dtype)
+        return
+    normed, total = add_layer_norm(x, residual, weight, bias, eps=0.1, return_sum=True, live_rows=4, backend=backend)
+    sums, live = wide(x) + wide(residual), np.arange(5)[:, None] < 4
+    standard = (sums - sums.mean(1, keepdims=True)) / np.sqrt(sums.var(1, keepdims=True) + 0.1)
+    assert_rounded_once(total, sums * live, dtype)
+    assert_rounded_once(normed, (standard * wide(weight) + wide(bias)) * live, dtype)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
