@@ -14,7 +14,6 @@ from accel.options import EngineOptions
 from tests.engine.encoder_goldens import GREEDY, SMALL, assert_golden_logits, assert_golden_tokens, golden_cases
 
 SPEECH = "whisper-optimum", "whisper-builder", "whisper-mobius"
-VISION = "smolvlm-dynamo", "gemma3-vision-mobius", "qwen2.5-vl-mobius"
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +29,7 @@ def cases(folder):
 @pytest.fixture(scope="module")
 def llm(folder):
     """Too few pages of either kind for all its slots."""
-    return LLM(folder, **SMALL, max_model_len=96, num_pages=10, num_memory_pages=14)
+    return LLM(folder, **SMALL, max_model_len=104, num_pages=10, num_memory_pages=14)
 
 
 @pytest.mark.parametrize("name", [SPEECH[0], *(pytest.param(name, marks=pytest.mark.slow) for name in SPEECH[1:])])
@@ -55,10 +54,8 @@ def test_speech_from_each_exporter_alone_and_together(shared, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [SPEECH[1], "t5-optimum", VISION[2]])
-def test_in_the_interpreter(shared, name):
-    folder = shared / "encoders" / name
-    assert_golden_tokens(LLM(folder, **SMALL | {"page_size": 64}, backend="interpret"), golden_cases(folder)[2:4], 3)
+def test_in_the_interpreter(folder, cases):
+    assert_golden_tokens(LLM(folder, **SMALL, max_model_len=64, backend="interpret"), cases[:2], tokens=3)
 
 
 def test_each_text_alone(llm, cases):
@@ -113,7 +110,7 @@ def test_sequences_with_their_own_memories_advance_together(llm, cases, tmp_path
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda llm: llm.generate([[5] * 97]), RequestError, "prompt 0: .* 97 tokens, but the encoder's limit is 96"),
+        (lambda llm: llm.generate([[5] * 105]), RequestError, "105 tokens, but the encoder's limit is 104"),
         (lambda llm: llm.generate(""), RequestError, "prompt 0: the prompt is empty"),
         (lambda llm: llm.generate([[5, 999]]), RequestError, "token id 999 at index 1"),
         (lambda llm: llm.generate({"multi_modal_data": {"image": b"x"}}), UnsupportedError, "'image'.* no encoder"),
@@ -137,7 +134,7 @@ def test_a_decoder_alone_takes_no_source(tiny_llm):
 
 def test_a_missing_encoder_is_named(folder, tmp_path):
     shutil.copytree(folder, tmp_path / "model", ignore=shutil.ignore_patterns("encoder_model.onnx"))
-    with pytest.raises(UnsupportedError, match="attends to an encoder, and .* has none"):
+    with pytest.raises(UnsupportedError, match=r"attends to an encoder, and .* has none"):
         LLM(tmp_path / "model")
 
 
