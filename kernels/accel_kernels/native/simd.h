@@ -54,7 +54,15 @@ INLINE To bit_cast(From value) {
 }
 
 INLINE Floats splat(float x) { return x - Floats{}; }
-INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+
+// a > b ? a : b, which GCC would make two instructions of for a constant.
+INLINE Floats max(Floats a, Floats b) {
+#if defined(__AVX__) && !defined(__AVX512F__)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
 
 // a * b + c. The compiler may not fuse on its own, so a sum rounds alike in every tile shape.
 INLINE Floats fma(Floats a, Floats b, Floats c) {
@@ -101,6 +109,19 @@ INLINE Floats sum_each(Floats* parts) {
 INLINE void transpose(const float* from, int from_stride, float* to, int to_stride) {
   Floats rows[LANES], next[LANES];
   UNROLL for (int i = 0; i < LANES; i++) rows[i] = load(from + i * from_stride);
+#if defined(__AVX__) && !defined(__AVX512F__)  // a shuffle across the halves of a vector is slow, so that comes once
+  UNROLL for (int i = 0; i < LANES; i += 2) {
+    next[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]), next[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+  }
+  UNROLL for (int i = 0; i < LANES; i += 2) {
+    const Floats a = next[i / 4 * 4 + i / 2 % 2], b = next[i / 4 * 4 + i / 2 % 2 + 2];
+    rows[i] = _mm256_shuffle_ps(a, b, 0x44), rows[i + 1] = _mm256_shuffle_ps(a, b, 0xEE);
+  }
+  UNROLL for (int i = 0; i < LANES / 2; i++) {
+    const Floats a = rows[i], b = rows[i + 4];
+    rows[i] = _mm256_permute2f128_ps(a, b, 0x20), rows[i + 4] = _mm256_permute2f128_ps(a, b, 0x31);
+  }
+#else
   UNROLL for (int n = LANES; n > 1; n /= 2) {
     UNROLL for (int i = 0; i < LANES / 2; i++) {
       next[i] = alternate<0>(rows[2 * i], rows[2 * i + 1]);
@@ -108,6 +129,7 @@ INLINE void transpose(const float* from, int from_stride, float* to, int to_stri
     }
     UNROLL for (int i = 0; i < LANES; i++) rows[i] = next[i];
   }
+#endif
   UNROLL for (int i = 0; i < LANES; i++) store(to + i * to_stride, rows[i]);
 }
 
@@ -133,14 +155,18 @@ INLINE Floats exp(Floats x) {
   return x < -87.0f ? Floats{} : series * power;
 }
 
-// 2^x for x up to 0, within three units in the last place. Exactly 1 at 0, and 0 below -126.5; NaN stays NaN.
-INLINE Floats exp2(Floats x) {
+// Each of N vectors x becomes 2^x, for x up to 0, within three units in the last place. Exactly 1 at 0, and 0 below
+// -126.5; NaN stays NaN. They go in step, since one alone would wait for each of its own results.
+template <int N>
+INLINE void exp2_each(Floats (&x)[N]) {
   constexpr float ROUNDER = 12582912.0f + 127;  // adding it leaves the nearest integer's exponent in the low bits
-  x = max(splat(-127), x);
-  const Floats shifted = x + ROUNDER, r = x - (shifted - ROUNDER);
-  Floats series = splat(0.00132647387f);
-  UNROLL for (float term : {0.00967151667f, 0.0555073375f, 0.24022242f, 0.693146978f, 1.0f}) series = fma(series, r, splat(term));
-  return series * bit_cast<Floats>(bit_cast<Words>(shifted) << 23);
+  Floats shifted[N], series[N];
+  UNROLL for (int i = 0; i < N; i++) x[i] = max(splat(-127), x[i]), shifted[i] = x[i] + ROUNDER;
+  UNROLL for (int i = 0; i < N; i++) x[i] -= shifted[i] - ROUNDER, series[i] = splat(0.00132647387f);
+  UNROLL for (float term : {0.00967151667f, 0.0555073375f, 0.24022242f, 0.693146978f, 1.0f}) {
+    UNROLL for (int i = 0; i < N; i++) series[i] = fma(series[i], x[i], splat(term));
+  }
+  UNROLL for (int i = 0; i < N; i++) x[i] = series[i] * bit_cast<Floats>(bit_cast<Words>(shifted[i]) << 23);
 }
 
 INLINE Floats sigmoid(Floats x) {

@@ -53,7 +53,7 @@ INLINE void accumulate(
 }
 
 template <int V>
-__attribute__((noinline)) void add_block(const Tile& tile) {
+__attribute__((noinline)) void add_block(const Tile tile) {
   constexpr int WIDTH = V * LANES;
   const int count = tile.count;
   Floats scores[BLOCK][V];
@@ -74,10 +74,14 @@ __attribute__((noinline)) void add_block(const Tile& tile) {
     UNROLL for (int v = 0; v < V; v++) higher[v] = max(scores[j][v], higher[v]);
   }
   for (int j = 0; j < count; j++) {
-    UNROLL for (int v = 0; v < V; v++) sum[v] += scores[j][v] = exp2(scores[j][v] - higher[v]);
+    Floats weights[V];
+    UNROLL for (int v = 0; v < V; v++) weights[v] = scores[j][v] - higher[v];
+    exp2_each(weights);
+    UNROLL for (int v = 0; v < V; v++) sum[v] += scores[j][v] = weights[v];
   }
+  UNROLL for (int v = 0; v < V; v++) decay[v] = load(tile.peak + v * LANES) - higher[v];
+  exp2_each(decay);
   UNROLL for (int v = 0; v < V; v++) {
-    decay[v] = exp2(load(tile.peak + v * LANES) - higher[v]);
     store(tile.peak + v * LANES, higher[v]);
     store(tile.total + v * LANES, fma(load(tile.total + v * LANES), decay[v], sum[v]));
   }
@@ -103,7 +107,7 @@ INLINE void add_block(int vectors, const Tile& tile) {
 
 class Work {
  public:
-  Work(const Problem& p, Item item)
+  INLINE Work(const Problem& p, Item item)
       : p(p), item(item), vectors(ceil_div(item.count, LANES)), tiles(ceil_div(vectors, WIDEST)) {
     const int64_t lanes = vectors * LANES;
     q = scratch(2 * (lanes + BLOCK) * p.padded + LANES * p.padded + 3 * lanes + BLOCK);
@@ -112,30 +116,31 @@ class Work {
     std::fill_n(weighted, lanes * p.padded, 0.0f), std::fill_n(peak, lanes, -INFINITY), std::fill_n(total, lanes, 0.0f);
   }
 
-  void run() {
-    for_vectors([&](int first, int64_t place, int width) { read_queries(first, q + place, width); });
+  // All in one function, so that the compiler knows that no store changes a member.
+  INLINE void run() {
+    for_vectors([&](int first, int64_t place, int width) INLINED { read_queries(first, q + place, width); });
     for (int key = 0; key < item.length; key += BLOCK) {
       const int count = std::min(BLOCK, item.length - key);
       read_block(key, count);
-      for_tiles([&](int first, int size) {
+      for_tiles([&](int first, int size) INLINED {
         const int64_t place = first * p.padded;
         const float* const own_bias = p.bias ? bias + count - 1 + first : nullptr;
         add_block(size, {q + place, keys, values, own_bias, weighted + place, peak + first, total + first, count,
                          int(p.head_dim), int(p.padded)});
       });
     }
-    for_vectors([&](int first, int64_t place, int width) { write_results(first, weighted + place, width); });
+    for_vectors([&](int first, int64_t place, int width) INLINED { write_results(first, weighted + place, width); });
   }
 
  private:
-  const Problem& p;
+  const Problem p;
   const Item item;
   const int vectors, tiles;
   float *q, *weighted, *keys, *values, *rows, *peak, *total, *bias;
 
   // Calls body(its first query, its vectors) for each tile.
   template <class Body>
-  void for_tiles(Body body) const {
+  INLINE void for_tiles(Body body) const {
     for (int tile = 0; tile < tiles; tile++) {
       const int from = vectors * tile / tiles, to = vectors * (tile + 1) / tiles;
       body(from * LANES, to - from);
@@ -144,19 +149,19 @@ class Work {
 
   // Calls body(its first query, its place in `q` and `weighted`, its tile's width) for each vector of queries.
   template <class Body>
-  void for_vectors(Body body) const {
-    for_tiles([&](int first, int size) {
+  INLINE void for_vectors(Body body) const {
+    for_tiles([&](int first, int size) INLINED {
       for (int v = 0; v < size; v++) body(first + v * LANES, first * p.padded + v * LANES, size * LANES);
     });
   }
 
   // A token's query (part 0), key or value, where it lies or else in `space`.
-  const float* fetch(int token, int part, float* space) const {
+  INLINE const float* fetch(int token, int part, float* space) const {
     const int64_t row = item.start + token;
     return p.qkv.fetch(((row * 3 + part) * p.heads + item.head) * p.head_dim, p.head_dim, space);
   }
 
-  void read_queries(int first, float* to, int width) const {
+  INLINE void read_queries(int first, float* to, int width) const {
     for (int i = 0; i < LANES; i++) {  // spare lanes repeat the last query
       float* const row = rows + i * p.padded;
       const float* const from = fetch(item.first + std::min(first + i, item.count - 1), 0, row);
@@ -165,7 +170,7 @@ class Work {
     for (int d = 0; d < p.padded; d += LANES) transpose(rows + d, p.padded, to + d * width, width);
   }
 
-  void read_block(int key, int count) const {
+  INLINE void read_block(int key, int count) const {
     for (int j = 0; j < round_up(count, TOGETHER); j++) {  // and spare keys the last key
       const float* const from = fetch(key + std::min(j, count - 1), 1, rows);
       for (int d = 0; d < p.padded; d += LANES) store(keys + j * p.padded + d, load(from + d));
@@ -180,7 +185,7 @@ class Work {
     for (int i = 0; i < vectors * LANES + count - 1; i++) bias[i] = middle[std::clamp(nearest + i, -reach, reach)] * LOG2_E;
   }
 
-  void write_results(int first, const float* from, int width) const {
+  INLINE void write_results(int first, const float* from, int width) const {
     for (int d = 0; d < p.padded; d += LANES) transpose(from + d * width, width, rows + d, p.padded);
     for (int i = 0; i < std::min(LANES, item.count - first); i++) {
       const int64_t place = ((int64_t(item.start) + item.first + first + i) * p.heads + item.head) * p.head_dim;

@@ -242,14 +242,21 @@ struct Finish {
     if (!bias && activation < 0) return;
     Floats added[COLUMNS / LANES] = {};
     if (bias) std::memcpy(added, bias.floats() + panel * COLUMNS, sizeof added);
-    const auto apply = [&](int64_t kind) INLINED {
+    const auto apply = [=](auto function) INLINED {
       for (float* out = rows.out; out < rows.after(count).out; out += rows.out_stride) {
-        UNROLL for (int v = 0; v < COLUMNS / LANES; v++) {
-          store(out + v * LANES, activate(kind, load(out + v * LANES) + added[v]));
+        UNROLL for (int first = 0; first < COLUMNS / LANES; first += 4) {
+          Floats x[4];
+          UNROLL for (int v = 0; v < 4; v++) x[v] = load(out + (first + v) * LANES) + added[first + v];
+          function(x);
+          UNROLL for (int v = 0; v < 4; v++) store(out + (first + v) * LANES, x[v]);
         }
       }
     };
-    activation < 0 ? apply(-1) : activation == GELU ? apply(GELU) : apply(activation);  // the usual ones have no switch
+    if (activation < 0) return apply([](auto&) {});
+    if (activation == GELU) return apply([](auto& x) INLINED { gelu_each(x); });
+    apply([kind = activation](auto& x) INLINED {
+      for (Floats& each : x) each = activate(kind, each);
+    });
   }
 };
 
@@ -263,7 +270,7 @@ void multiply_all(Format format, const float* x, int64_t live, int64_t depth, Te
   const int64_t wanted = std::min(ceil_div(8 * Team::get().size(), panels), tiles / 4);
   const int64_t blocks = std::max(ceil_div(live, BLOCK_ROWS), wanted);
   Team::get().run(panels * blocks, [&](int64_t item) {
-    const int64_t panel = item / blocks, block = item % blocks;
+    const int64_t block = item / panels, panel = item % panels;
     const int64_t start = tiles * block / blocks * TILE_ROWS, end = tiles * (block + 1) / blocks * TILE_ROWS;
     const Rows rows{x, out.floats() + panel * COLUMNS, depth, panels * COLUMNS};
     const char* weights = matrix.data + panel * panel_bytes;
