@@ -14,14 +14,17 @@ import numpy as np
 from accel.api.outputs import warn_of_errors
 from accel.api.requests import token_array
 from accel.api.runtime import open_for_running, workflow_engine
+from accel.api.workflow_media import Values, row_media
 from accel.engine import Engine, Request, run_requests
 from accel.engine.pages import check_fit
 from accel.engine.step import not_finite_message
 from accel.engine.turns import refuse_fork
-from accel.errors import AccelError, RequestError
+from accel.errors import AccelError, RequestError, naming
 from accel.options import EngineOptions
 from accel.package import bind_inputs
+from accel.package.manifest import walk
 from accel.workflow.literal import LiteralWorkflow
+from accel.workflow.literal.media import MediaStep
 from accel.workflow.result import Outputs
 from accel_kernels.backend import on_cpu
 
@@ -57,6 +60,14 @@ class Workflow:
     def _literal(self) -> LiteralWorkflow:
         return LiteralWorkflow(self._package)
 
+    @cached_property
+    def _preprocessing(self) -> MediaStep | None:
+        """On the served path, the adapter that feeds the encoder."""
+        manifest = self._package.manifest
+        call = self._engine.program.cut.encoder if self._engine else None
+        paths = (path for path, step in walk(manifest.workflow.steps) if call and step is call.preprocessing)
+        return MediaStep(manifest, next(paths), call.preprocessing) if call and call.preprocessing else None
+
     def __call__(self, inputs: Mapping[str, Any]) -> Outputs:
         """Output name to array, or to a list with an array for each row. The result's `loop_trips` counts trips."""
         refuse_fork()
@@ -70,7 +81,9 @@ class Workflow:
         program = engine.program
         bound = bind_inputs(program.manifest, inputs)
         shares = self._options.enable_prefix_caching and engine.model.prefix_reusable
-        requests = [_request(engine, bound, row, shares) for row in range(len(bound[program.roles["prompt_tokens"]]))]
+        prepared = self._preprocessing.values(bound) if self._preprocessing else {}
+        count = len(bound[program.roles["prompt_tokens"]])
+        requests = [_request(engine, bound, prepared, row, shares) for row in range(count)]
         trips = 0
         failed = set()
         for update in run_requests(engine, requests):
@@ -90,7 +103,7 @@ class Workflow:
         return Outputs({emit.output: np.concatenate(rows) if is_block else rows}, [trips], errors)  # type: ignore[arg-type]
 
 
-def _request(engine: Engine, bound: Mapping[str, np.ndarray], row: int, shares: bool) -> Request:
+def _request(engine: Engine, bound: Values, prepared: Values, row: int, shares: bool) -> Request:
     """One row as if it were the only one. The bounds that the dead cells would have enforced are checked here."""
     program, workflow = engine.program, engine.program.manifest.workflow
     values = {}
@@ -129,4 +142,6 @@ def _request(engine: Engine, bound: Mapping[str, np.ndarray], row: int, shares: 
         if value.shape != shape:
             raise RequestError(f"input '{name}' has shape {value.shape} for one row; the served path takes {shape}")
         inputs[name] = value
-    return Request(prompt, total, inputs, b"" if shares else None, owner=[])
+    with naming(f"row {row}"):
+        media = row_media(engine, program.cut.encoder, {**values, **prepared}, prompt) if program.cut.encoder else ()
+    return Request(prompt, total, inputs, b"" if shares else None, owner=[], media=media)

@@ -9,7 +9,8 @@ from msgspec import Meta
 
 from accel.errors import PackageError, UnsupportedError, naming
 from accel.media.audio import MAX_RATE, MIN_RATE
-from accel.media.mel import MelSettings
+from accel.media.mel import MelSettings, mel_settings
+from accel.package import Package
 from accel.package.dialects import typed
 from accel.package.facts import Record
 from accel.package.manifest import Manifest, MediaOutput
@@ -105,14 +106,14 @@ def read_audio_program(manifest: Manifest) -> AudioProgram:
     return AudioProgram(place, tuple(steps), tuple((output, names[output.source]) for output in program.outputs))
 
 
-def window_settings(manifest: Manifest) -> MelSettings | None:
-    """The front end that the manifest declares for a speech encoder, or None if it has no audio program.
+def front_end(package: Package) -> MelSettings:
+    """The settings of a speech encoder's input: those of the manifest's audio program, or else of the configs.
 
-    Raises unless the program is the log-mel of a fixed window, padded with silence.
+    Raises unless such a program is the log-mel of a fixed window, padded with silence.
     """
-    if manifest.preprocessing.audio is None:
-        return None
-    program = read_audio_program(manifest)
+    if package.manifest.preprocessing.audio is None:
+        return mel_settings(package.configs)
+    program = read_audio_program(package.manifest)
     made = [index for _, index in program.outputs if program.steps[index].kind == "features"]
     chain = _chain(program, made[0]) if len(made) == 1 else []
     mel = next((step.mel for step in chain if step.mel), None)

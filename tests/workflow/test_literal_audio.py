@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from accel.errors import PackageError, RequestError, UnsupportedError
-from accel.media.audio_program import window_settings
+from accel.media.audio_program import front_end
 from accel.media.mel import MelSettings
-from accel.package.dialects import read_manifest
+from accel.package import locate, open_package
 from tests.peers import require
 from tests.workflow.literal_packages import adapter, build, contract, emit, invoke
 
@@ -74,9 +74,7 @@ def test_log_mel_matches_transformers(tmp_path, transforms, caplog):
         expected = reference(stereo.mean(axis=1), sampling_rate=16000)["input_features"]
         np.testing.assert_allclose(workflow({"file": wav(stereo)})["features"], expected, atol=1e-4)
         assert ("keeps only the first 1 s" in caplog.text) == (count > 16000)
-    assert window_settings(read_manifest(tmp_path / "inference_metadata.yaml")) == MelSettings(
-        16000, 200, 100, 20, 16000
-    )
+    assert front_end(open_package(locate(tmp_path))) == MelSettings(16000, 200, 100, 20, 16000)
 
 
 def test_a_waveform_is_standardized_without_its_padding(tmp_path):
@@ -97,7 +95,7 @@ def test_a_waveform_is_standardized_without_its_padding(tmp_path):
     assert outputs["validity_mask"].tolist() == [[0] * 350 + [1] * 650]
     assert (outputs["valid_samples"].tolist(), outputs["valid_frames"].tolist()) == ([650], [7])
     with pytest.raises(UnsupportedError, match="is not the log-mel of one window"):
-        window_settings(read_manifest(tmp_path / "inference_metadata.yaml"))
+        front_end(open_package(locate(tmp_path)))
 
 
 def test_resampling_keeps_a_tone(tmp_path):

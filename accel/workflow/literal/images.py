@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import io
 import math
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import msgspec
 import numpy as np
 
-from accel.errors import PackageError, RequestError, UnsupportedError
+from accel.errors import PackageError, RequestError, UnsupportedError, naming
+from accel.media.geometry import check_aspect
+from accel.media.images import check_pixels, open_image
 from accel.package.facts import Record
 from accel.package.manifest import Contract, Manifest, MediaOutput
 from accel.workflow.literal.cells import check_type
@@ -33,7 +34,6 @@ _REQUIRED = {
 }
 _FITS = {"stretch": None, "fixed": None, "fixed_size": None, "pad": min, "longest_edge_pad": min}
 _FITS |= {"crop": max, "shortest_edge": max, "shortest_edge_center_crop": max}
-_LARGEST_ASPECT = 200
 
 
 class _Size(Record):
@@ -83,10 +83,11 @@ class ImageProcessor:
 
     def __call__(self, encoded: np.ndarray, name: str) -> dict[str, np.ndarray]:
         """The program's outputs by name, for one image."""
-        image = _decode(encoded, name)
-        contents = {"original_size": np.array([[image.height, image.width]])}
-        if resize := self._only.get("resize"):
-            image = _resize(image, resize, name)
+        with naming(name):
+            image = open_image(encoded.tobytes())
+            contents = {"original_size": np.array([[image.height, image.width]])}
+            if resize := self._only.get("resize"):
+                image = _resize(image, resize)
         pixels: np.ndarray = np.asarray(image, np.float32)  # (height, width, 3)
         for step in self._chain:
             if step.op == "rescale":
@@ -149,38 +150,27 @@ class ImageProcessor:
         return array
 
 
-def _decode(encoded: np.ndarray, name: str) -> Image:
-    try:
-        import PIL.Image
-    except ImportError:
-        raise UnsupportedError("image preprocessing needs Pillow: install accel with its `vision` extra") from None
-    try:
-        return PIL.Image.open(io.BytesIO(encoded.tobytes()), formats=("PNG", "JPEG", "WEBP", "GIF", "BMP")).convert(
-            "RGB"
-        )
-    except PIL.UnidentifiedImageError:
-        raise RequestError(f"{name}: these {encoded.size} bytes are no PNG, JPEG, WebP, GIF or BMP file") from None
-    except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
-        raise RequestError(f"{name}: the image cannot be decoded: {error}") from None
-
-
-def _resize(image: Image, step: _Transform, name: str) -> Image:
+def _resize(image: Image, step: _Transform) -> Image:
     from PIL.Image import Resampling
 
     resample = Resampling[step.interpolation.removesuffix("3").upper()]
-    if max(image.size) > _LARGEST_ASPECT * min(image.size):
-        raise RequestError(f"{name}: the image is {image.width} x {image.height}, over {_LARGEST_ASPECT} to 1")
-    if step.mode not in _FITS:
-        width, height = (_by_area if step.mode == "pixel_area" else _by_patches)(image.size, step)
+    check_aspect(image.size)
+
+    def resized(width: int, height: int) -> Image:
+        check_pixels((width, height), "the resized image")
         return image.resize((width, height), resample)
+
+    if step.mode not in _FITS:
+        return resized(*(_by_area if step.mode == "pixel_area" else _by_patches)(image.size, step))
     assert step.size is not None
     width, height = (step.size, step.size) if isinstance(step.size, int) else (step.size.width, step.size.height)
     if (fit := _FITS[step.mode]) is None:
-        return image.resize((width, height), resample)
+        return resized(width, height)
+    check_pixels((width, height), "the resized image")
     scale = fit(width / image.width, height / image.height)
     across, down = (max(1, int(side * scale + 0.5)) for side in image.size)
     left, top = int((across - width) / 2), int((down - height) / 2)  # negative when padding, which a crop makes black
-    return image.resize((across, down), resample).crop((left, top, left + width, top + height))
+    return resized(across, down).crop((left, top, left + width, top + height))
 
 
 def _by_area(sides: tuple[int, int], step: _Transform) -> list[int]:

@@ -40,6 +40,10 @@ class MediaStep:
                 "so this must be one of its inputs"
             )
 
+    def values(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Each tensor that it makes from the workflow's inputs, under the name of its value."""
+        return {self._step.outputs[port]: array for port, array in self(inputs[self.input]).items()}
+
     def __call__(self, encoded: np.ndarray) -> dict[str, np.ndarray]:
         """The tensor of each output port. A program names its outputs as the workflow's values, or as the ports."""
         tensors = self._processor(encoded, f"{ROOT}.inputs.{self.input}")

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from accel.package import Decoder
-from accel.workflow.served.cut import CutLoop, NotServable, Stage, emitted_values
+from accel.workflow.served.cut import CutLoop, Stage, emitted_values
+from accel.workflow.served.errors import NotServable
 from accel.workflow.served.sampler import SAMPLE, likeliest
 
 PROMPT, TRIPS = 3, 3
@@ -29,7 +30,7 @@ def check_loop(cut: CutLoop, decoder: Decoder, inputs: Mapping[str, np.ndarray],
     live = [*cut.from_setup, *(cut.initial[cell] for cell in cut.live_cells), *emitted_values(cut.setup.emits)]
     wanted = [*live, *cut.initial.values(), *cut.setup.call.inputs.values()]
     values = cut.setup.run(wanted, {**inputs, cut.setup.logits: prompt_logits}, OPERATORS)
-    if not _is_copy(cut.setup, cut.setup.call.inputs[decoder.tokens], prompt):
+    if cut.setup.original(cut.setup.call.inputs[decoder.tokens]) != prompt:
         raise NotServable("its setup does not give the model the prompt as it is")
     _check_ports(cut.setup, decoder, values, 0, length)
 
@@ -80,13 +81,6 @@ def inputs_behind_ports(cut: CutLoop, decoder: Decoder, stops: Set[str]) -> set[
     return seen - set(sources) - {cut.loop.iteration.value if cut.loop.iteration else ""}
 
 
-def _is_copy(stage: Stage, name: str, original: str) -> bool:
-    copies = {node.outputs[0]: node.inputs[0] for node in stage.nodes if node.op in ("Identity", "Cast")}
-    while name in copies:
-        name = copies[name]
-    return name == original
-
-
 def _check_ports(stage: Stage, decoder: Decoder, values: Mapping[str, Any], past: int, new: int) -> None:
     """The model must be told just what the engine will tell it: a prefix mask, and positions equal to cache indices."""
     expected: dict[str | None, Any] = {
@@ -104,6 +98,8 @@ def _check_ports(stage: Stage, decoder: Decoder, values: Mapping[str, Any], past
             sound = past or not np.any(values[name])
         elif port == decoder.positions and values[name].ndim == 3:
             sound = all(np.array_equal(axis.reshape(-1), expected[port]) for axis in values[name])
+        elif not past and port in decoder.constants and values[name].dtype == np.bool_:
+            sound = True  # a merged decoder's other branch is the same with no past
         elif port == decoder.tokens:
             sound = values[name].size == new
         elif port == decoder.mask:

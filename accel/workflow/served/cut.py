@@ -7,19 +7,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from accel.errors import UnsupportedError
 from accel.package import Decoder
 from accel.package import manifest as m
 from accel.package.graph import Graph, Node, live_nodes
 from accel.package.splice import renamed
 from accel.package.stored import Tensor
 from accel.tracer import apply
+from accel.workflow.served.encoder import EncoderCall, Parts, without_encoder
+from accel.workflow.served.errors import NotServable
 
 Operators = Mapping[tuple[str, str], Callable[..., list[Any]]]
-
-
-class NotServable(UnsupportedError):
-    """The workflow is not a loop that feeds one decoder a prompt and then one token a trip."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +38,13 @@ class Stage:
             scope.update(zip(node.outputs, own(*inputs) if own else apply(node, inputs, scope), strict=True))
         return scope
 
+    def original(self, name: str) -> str:
+        """The value that `name` is a copy of, in any type; or itself."""
+        copies = {node.outputs[0]: node.inputs[0] for node in self.nodes if node.op in ("Identity", "Cast")}
+        while name in copies:
+            name = copies[name]
+        return name
+
     def late(self) -> set[str]:
         """The values that wait for the model."""
         found = {self.logits}
@@ -61,6 +65,7 @@ class CutLoop:
     from_setup: tuple[str, ...]  # what the live part of the loop reads from before it
     inputs: tuple[str, ...]  # the workflow inputs behind those
     token: str  # what the body feeds the model
+    encoder: EncoderCall | None = None
 
 
 def emitted_values(emits: Iterable[m.Emit]) -> list[str]:
@@ -71,10 +76,15 @@ def cut_loop(workflow: m.Workflow, decoder: Decoder, graph_of: Callable[[str], G
     *before, loop = _in_order(workflow.steps)
     if not isinstance(loop, m.Loop):
         raise NotServable("it does not end in a loop")
-    setup = _inline("setup", [*before, *_in_order(loop.setup)], workflow, decoder, graph_of)
-    body = _inline("body", list(_in_order(loop.steps)), workflow, decoder, graph_of)
-    initial = {carry.cell: carry.initial or workflow.state[carry.cell].initializer for carry in loop.carried}
-    following = {carry.cell: carry.next for carry in loop.carried}
+    parts = Parts([*before, *_in_order(loop.setup)], list(_in_order(loop.steps)), loop.carried)
+    for stage, steps in (("setup", parts.setup), ("body", parts.body)):
+        for step in (step for step in steps if not isinstance(step, m.Invoke | m.Emit)):
+            raise NotServable(f"its {stage} holds a {type(step).__name__.lower()} step")
+    parts = without_encoder(parts, workflow, decoder, graph_of)
+    setup = _inline("setup", parts.setup, workflow, decoder, graph_of)
+    body = _inline("body", parts.body, workflow, decoder, graph_of)
+    initial = {carry.cell: carry.initial or workflow.state[carry.cell].initializer for carry in parts.carried}
+    following = {carry.cell: carry.next for carry in parts.carried}
 
     for port in decoder.carried:
         cell = body.call.inputs.get(port.input, "")
@@ -105,7 +115,7 @@ def cut_loop(workflow: m.Workflow, decoder: Decoder, graph_of: Callable[[str], G
     inputs = sorted(needed - {*_made(nodes), *setup.constants, setup.logits})
     if stray := [name for name in inputs if name not in workflow.inputs]:
         raise NotServable(f"it reads '{stray[0]}', which paging does not keep")
-    return CutLoop(loop, setup, body, initial, following, live_cells, from_setup, tuple(inputs), token)
+    return CutLoop(loop, setup, body, initial, following, live_cells, from_setup, tuple(inputs), token, parts.encoder)
 
 
 def _made(nodes: Iterable[Node]) -> Iterator[str]:
@@ -122,13 +132,11 @@ def _inline(
 ) -> Stage:
     nodes: list[Node] = []
     constants: dict[str, Tensor] = {}
-    calls, emits = [], []
+    calls, emits = [], [step for step in steps if isinstance(step, m.Emit)]
     for index, step in enumerate(steps):
-        if isinstance(step, m.Emit):
-            emits.append(step)
-        elif not isinstance(step, m.Invoke):
-            raise NotServable(f"its {stage} holds a {type(step).__name__.lower()} step")
-        elif step.component == decoder.component:
+        if not isinstance(step, m.Invoke):
+            continue
+        if step.component == decoder.component:
             calls.append(step)
         else:
             graph = _graph(step, workflow.components[step.component].implementation, graph_of)

@@ -22,7 +22,8 @@ from accel.package.files import FileChangedError
 from accel.package.graph import Graph, live_nodes
 from accel.tracer import OperatorFault
 from accel.workflow.served import check
-from accel.workflow.served.cut import CutLoop, NotServable, Operators, cut_loop, emitted_values
+from accel.workflow.served.cut import CutLoop, Operators, cut_loop, emitted_values
+from accel.workflow.served.errors import NotServable
 from accel.workflow.served.sampler import SAMPLE, likeliest, sample_op, standing_in
 from accel.workflow.served.words import Field, Layout, from_words, to_words, word_count
 
@@ -205,11 +206,15 @@ def compile_rows(
     if not run_sampler_graph:
         graph_of = standing_in(workflow, graph_of)
     cut = cut_loop(workflow, decoder, graph_of)
-    roles = {role: name for name, declared in workflow.inputs.items() if (role := _role(declared))}
+    own = {name: x for name, x in workflow.inputs.items() if not (cut.encoder and name in cut.encoder.inputs)}
+    roles = {role: name for name, declared in own.items() if (role := _role(declared))}
+    start = cut.setup.original(cut.setup.call.inputs[decoder.tokens])
+    if cut.encoder and start in own and roles.keys().isdisjoint({"prompt_tokens", "prompt_lengths"}):
+        roles["prompt_tokens"] = start  # the manifest's prompt is the encoder's, or there is none
     if "prompt_tokens" not in roles or roles.get("max_iterations") != cut.loop.max_iterations:
         raise NotServable("no inputs have the roles of the prompt and of the loop's limit")
     prompt = roles["prompt_tokens"]
-    defaults = {name: _default(name, declared) for name, declared in workflow.inputs.items() if name != prompt}
+    defaults = {name: _default(name, declared) for name, declared in own.items() if name != prompt}
     is_builtin = any(isinstance(part.implementation, m.Builtin) for part in workflow.components.values())
     port = next(port for port in decoder.graph.outputs if port.name == decoder.logits)
     logits = jax.ShapeDtypeStruct((1, 1, model.vocab_size), np.float32 if is_builtin else port.dtype)
