@@ -103,9 +103,19 @@ def load_runtime(package: Package, options: EngineOptions, tokenizer: str | os.P
     loaded = None if text_folder is None else load_tokenizer(text_folder)
     engine = llm_engine(package, decoder, options)
     engine.claim_weights()
+    _warn_of_search(package)
     eos_ids = package.eos_token_ids or loading.tokenizer_eos(loaded, engine.model.vocab_size)
     shares_prefixes = options.enable_prefix_caching and engine.model.prefix_reusable
     return Runtime(options, package, decoder, engine, RequestMaker(engine, loaded, eos_ids, shares_prefixes))
+
+
+def _warn_of_search(package: Package) -> None:
+    stated = package.generation
+    unmet = {"num_beams": (stated.num_beams or 1) > 1, "no_repeat_ngram_size": stated.no_repeat_ngram_size}
+    if names := [name for name, is_set in unmet.items() if is_set]:
+        log.warning(
+            "%s: its generation config sets %s, which `generate` does not do", package.root, " and ".join(names)
+        )
 
 
 def llm_engine(package: Package, decoder: Decoder, options: EngineOptions, dense: bool = True) -> Engine:

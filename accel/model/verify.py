@@ -39,9 +39,13 @@ def verify(decoder: Decoder, model: Model, length: int) -> Verification:
     tokens = np.random.default_rng(0).integers(model.vocab_size, size=min(length, model.max_len), dtype=np.int32)
     with jax.enable_x64(False):
         memory = _made_up_memory(decoder)
-        expected = _uncached(decoder, tokens, memory)
-        found = _cached(model, tokens, memory)[-len(expected) :]  # a graph may give the last position alone
-    return _compare(decoder, model, found, expected[:, : model.vocab_size])
+        expected, found = _uncached(decoder, tokens, memory), _cached(model, tokens, memory)
+        # A graph may give the last position alone.
+        result = _compare(decoder, model, found[-len(expected) :], expected[:, : model.vocab_size])
+        if result.passed or not decoder.memory:
+            return result
+        expected = _one_by_one(decoder, tokens[:DECODED], memory)  # as a graph with no causal mask must be run
+    return _compare(decoder, model, found[:DECODED], expected[:, : model.vocab_size])
 
 
 def verify_padding(model: DenseModel) -> Verification:
@@ -99,6 +103,19 @@ def _uncached(decoder: Decoder, tokens: np.ndarray, memory: dict[str, np.ndarray
     run = jax.jit(lambda weights, ids: evaluate(graph, weights | fixed | {decoder.tokens: ids})[decoder.logits])
     logits = np.asarray(run(load_weights(split_weights(graph)), tokens[None]), np.float32)
     return logits.reshape(-1, logits.shape[-1])
+
+
+def _one_by_one(decoder: Decoder, tokens: np.ndarray, memory: dict[str, np.ndarray]) -> np.ndarray:
+    graph = decoder.graph.pruned([decoder.logits, *(port.output for port in decoder.carried)])
+    weights, logits = load_weights(split_weights(graph)), []
+    past = {port.input: np.zeros([size or 0 for size in port.shape], port.dtype) for port in decoder.carried}
+    for index, token in enumerate(tokens):
+        fixed = length_inputs(decoder, index, 1) | memory
+        run = jax.jit(lambda values, fixed=fixed: evaluate(graph, values | fixed))
+        outputs = run(weights | past | {decoder.tokens: token.reshape(1, 1)})
+        past = {port.input: outputs[port.output] for port in decoder.carried}
+        logits.append(np.asarray(outputs[decoder.logits], np.float32).reshape(-1))
+    return np.stack(logits)
 
 
 def _cached(model: Model, tokens: np.ndarray, memory: dict[str, np.ndarray]) -> np.ndarray:

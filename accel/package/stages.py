@@ -118,12 +118,12 @@ def bound_to_graphs(workflow: Workflow, graphs: dict[str, Graph], source: str) -
     for step in (step for step in workflow.steps if isinstance(step, Invoke)):
         name, graph = step.component, graphs[step.component]
         made = {value for invoke in invokes for value in invoke.outputs.values()}
-        for port, value in step.inputs.items():
+        bound = {port: _only_output(value, made) for port, value in step.inputs.items()}
+        for port, value in bound.items():
             if value not in made:
                 raise PackageError(f"{source}: pipeline.dataflow: no graph has the output '{value}'")
             if port not in {known.name for known in graph.inputs}:
                 raise PackageError(f"{source}: pipeline.dataflow: {graph.source} has no input '{port}'")
-        bound = dict(step.inputs)
         for free in (port for port in graph.inputs if port.name not in step.inputs):
             # The mask and ids of an encoder that the decoder attends to are not the decoder's own of the same name.
             apart = _is_attended(name, workflow) and _is_taken_later(free.name, name, graphs)
@@ -136,6 +136,12 @@ def bound_to_graphs(workflow: Workflow, graphs: dict[str, Graph], source: str) -
     emits = [Emit(value, port, "replace") for port, value in last.outputs.items()]
     outputs = {port.name: Output(port_contract(port, graph)) for port in graph.outputs}
     return replace(workflow, steps=(*invokes, *emits), inputs=inputs, outputs=outputs)
+
+
+def _only_output(value: str, made: set[str]) -> str:
+    """`value`, or its model's only output: an exporter may name that after the input that it feeds."""
+    outputs = [name for name in made if name.partition(".")[0] == value.partition(".")[0]]
+    return outputs[0] if len(outputs) == 1 else value
 
 
 def _is_attended(name: str, workflow: Workflow) -> bool:

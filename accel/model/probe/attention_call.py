@@ -69,7 +69,8 @@ def mask_and_bias(probe: Probe, node: Node, mask: np.ndarray) -> tuple[np.ndarra
     mask = mask.astype(np.float32)
     visible = ~(mask <= MASKED)
     bias = np.where(visible, mask, 0)
-    if bias.any() and not probe.takes_bias:
+    # A step forms the bias of every key that a request could have, and only an encoder-decoder has few enough.
+    if bias.any() and not probe.has_memory:
         raise NotPageable(f"{node} adds a bias to the scores (ALiBi or the like), not only a mask")
     return visible, bias if bias.any() else None
 
@@ -142,6 +143,8 @@ def record(
         if probe.appended.setdefault(cache.cell, cache.new) != cache.new:
             raise NotPageable(f"{node} appends '{cache.new}' to cache '{cache.cell}', which another call has written")
 
+    if probe.has_memory and visible.all():  # its cached branch was traced for one token, which needs no mask
+        visible = causal(probe, visible.shape[-1])
     probe.key_counts[output] = _count_keys(probe, node, visible)
     if bias is not None:
         by_head = bias.reshape(-1, *bias.shape[-2:])

@@ -23,7 +23,7 @@ class Probe:
     producers: dict[str, Node] = field(default_factory=dict)
     steps: list[Node] = field(default_factory=list)  # the nodes with traced results, in order
     key_counts: dict[str, np.ndarray] = field(default_factory=dict)  # attention output -> keys that each query sees
-    takes_bias: bool = False
+    has_memory: bool = False  # the graph is the decoder of an encoder-decoder
     biases: dict[str, np.ndarray] = field(default_factory=dict)  # attention output -> (heads, chunk, keys)
     appended: dict[str, str] = field(default_factory=dict)  # cell -> the value that an attention call wrote to it
     updated: dict[str, str] = field(default_factory=dict)  # cell of state -> the output of the call that updates it

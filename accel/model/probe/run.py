@@ -72,8 +72,7 @@ def length_inputs(decoder: Decoder, past: int, chunk: int) -> dict[str, Any]:
 
 
 def run_probe(decoder: Decoder, past: int, chunk: int, memo: dict[Hashable, Any]) -> Probe:
-    # A step forms a bias for every key that a request could have, and only an encoder-decoder has few enough.
-    probe = Probe(past, chunk, memo, length_inputs(decoder, past, chunk), takes_bias=bool(decoder.memory))
+    probe = Probe(past, chunk, memo, length_inputs(decoder, past, chunk), has_memory=bool(decoder.memory))
     # The memory's length differs between probes, so that nothing that depends on it can pass for a constant.
     probe.values |= _memory_inputs(decoder, memory_rows(decoder, 7 + 2 * (past % 2)), memo)
     probe.values[decoder.tokens] = Traced((1, chunk), np.dtype(np.int32))
