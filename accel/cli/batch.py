@@ -14,7 +14,8 @@ from typing import Annotated, Any
 import typer
 
 from accel.cli import options
-from accel.errors import AccelError, RequestError
+from accel.cli.transcribe import SPEECH
+from accel.errors import AccelError, RequestError, naming
 from accel.jobs.streams import is_stream
 
 log = logging.getLogger(__name__)
@@ -25,8 +26,16 @@ READING = options.READING | {
     "template": (str, "Make the prompt from a row's fields, as in 'Summarize: {text}'."),
     "system": (str, "A system message for rows that have none; implies --chat."),
     "data_column": (list[str], "A field that is data, though it is named like a setting; may be repeated."),
+    "media_column": (list[str], "A field of paths or data URLs, if not 'audio', 'image' or 'images'; may be repeated."),
+    "query_column": (str, "Score each row's text against the query in this field."),
 }
+# For a speech or an embedding model. A row's own `prompt` is a field, and the other sampling flags are shared.
+SETTINGS = {name: flag for name, flag in SPEECH.items() if name != "prompt" and name not in options.SAMPLING}
+SETTINGS["dimensions"] = (int, "Keep only this many of an embedding's dimensions.")
 LORA_HELP = "An adapter for the rows whose `model` is NAME; may be repeated."
+FOLDER_HELP = "The folder of the audio and image files that rows name. No file outside it is read."
+POOLER_HELP = 'For an encoder whose files state no pooling, as in {"pooling_type": "CLS"}.'
+ENGINE = {name: flag for name, flag in options.LLM.items() if name != "allowed_local_media_path"}
 CONSTRAINT = {
     "json_schema": (Path, "A file with a JSON schema that outputs must follow."),
     "regex": (str, "A regular expression that outputs must match."),
@@ -35,7 +44,7 @@ CONSTRAINT = {
 SAMPLING = options.SAMPLING | {"seed": (int, "The job's seed, from which each row draws its own; 0 by default.")}
 
 
-@options.flag_groups(reading=READING, constraint=CONSTRAINT, sampling=SAMPLING, engine=options.LLM)
+@options.flag_groups(reading=READING, constraint=CONSTRAINT, sampling=SAMPLING, settings=SETTINGS, engine=ENGINE)
 def batch(
     model: options.Model,
     input: Annotated[str, typer.Argument(help="JSON Lines, JSON, CSV, TSV, Parquet or text; - is standard input.")],
@@ -47,10 +56,15 @@ def batch(
     ray: Annotated[bool, typer.Option("--ray", help="Run the engines on a Ray cluster.")] = False,
     shard: Annotated[str, typer.Option(metavar="I/N", help="Run only part I of N, counting from 0.")] = "0/1",
     lora: Annotated[list[str] | None, typer.Option(metavar="NAME=PATH", help=LORA_HELP)] = None,
+    folder: Annotated[
+        str | None, typer.Option("--media-folder", "--allowed-local-media-path", help=FOLDER_HELP)
+    ] = None,
+    pooler_config: Annotated[str | None, typer.Option(metavar="JSON", help=POOLER_HELP)] = None,
     *,
     reading: dict[str, Any],
     constraint: dict[str, Any],
     sampling: dict[str, Any],
+    settings: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
     """Run a file of requests. If it is stopped, the same command resumes it."""
@@ -58,11 +72,17 @@ def batch(
     from accel.jobs.job import Job, run_here, run_job
     from accel.jobs.parallel import run_in_processes
     from accel.jobs.ray_data import run_on_ray
+    from accel.reader import parse_json
 
     with _stopping_cleanly(output):
         sampling |= _structured_outputs(constraint)
+        if folder:
+            engine["allowed_local_media_path"] = folder
+        if pooler_config is not None:
+            with naming("--pooler-config"):
+                engine["pooler_config"] = parse_json(pooler_config)
         switches: dict[str, Any] = {"chat": chat, "truncate": truncate, "retry_errors": retry_errors}
-        switches["lora"] = lora or ()
+        switches |= {"lora": lora or (), "settings": settings}
         job = Job(model, input, output, shard=_shard(shard), sampling=sampling, engine=engine, **reading | switches)
         local = partial(run_in_processes, data_parallel) if data_parallel and data_parallel > 1 else run_here
         rows, failed = run_job(job, partial(run_on_ray, data_parallel) if ray else local)

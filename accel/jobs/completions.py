@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from accel.api.outputs import CompletionOutput, RequestOutput
+from accel.api.outputs import CompletionOutput, RequestOutput, Seq2SeqOutput
 from accel.api.params import SamplingParams
 from accel.jobs.logprobs import LogprobWriter
 from accel.jobs.protocol import CHAT_URL
@@ -33,7 +33,8 @@ def completion(
     gave_ids: bool,
 ) -> Result:
     tokens = sum(len(output.token_ids) for output in result.outputs)
-    usage = {"prompt_tokens": len(result.prompt_token_ids), "completion_tokens": tokens}
+    prompt_ids = result.encoder_prompt_token_ids if isinstance(result, Seq2SeqOutput) else result.prompt_token_ids
+    usage = {"prompt_tokens": len(prompt_ids), "completion_tokens": tokens}
     if row.openai:
         is_chat = row.fields["url"] == CHAT_URL
         choice = _chat_choice if is_chat else _text_choice

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import fields, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from itertools import count
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from accel.api import progress
 from accel.api.llm import LLM
 from accel.api.lora import LoRARequest
 from accel.api.params import COMMAND_LINE_TOKENS, SamplingParams
+from accel.api.prompts import parts_of
+from accel.api.runtime import Runtime
 from accel.engine.loop.automata import MAX_AUTOMATA
 from accel.errors import AccelError, RequestError
 from accel.jobs import prompts
 from accel.jobs.completions import COLUMNS, completion
 from accel.jobs.defaults import Defaults
+from accel.jobs.images import Vision
 from accel.jobs.logprobs import LogprobWriter
-from accel.jobs.requests import MODEL_KIND, ROW_SETTINGS, model_field, read_request
+from accel.jobs.requests import ROW_SETTINGS, Ask, model_field, read_request
 from accel.jobs.results import Result, failure
 from accel.jobs.rows import Row
 from accel.jobs.work import Work
@@ -28,7 +32,7 @@ from accel.text import Tokenizer
 WINDOW_ROWS, WINDOW_TOKENS = 1024, 1 << 21
 # Rows with constraints of their own run in groups of this many constraints. The device has room for two such groups.
 GROUP_CONSTRAINTS = MAX_AUTOMATA // 2
-_FLAGS = ("column", "template", "system", "chat", "truncate", "lora", *(field.name for field in fields(SamplingParams)))
+_FLAGS = ("column", "template", "system", "chat", "truncate", "lora", *SamplingParams.__dataclass_fields__)
 
 
 class _Task(NamedTuple):
@@ -40,15 +44,27 @@ class _Task(NamedTuple):
     constraint: int | None = None  # a hash of the row's own
     error: str | None = None
     lora: LoRARequest | None = None
+    images: Sequence[bytes | Path] = ()
+    processor_options: Any = None
+
+    @property
+    def prompt(self) -> Any:
+        """For `LLM.stream`. A bad row has no ids, and so is refused."""
+        return _with_images(self.ids, self.images, self.processor_options) if self.images else self.ids
 
 
 class GenerationService:
     columns = COLUMNS
-    settings = ROW_SETTINGS
 
     def __init__(self, work: Work, llm: LLM) -> None:
         self._work, self._llm = work, llm
-        work.check_flags(_FLAGS, MODEL_KIND)
+        self._vision = None
+        if llm.runtime.media_kind == "image":
+            self._vision = Vision(work.media_folder, bool(llm.get_tokenizer().chat_template))
+            work.check_flags((*_FLAGS, "media_column"), "a vision model")
+        else:
+            work.check_flags(_FLAGS, "a model of text alone")
+        self._encoder_limit = _encoder_limit(llm.runtime)
         self._clock = {"strftime_now": datetime.fromtimestamp(work.began).strftime}  # stopped, for chat templates
         self._logprobs = LogprobWriter(_tokenizer_if_any(llm))
         self._defaults = Defaults(llm, work.version)
@@ -60,15 +76,18 @@ class GenerationService:
             greeting = prompts.conversation([{"role": "user", "content": "Hello"}], work.recipe.system)
             llm.get_tokenizer().apply_chat_template(greeting(None))
 
+    def setting_fields(self, fields: Mapping[str, Any]) -> list[str]:
+        return self._work.recipe.fields_named(fields, ROW_SETTINGS)
+
     def run(self, rows: Iterator[Row]) -> Iterator[Result]:
         running: dict[int, _Task] = {}
         indices = count()
 
-        def requests() -> Iterator[tuple[list[int], SamplingParams, LoRARequest | None]]:
+        def requests() -> Iterator[tuple[Any, SamplingParams, LoRARequest | None]]:
             for window in _windows(map(self._prepare, rows)):
                 for task in _in_running_order(window):
                     running[next(indices)] = task
-                    yield task.ids, task.params, task.lora  # a bad row has no ids, and so is refused
+                    yield task.prompt, task.params, task.lora
 
         for result in self._llm.stream(requests()):
             task = running.pop(int(result.request_id))
@@ -84,31 +103,60 @@ class GenerationService:
         return progress.summary(self._llm.runtime.engine, seconds) if is_whole else None
 
     def _prepare(self, row: Row) -> _Task:
+        work = self._work
         try:
-            ask = read_request(row, self._work.recipe)
-            seed = self._work.seed(row)
-            params = self._defaults.under({**self._work.sampling, "seed": seed, **ask.sampling}, ask.url)
-            room = self._prompt_room(params, row) if self._work.truncate else None
+            ask = read_request(row, work.recipe, self._vision)
+            if ask.processor_options is not None and self._vision is None:
+                raise RequestError("mm_processor_kwargs is for images, and the model takes only text")
+            params = self._defaults.under({**work.sampling, "seed": work.seed(row), **ask.sampling}, ask.url)
             own = ask.sampling.get("structured_outputs")
             constraint = None if own is None else hash(repr(own))
-            lora = self._work.adapters.named(model_field(row, self._work.recipe), self._work.name)
-            if isinstance(ask.prompt, list):
-                ids = ask.prompt[:room]
-                return _Task(
-                    row, ids, params, len(ids) < len(ask.prompt), gave_ids=True, constraint=constraint, lora=lora
-                )
-            prompt = replace(ask.prompt, options={**self._clock, **ask.prompt.options})
-            ids, truncated = prompts.encode(prompt, self._llm.get_tokenizer(), self._llm.max_model_len, room)
-            return _Task(row, ids, params, truncated, constraint=constraint, lora=lora)
+            lora = work.adapters.named(model_field(row, work.recipe), work.name)
+            ids, truncated = self._encode(ask, self._prompt_room(params, row) if work.truncate else None)
         except AccelError as error:
             return _Task(row, [], self._flags, error=str(error))
+        gave_ids = isinstance(ask.prompt, list)
+        return _Task(row, ids, params, truncated, gave_ids, constraint, None, lora, ask.images, ask.processor_options)
+
+    def _encode(self, ask: Ask, room: int | None) -> tuple[list[int], bool]:
+        """The prompt's ids, with a placeholder for each image, and whether they were cut to fit `room`."""
+        if isinstance(ask.prompt, list):
+            ids = ask.prompt if ask.images else ask.prompt[:room]
+            return ids, len(ids) < len(ask.prompt)
+        prompt = replace(ask.prompt, options={**self._clock, **ask.prompt.options})
+        if room is not None and ask.images:
+            room -= self._image_tokens(prompt, ask)
+            if room < 1:
+                raise RequestError("the images alone take more tokens than max_tokens leaves the prompt")
+        max_len = self._encoder_limit or self._llm.max_model_len
+        return prompts.encode(prompt, self._llm.get_tokenizer(), max_len, room, self._encoder_limit is not None)
+
+    def _image_tokens(self, prompt: prompts.Prompt, ask: Ask) -> int:
+        """How many tokens the prompt gains when its placeholders are expanded. This decodes the images."""
+        tokenizer = self._llm.get_tokenizer()
+        shortest = tokenizer.encode(*prompts.render(prompt, tokenizer, cap=1))
+        expanded = self._llm.runtime.prompts.read(parts_of(_with_images(shortest, ask.images, ask.processor_options)))
+        return len(expanded.ids) - len(shortest)
 
     def _prompt_room(self, params: SamplingParams, row: Row) -> int:
         """The tokens that `--truncate` leaves a prompt."""
+        if self._encoder_limit is not None:
+            return self._encoder_limit
         max_len, output = self._llm.max_model_len, params.max_tokens
         if output is None and row.openai:
             output = COMMAND_LINE_TOKENS
         return max_len - output if output and output < max_len else max_len // 2
+
+
+def _with_images(ids: list[int], images: Sequence[bytes | Path], processor_options: Any) -> dict[str, Any]:
+    return {"prompt_token_ids": ids, "multi_modal_data": {"image": images}, "mm_processor_kwargs": processor_options}
+
+
+def _encoder_limit(runtime: Runtime) -> int | None:
+    """The most tokens of a prompt, if that goes to an encoder."""
+    if runtime.media_kind != "text":
+        return None
+    return runtime.engine.memory.encoder.max_len or runtime.engine.model.max_len
 
 
 def _tokenizer_if_any(llm: LLM) -> Tokenizer | None:

@@ -15,15 +15,17 @@ from accel.api.params import COMMAND_LINE_TOKENS, SamplingParams, over_config
 from accel.errors import RequestError
 from accel.jobs import resume
 from accel.jobs.adapters import read_flags
+from accel.jobs.images import IMAGE_FIELDS
 from accel.jobs.journal import DONE, FAILED, FORMAT, PENDING, VERSION, Journal, State, open_journal, row_digest
+from accel.jobs.model_files import ENCODER_CONFIGS
 from accel.jobs.output import FileOutput, StreamOutput
 from accel.jobs.progress import reporting
 from accel.jobs.recipe import make_recipe
 from accel.jobs.results import Result
 from accel.jobs.rows import COLUMN_ADVICE, Row, Rows, prompt_columns
 from accel.jobs.streams import is_stream
-from accel.jobs.work import Work
-from accel.jobs.worker import MEDIA_FOLDER, Worker, engine_arguments
+from accel.jobs.work import MEDIA_FOLDER, Work
+from accel.jobs.worker import Worker, engine_arguments
 from accel.package.identity import ModelIdentity
 from accel.reader import Wanted, open_source
 
@@ -99,6 +101,8 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
             state = State(FORMAT, version, began, settings)
             statuses = _begin(job, journal, source, state)
             began = state.began
+            if ENCODER_CONFIGS not in settings:  # no encoder, or a job from when a column of images was only data
+                recipe = replace(recipe, data_columns=(*recipe.data_columns, *IMAGE_FIELDS))
 
         index, shards = job.shard
         total, remaining = len(range(index, len(statuses), shards)), statuses[index::shards].count(PENDING)

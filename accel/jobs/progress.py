@@ -36,7 +36,8 @@ def reporting(total: int, earlier: int) -> Iterator[Callable[[Result], None]]:
             return
         shown, seconds = now, now - began
         left = timedelta(seconds=round((total - earlier - rows) * seconds / rows))
-        text = f"{tokens / seconds:,.0f} output tokens/s, {errors:,} errors, {left} left"
+        rate = f"{tokens / seconds:,.0f} output tokens/s" if tokens else f"{rows / seconds:,.0f} rows/s"
+        text = f"{rate}, {errors:,} errors, {left} left"
         bar.update(task, completed=earlier + rows, description=text)
         if not console.is_terminal:
             log.info("%s of %s rows, %s", f"{earlier + rows:,}", f"{total:,}", text)

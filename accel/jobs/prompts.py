@@ -68,14 +68,18 @@ class Prompt:
     add_special_tokens: bool | None = None
 
 
-def conversation(messages: Any, system: str | None) -> Callable[[int | None], list[Any]]:
-    """`system` opens a conversation that has no instructions of its own."""
+def check_messages(messages: Any) -> None:
     if not (isinstance(messages, list) and messages and all(isinstance(message, dict) for message in messages)):
         raise RequestError(f"messages must be a non-empty list of objects with a role and content: {messages!r:.60}")
     for index, message in enumerate(messages):
         if not (isinstance(role := message.get("role"), str) and re.fullmatch("[a-z][a-z0-9_-]*", role)):
             # A template would write "User" out as it is, and the model would not know it.
             raise RequestError(f"message {index}: role must be a lower-case word such as 'user', not {role!r:.60}")
+
+
+def conversation(messages: Any, system: str | None) -> Callable[[int | None], list[Any]]:
+    """`system` opens a conversation that has no instructions of its own."""
+    check_messages(messages)
     if system is not None and not any(message.get("role") in _INSTRUCTIONS for message in messages):
         messages = [{"role": "system", "content": system}, *messages]
 
@@ -92,25 +96,35 @@ def conversation(messages: Any, system: str | None) -> Callable[[int | None], li
     ]
 
 
-def encode(prompt: Prompt, tokenizer: Tokenizer, max_len: int, room: int | None) -> tuple[list[int], bool]:
-    """The ids, and whether the longest pieces of data lost their ends to bring them within `room` tokens."""
+def render(prompt: Prompt, tokenizer: Tokenizer, cap: int | None) -> tuple[str, bool]:
+    """The prompt's text, and whether the tokenizer is to add its special tokens to that."""
+    content = prompt.make(cap)
+    is_text = isinstance(content, str)
+    text = content if is_text else tokenizer.apply_chat_template(content, tokenize=False, **prompt.options)
+    return text, is_text if prompt.add_special_tokens is None else prompt.add_special_tokens  # a template has its own
+
+
+def encode(
+    prompt: Prompt, tokenizer: Tokenizer, max_len: int, room: int | None, for_encoder: bool = False
+) -> tuple[list[int], bool]:
+    """The ids, and whether the longest pieces of data lost their ends to bring them within `room` tokens.
+
+    A prompt `for_encoder` has all of `max_len` to itself, while a decoder's must leave a token for the output.
+    """
     most_chars = MAX_CHARS_PER_TOKEN * max_len
 
     def ids(cap: int | None) -> list[int] | None:
-        content = prompt.make(cap)
-        is_text = isinstance(content, str)
-        text = content if is_text else tokenizer.apply_chat_template(content, tokenize=False, **prompt.options)
-        special = is_text if prompt.add_special_tokens is None else prompt.add_special_tokens  # a template has its own
-        return tokenizer.encode(text, special) if len(text) <= most_chars else None
+        text, add_special_tokens = render(prompt, tokenizer, cap)
+        return tokenizer.encode(text, add_special_tokens) if len(text) <= most_chars else None
 
     whole = ids(None)
     if room is None:
-        if whole is None or len(whole) >= max_len:
+        if whole is None or len(whole) > (max_len if for_encoder else max_len - 1):
             size = f"over {most_chars:,} characters" if whole is None else f"{len(whole):,} tokens"
-            raise RequestError(
-                f"the prompt has {size}, but max_model_len is {max_len} for prompt and output together; "
-                "--truncate would shorten it"
-            )
+            limit = f"max_model_len is {max_len} for prompt and output together"
+            if for_encoder:
+                limit = f"the encoder's limit is {max_len}"
+            raise RequestError(f"the prompt has {size}, but {limit}; --truncate would shorten it")
         return whole, False
     if whole is not None and len(whole) <= room:
         return whole, False

@@ -59,15 +59,21 @@ class Recipe:
             given[name] = from_cell(name, value)
         return given
 
-    def media(self, fields: Mapping[str, Any], usual: Collection[str]) -> list[Any]:
-        """The paths and data URLs in a row's media columns, or else in its `usual` ones. A cell may list several."""
-        sources = []
-        for name in self.media_columns or self.fields_named(fields, usual):
-            _, cell = filled_field(fields, [name], name)
-            if isinstance(cell, str) and cell.startswith('["'):
-                cell = parse_json(cell)
-            sources += cell if isinstance(cell, list) else [cell]
-        return sources
+    def media(self, fields: Mapping[str, Any], usual: Collection[str]) -> list[tuple[str, Any]]:
+        """Each path or data URL in a row's media columns, or else in its `usual` ones, after its column's name.
+
+        A cell may list several. A row whose cells are all empty has lost its media, unless one is an empty list.
+        """
+        names = self.media_columns or self.fields_named(fields, usual)
+        cells = {}
+        for name in names:
+            if (key := find_field(fields, name)) is None:
+                raise RequestError(f"the row has no field {name!r}; it has {', '.join(fields) or 'none':.200}")
+            if not (is_null(fields[key]) or fields[key] == ""):
+                cells[name] = _listed(fields[key])
+        if names and not cells:
+            raise RequestError(f"there is no path or data URL in {', '.join(names)}")
+        return [(name, media_source(item)) for name, items in cells.items() for item in items]
 
 
 def make_recipe(
@@ -111,6 +117,20 @@ def from_cell(name: str, value: Any) -> Any:
         except RequestError:
             raise RequestError(f"{name} must be written as in JSON (0.7, true, [1, 2]), not {value!r:.60}") from None
     return value
+
+
+def media_source(cell: Any) -> Any:
+    """A path or a data URL. Hugging Face data sets store {"bytes", "path"}, and a row has those bytes in base64."""
+    if isinstance(cell, dict) and cell.keys() <= {"bytes", "path"}:
+        return f"data:;base64,{cell['bytes']}" if cell.get("bytes") else cell.get("path")
+    return cell
+
+
+def _listed(cell: Any) -> list[Any]:
+    """A table has a list as JSON text."""
+    if isinstance(cell, str) and (cell.startswith('["') or cell == "[]"):
+        cell = parse_json(cell)
+    return cell if isinstance(cell, list) else [cell]
 
 
 def _names(given: Sequence[str]) -> tuple[str, ...]:

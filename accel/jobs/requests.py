@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from accel.api.params import SamplingParams
 from accel.errors import RequestError, UnsupportedError
 from accel.jobs.envelope import open_request, take_field
-from accel.jobs.prompts import Prompt, Template, conversation
+from accel.jobs.images import IMAGE_FIELDS, Vision, place_images, read_images
+from accel.jobs.prompts import Prompt, Template, check_messages, conversation
 from accel.jobs.protocol import CHAT_URL, COMPLETION_URL, what_is_asked
 from accel.jobs.recipe import Recipe, filled_field, from_cell
 from accel.jobs.rows import PROMPT_FIELDS, Row
+from accel.jobs.sampling import SAMPLING_FIELDS, read_sampling
 from accel.reader import find_field, is_null, plain_name
-from accel.text.constraint import StructuredOutputsParams
 
-MAX_SAMPLES = 1024
-MODEL_KIND = "a model that generates text"
-
-_SAMPLING = {field.name for field in dataclasses.fields(SamplingParams)} - {"detokenize"}
-_SWITCHES = {field.name for field in dataclasses.fields(SamplingParams) if isinstance(field.default, bool)}
-_CONSTRAINTS = ("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice")
 _CHAT = ("chat_template_kwargs", "add_generation_prompt", "continue_final_message")
-_SETTINGS = {*_SAMPLING, *_CONSTRAINTS, *_CHAT, "max_completion_tokens", "top_logprobs", "add_special_tokens"}
+_PROMPT = (*_CHAT, "add_special_tokens", "mm_processor_kwargs")
+_SETTINGS = {*SAMPLING_FIELDS, *_PROMPT}
 # Request fields that are not implemented, and that are so unlikely to be data that a plain row is refused for them.
 _NEVER_DATA = {
     *("best_of", "use_beam_search", "length_penalty", "tools", "tool_choice", "function_call", "bad_words"),
@@ -40,15 +36,18 @@ class Ask:
     prompt: Prompt | list[Any]  # or token ids
     sampling: dict[str, Any]  # fields of SamplingParams
     url: str | None = None  # of an OpenAI request
+    images: Sequence[bytes | Path] = ()
+    processor_options: Any = None  # for the images
 
 
-def read_request(row: Row, recipe: Recipe) -> Ask:
+def read_request(row: Row, recipe: Recipe, vision: Vision | None = None) -> Ask:
+    """`vision` is None for a model that takes no images."""
     if row.error is not None:
         raise RequestError(row.error)
     if not row.openai:
-        return _plain(row.content, recipe)
-    url, body = open_request(row, recipe, (CHAT_URL, COMPLETION_URL), MODEL_KIND)
-    return dataclasses.replace(_openai(url, body, recipe), url=url)
+        return _plain(row.content, recipe, vision)
+    url, body = open_request(row, recipe, (CHAT_URL, COMPLETION_URL), "one that generates text")
+    return dataclasses.replace(_openai(url, body, recipe, vision), url=url)
 
 
 def model_field(row: Row, recipe: Recipe) -> Any:
@@ -61,7 +60,7 @@ def model_field(row: Row, recipe: Recipe) -> Any:
     return None if is_null(value) or value == "" else value
 
 
-def _plain(fields: Mapping[str, Any], recipe: Recipe) -> Ask:
+def _plain(fields: Mapping[str, Any], recipe: Recipe, vision: Vision | None) -> Ask:
     given = recipe.settings(fields, ROW_SETTINGS)
     nested = given.pop("sampling_params", {})
     if not isinstance(nested, dict):
@@ -71,30 +70,46 @@ def _plain(fields: Mapping[str, Any], recipe: Recipe) -> Ask:
     if not isinstance(system, str | None):
         raise RequestError(f"system must be text, not {system!r:.60}")
     chat = recipe.chat or system is not None
+    images = read_images(recipe.media(fields, IMAGE_FIELDS), vision) if vision else []
 
     template = recipe.template
     if template is None:
         name, content = filled_field(fields, recipe.prompt_columns or PROMPT_FIELDS)
         if name == "messages" or (isinstance(content, list) and isinstance(content[0], dict)):
-            return _ask(conversation(from_cell(name, content), system), given, chat=True)
+            return _chat(from_cell(name, content), system, given, images, vision)
         if name == "prompt_token_ids" or isinstance(content, list):
             if chat:
                 raise RequestError("a prompt of token ids cannot be combined with --chat or a system message")
-            return _ask(_token_ids(from_cell(name, content)), given, chat=False)
+            return _ask(_token_ids(from_cell(name, content)), given, images, chat=False)
         if not isinstance(content, str):
             raise RequestError(f"{name} must be text, messages or token ids, not {content!r:.60}")
         template = Template.of_field(name)
     values, fill = template.values(fields), template.fill
+    if images and vision and vision.has_chat_template:
+        chat = True
     if not chat:
-        return _ask(lambda cap: fill(values, cap), given, chat=False)
-    return _ask(lambda cap: conversation([{"role": "user", "content": fill(values, cap)}], system)(None), given, True)
+        return _ask(lambda cap: fill(values, cap), given, images, chat=False)
+
+    def messages(cap: int | None) -> list[Any]:
+        placed, _ = place_images([{"role": "user", "content": fill(values, cap)}], images, vision)
+        return conversation(placed, system)(None)
+
+    return _ask(messages, given, images, chat=True)
 
 
-def _openai(url: str, body: dict[str, Any], recipe: Recipe) -> Ask:
+def _chat(
+    messages: Any, system: str | None, given: dict[str, Any], images: Sequence[bytes | Path], vision: Vision | None
+) -> Ask:
+    check_messages(messages)
+    messages, images = place_images(messages, images, vision)
+    return _ask(conversation(messages, system), given, images, chat=True)
+
+
+def _openai(url: str, body: dict[str, Any], recipe: Recipe, vision: Vision | None) -> Ask:
     given = _with_special_values(body)
     content = take_field(given, url, "messages" if url == CHAT_URL else "prompt")
     if url == CHAT_URL:
-        return _ask(conversation(content, recipe.system), given, chat=True)
+        return _chat(content, recipe.system, given, (), vision)
     if recipe.chat or recipe.system is not None:
         raise RequestError(f"--chat and --system do not apply to {COMPLETION_URL}")
     if isinstance(content, list) and content and isinstance(content[0], str | list):
@@ -103,7 +118,8 @@ def _openai(url: str, body: dict[str, Any], recipe: Recipe) -> Ask:
         content = content[0]
     if content == "":
         raise RequestError("the prompt is empty")
-    return _ask((lambda cap: content[:cap]) if isinstance(content, str) else _token_ids(content), given, chat=False)
+    make = (lambda cap: content[:cap]) if isinstance(content, str) else _token_ids(content)
+    return _ask(make, given, (), chat=False)
 
 
 def _with_special_values(body: dict[str, Any]) -> dict[str, Any]:
@@ -124,8 +140,9 @@ def _token_ids(ids: Any) -> list[int]:
     return ids
 
 
-def _ask(make: Any, given: dict[str, Any], chat: bool) -> Ask:
+def _ask(make: Any, given: dict[str, Any], images: Sequence[bytes | Path], chat: bool) -> Ask:
     given = what_is_asked(given, _SETTINGS)
+    processor_options = given.get("mm_processor_kwargs")
     for name in ("add_generation_prompt", "continue_final_message", "add_special_tokens"):
         if not isinstance(given.get(name, False), bool):
             raise RequestError(f"{name} must be true or false, not {given[name]!r:.60}")
@@ -134,60 +151,11 @@ def _ask(make: Any, given: dict[str, Any], chat: bool) -> Ask:
     if isinstance(make, list):
         if given.get("add_special_tokens"):
             raise RequestError("add_special_tokens is for text, and this row has token ids")
-        return Ask(make, _sampling(given))
+        return Ask(make, read_sampling(given), None, images, processor_options)
     variables = given.get("chat_template_kwargs", {})
     if not isinstance(variables, dict) or variables.keys() & _RESERVED_VARIABLES:
         raise RequestError(f"chat_template_kwargs must be an object of the template's variables: {variables!r:.60}")
     continues = given.get("continue_final_message", False)
     options = {"add_generation_prompt": given.get("add_generation_prompt", not continues), **variables}
     prompt = Prompt(make, {"continue_final_message": continues, **options}, given.get("add_special_tokens"))
-    return Ask(prompt, _sampling(given))
-
-
-def _sampling(given: Mapping[str, Any]) -> dict[str, Any]:
-    sampling = {name: value for name, value in given.items() if name in _SAMPLING}
-    if (limit := given.get("max_completion_tokens")) is not None and sampling.setdefault("max_tokens", limit) != limit:
-        raise RequestError("max_tokens and max_completion_tokens differ; give one")
-    if isinstance(wanted := given.get("logprobs"), bool):  # the chat API's form
-        sampling["logprobs"] = given.get("top_logprobs", 0) if wanted else None
-    if given.get("top_logprobs") and wanted is not True:
-        raise RequestError("top_logprobs needs logprobs to be true")
-    constraints = {name: _constraint(name, given[name]) for name in _CONSTRAINTS if name in given}
-    named = [name for name, constraint in constraints.items() if constraint is not None]
-    if len(named) > 1:
-        raise RequestError(f"{named[0]} and {named[1]} both constrain the output; give one")
-    if constraints:  # plain text, too, overrides a constraint of the flags
-        sampling["structured_outputs"] = constraints[named[0]] if named else None
-    for name, value in sampling.items():
-        if name in _SWITCHES and value in (0, 1):  # as tables have them; the tokenizer takes only true and false
-            sampling[name] = bool(value)
-        most = MAX_SAMPLES if name == "n" else 2**31 - 1
-        if name != "seed" and isinstance(value, int | float) and value > most:
-            raise RequestError(f"{name} must be at most {most:,}, not {value!r:.60}")
-    return sampling
-
-
-def _constraint(name: str, value: Any) -> StructuredOutputsParams | None:
-    if name.startswith("guided_"):
-        return StructuredOutputsParams(**{name.removeprefix("guided_"): value})
-    if not isinstance(value, dict):
-        raise RequestError(f"{name} must be an object, not {value!r:.60}")
-    value = {key: item for key, item in value.items() if item is not None}
-    if name == "structured_outputs":
-        if unknown := value.keys() - {field.name for field in dataclasses.fields(StructuredOutputsParams)}:
-            raise UnsupportedError(f"structured_outputs.{min(unknown):.60} is not implemented")
-        return StructuredOutputsParams(**value)
-    match value:
-        case {"type": "text", **rest} if not rest:
-            return None
-        case {"type": "json_object", **rest} if not rest:
-            return StructuredOutputsParams(json_object=True)
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}, **rest} if not rest:
-            return StructuredOutputsParams(json=schema)
-        case {"type": "json_schema", "json_schema": {"name": str(), **options}, **rest} if not rest:
-            if options.keys() <= {"description", "strict"}:  # the schema is optional
-                return StructuredOutputsParams(json_object=True)
-    raise RequestError(
-        'response_format must be {"type": "text"}, {"type": "json_object"} or '
-        f'{{"type": "json_schema", "json_schema": {{"schema": {{...}}}}}}, not {value!r:.80}'
-    )
+    return Ask(prompt, read_sampling(given), None, images, processor_options)

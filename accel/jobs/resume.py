@@ -13,14 +13,16 @@ import msgspec
 from accel.api import loading
 from accel.errors import RequestError
 from accel.jobs.journal import AFRESH, DONE, row_digest
+from accel.jobs.model_files import encoder_digests
 from accel.jobs.rows import Row
+from accel.jobs.work import MEDIA_FOLDER
 from accel.options import options_that_matter
 from accel.package import Package
 from accel.package.identity import ModelIdentity, model_identity
 from accel.text import load_tokenizer
 
-# What an over-long row needs in order to pass when it is retried.
-_REMEDIES = ("--truncate", "--max-model-len")
+# What a row that is too long, or whose file was out of reach, needs in order to pass when it is retried.
+_REMEDIES = ("--truncate", "--max-model-len", "--media-folder")
 
 
 def job_settings(
@@ -33,9 +35,13 @@ def job_settings(
     package = loading.open_model(engine["model"], engine.get("file"), engine.get("revision"))
     identity = model_identity(package)
     flags = options_that_matter(engine) | flags
+    flags |= {"media_folder": engine.get(MEDIA_FOLDER), "pooler_config": engine.get("pooler_config")}
+    # A vision model may have run text in a job whose state has no such digests, and that job goes on without them.
+    encoder = {name: digest for name, digest in encoder_digests(package).items() if name in stored or not stored}
     settings = {
         "the model's graph or weights": identity.fingerprint,
         "the model's generation config": _digest([package.generation, package.eos_token_ids, package.max_model_len]),
+        **encoder,
         **_text_settings(package, engine.get("tokenizer"), stored if version == 1 else {}),
         **{f"--{name.replace('_', '-')}": x for name, x in flags.items() if x is not None and x is not False},
     }

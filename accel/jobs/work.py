@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 from accel.api.params import SamplingParams
@@ -15,6 +16,8 @@ from accel.jobs.recipe import Recipe
 from accel.jobs.results import Result, Stamp
 from accel.jobs.rows import Row
 from accel.package.identity import ModelIdentity
+
+MEDIA_FOLDER = "allowed_local_media_path"  # the argument of LLM
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,12 @@ class Work:
     @property
     def stamp(self) -> Stamp:
         return Stamp(self.name, 0 if self.engine.get("deterministic") else self.began)
+
+    @property
+    def media_folder(self) -> Path | None:
+        """The only folder whose files a row may name."""
+        folder = self.engine.get(MEDIA_FOLDER)
+        return Path(folder) if folder else None
 
     def seed(self, row: Row) -> int:
         """The seed of a row that has none. Hashed, because the samples of one request take consecutive seeds."""
@@ -61,9 +70,8 @@ class Service(Protocol):
     def columns(self) -> Mapping[str, Any]:
         """The fields that it adds to a plain row, with their types. The first is null in the line of an error."""
 
-    @property
-    def settings(self) -> Collection[str]:
-        """The fields of a plain row that override flags."""
+    def setting_fields(self, fields: Mapping[str, Any]) -> list[str]:
+        """Those of a plain row's fields that override flags."""
 
     def run(self, rows: Iterator[Row]) -> Iterator[Result]:
         """A result for each row, in any order. It reads a few thousand rows ahead at most."""

@@ -13,9 +13,11 @@ import msgspec
 
 from accel.api.llm import LLM
 from accel.jobs.generation import GenerationService
+from accel.jobs.pooling import PoolingService
 from accel.jobs.results import Result
 from accel.jobs.rows import Row
-from accel.jobs.work import Service, Work
+from accel.jobs.transcription import TranscriptionService
+from accel.jobs.work import MEDIA_FOLDER, Service, Work
 from accel.media.sources import media_folder
 from accel.package.identity import check_same_model
 from accel.speculation import read_speculation
@@ -24,7 +26,6 @@ log = logging.getLogger(__name__)
 
 # The most text of rows that are read and not yet answered. At this much, the engine finishes them before it gets more.
 HELD_BYTES = 1 << 26
-MEDIA_FOLDER = "allowed_local_media_path"
 
 
 def engine_arguments(model: str | os.PathLike[str], options: dict[str, Any]) -> dict[str, Any]:
@@ -45,9 +46,8 @@ class Worker:
     def __init__(self, work: Work, llm: LLM | None = None) -> None:
         llm = llm or LLM(**work.engine)
         if work.model is not None:
-            check_same_model(llm.runtime.package, work.model)
+            check_same_model((llm.pooler or llm.runtime).package, work.model)
         self.service = _service(work, llm)
-        self._recipe = work.recipe
         self._has_seen_plain_row = False
 
     def run(self, rows: Iterable[Row]) -> Iterator[Result]:
@@ -85,7 +85,7 @@ class Worker:
         if self._has_seen_plain_row or row.openai or row.error is not None:
             return
         self._has_seen_plain_row = True
-        if names := self._recipe.fields_named(row.fields, self.service.settings):
+        if names := self.service.setting_fields(row.fields):
             log.info(
                 "These fields are read as each row's settings, over the flags: %s. "
                 "If one is only data, pass --data-column NAME",
@@ -94,4 +94,8 @@ class Worker:
 
 
 def _service(work: Work, llm: LLM) -> Service:
+    if llm.pooler is not None:
+        return PoolingService(work, llm.pooler)
+    if llm.runtime.media_kind == "audio":
+        return TranscriptionService(work, llm.runtime)
     return GenerationService(work, llm)

@@ -27,6 +27,23 @@ def run(tiny, on_tiny, tmp_path):
     return run
 
 
+@pytest.fixture
+def job_of(tmp_path):
+    """Makes a function like `run` for another loaded model, with no flags but those that it is given."""
+
+    def job_of(llm, model):
+        def run(rows, output="out.jsonl", folder=None, model=model, **flags):
+            source = write_lines(tmp_path / "in.jsonl", rows) if isinstance(rows, list) else rows
+            engine = {"deterministic": True, "allowed_local_media_path": folder}
+            job = Job(str(model), str(source), str(tmp_path / output), engine=engine, **flags)
+            run_job(job, lambda work, rows, count: Worker(work, llm).run(rows))
+            return read_results(tmp_path / output)
+
+        return run
+
+    return job_of
+
+
 @pytest.fixture(scope="session")
 def sampled_job(tiny, on_tiny, tmp_path_factory):
     """Makes the arguments of a job of unseeded and bad rows, and what it gives when nothing disturbs it."""

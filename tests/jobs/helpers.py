@@ -1,6 +1,8 @@
+import base64
 import json
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
@@ -26,7 +28,33 @@ def read_results(path):
 
 def request(custom_id, **body):
     url = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    return post(url, custom_id, **body)
+
+
+def post(url, custom_id, **body):
     return {"custom_id": custom_id, "method": "POST", "url": url, "body": {"model": "any", **body}}
+
+
+def bodies(results):
+    assert [line["error"] for line in results] == [None] * len(results)
+    return [line["response"]["body"] for line in results]
+
+
+def data_url(data):
+    return f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
+
+
+def assert_errors(run, cases, **flags):
+    """Runs each (row, pattern of its error)."""
+    results = run([row for row, _ in cases], **flags)
+    for line, ((_, cause), result) in enumerate(zip(cases, results, strict=True), 1):
+        assert re.match(f"line {line}: .*{cause}", (result["error"] or {}).get("message", "no error")), result
+
+
+def keep_first_lines(output, count):
+    """Leaves a finished job as a kill would have, in the middle of the line after those."""
+    lines = output.read_bytes().splitlines(keepends=True)
+    output.write_bytes(b"".join(lines[:count]) + lines[count][:25])
 
 
 def as_released(output):

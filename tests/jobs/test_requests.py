@@ -158,7 +158,7 @@ def test_what_is_not_implemented_or_wrong_is_that_rows_error(run):
         (request("d", prompt=["a", "b"]), "several prompts"),
         (request("e", prompt="a") | {"url": "/v1/embeddings"}, "url must be"),
         (request("f", messages=USER, top_logprobs=2), "needs logprobs"),
-        (request("g", messages=[{"role": "user", "content": [{"type": "image_url"}]}]), "not text"),
+        (request("g", messages=[{"role": "user", "content": [{"type": "image_url"}]}]), "takes only text"),
         (request("h", messages=USER, response_format={"type": "yaml"}), "response_format must be"),
         (request("i", prompt="a", structured_outputs={"grammar": "x"}), "grammar"),
         (request(7, prompt="a"), "custom_id must be a string"),
