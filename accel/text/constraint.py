@@ -12,6 +12,7 @@ from accel.errors import RequestError, UnsupportedError
 MAX_TABLE_ENTRIES = 1 << 23  # of all automata that the engine holds at one time
 MAX_CLASSES = 1 << 16  # of tokens in one automaton, so that the device keeps a token's class in 16 bits
 FORCED_STATES = 1 << 12  # the first states of an automaton, for which a forced token is looked for
+MAX_RECURSION = 16
 
 
 @dataclass(kw_only=True)
@@ -25,6 +26,8 @@ class StructuredOutputsParams:
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None  # between the parts of JSON; by default, one optional space
+    ignore_keywords: list[str] | None = None  # of a JSON schema, skipped wherever they cannot be enforced
+    max_recursion: int = 3  # how many times a definition of a JSON schema may stand inside itself
 
     def __new__(cls, **options: Any) -> Self:
         if unknown := sorted(options.keys() - {option.name for option in fields(cls)}):
@@ -36,11 +39,15 @@ class StructuredOutputsParams:
     def __post_init__(self) -> None:
         """Also run when a request is made, since the fields may be assigned to."""
         is_model = isinstance(self.json, type) and hasattr(self.json, "model_json_schema")
-        are_texts = isinstance(self.choice, list | tuple) and all(isinstance(text, str) for text in self.choice)
+        is_depth = type(self.max_recursion) is int and 0 <= self.max_recursion <= MAX_RECURSION
+        if not is_depth:
+            found = f"{self.max_recursion!r:.60}"
+            raise RequestError(f"structured_outputs.max_recursion must be from 0 to {MAX_RECURSION}, not {found}")
         for name, valid, expected in (
             ("json", is_model or isinstance(self.json, str | dict), "a schema as a dict, text or a pydantic class"),
             ("regex", isinstance(self.regex, str), "a string"),
-            ("choice", are_texts and self.choice, "a list of one or more strings"),
+            ("choice", _are_texts(self.choice) and self.choice, "a list of one or more strings"),
+            ("ignore_keywords", _are_texts(self.ignore_keywords), "a list of keywords"),
             ("whitespace_pattern", isinstance(self.whitespace_pattern, str), "a string"),
             ("json_object", isinstance(self.json_object, bool), "true or false"),
             ("disable_any_whitespace", isinstance(self.disable_any_whitespace, bool), "true or false"),
@@ -56,6 +63,10 @@ class StructuredOutputsParams:
             )
         if self.disable_any_whitespace and self.whitespace_pattern is not None:
             raise RequestError("structured_outputs has both disable_any_whitespace and whitespace_pattern; set one")
+
+
+def _are_texts(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(text, str) for text in value)
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,6 +28,7 @@ MAX_WHITESPACE_LENGTH = 100
 COMPILE_SECONDS, COMPILE_BYTES = 20, 1 << 30  # of processor time and memory, for one automaton
 CACHE_BYTES = 1 << 28
 DEFAULT_WHITESPACE = "[ ]?"  # given more, a model can spend its whole output on it
+ANY_OBJECT = '{"type": "object", "additionalProperties": true}'
 
 
 class ConstraintCompiler:
@@ -35,25 +36,26 @@ class ConstraintCompiler:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Sequence[int]) -> None:
         self._tables = TokenTables(tokenizer.vocabulary_bytes(vocab_size), eos_ids)
-        self._expression = lru_cache(128)(_expression)
         self._compiled: OrderedDict[str, Constraint | str] = OrderedDict()  # or why it was refused, which took as long
         self._compiled_bytes = 0
 
     def compile(self, params: StructuredOutputsParams) -> Constraint:
-        params.__post_init__()
-        kind, source = _source(params)
-        space = DEFAULT_WHITESPACE if params.whitespace_pattern is None else params.whitespace_pattern
-        space = "" if params.disable_any_whitespace else space
-        expression = self._expression(kind, source, space, bool(params.disable_additional_properties))
+        whole = expression(params)
+        kind = "regex" if params.regex is not None else "choice" if params.choice is not None else "json"
+        trusted = kind == "choice" and "\\x00" not in whole
+        return self.compile_expression(whole, f"structured_outputs.{kind}", trusted)
+
+    def compile_expression(self, expression: str, name: str, trusted: bool = False) -> Constraint:
+        """The constraint that the whole output matches an expression. Messages call it `name`."""
         if expression not in self._compiled:
             try:
-                table = _automaton(expression, trusted=kind == "choice" and "\\x00" not in expression)
+                table = _automaton(expression, trusted)
                 self._keep(expression, self._tables.build(table[:, :-1], table[:, -1] >= 0))
             except RequestError as error:
                 self._keep(expression, str(error))
         self._compiled.move_to_end(expression)
         if isinstance(result := self._compiled[expression], str):
-            raise RequestError(f"structured_outputs.{kind} cannot be compiled: {result}")
+            raise RequestError(f"{name} cannot be compiled: {result}")
         return result
 
     def _keep(self, expression: str, result: Constraint | str) -> None:
@@ -68,37 +70,74 @@ def _size(expression: str, result: Constraint | str) -> int:
     return len(expression) + held + 1024
 
 
-def _source(params: StructuredOutputsParams) -> tuple[str, Any]:
-    """The kind of constraint, and its content as a key. Properties are written in order, so their order counts."""
+def expression(params: StructuredOutputsParams) -> str:
+    """The expression for what `params` allows, which only `ConstraintCompiler.compile_expression` can read.
+
+    It may be joined to others, and to `patterns.literal` text, with the operators of a regular expression.
+    """
+    params.__post_init__()
     if params.regex is not None:
-        return "regex", params.regex
+        return _regex_expression(params.regex)
     if params.choice is not None:
-        return "choice", tuple(params.choice)
-    if params.json_object:
-        return "json", '{"type": "object", "additionalProperties": true}'
+        return _choice_expression(tuple(params.choice))
+    space = DEFAULT_WHITESPACE if params.whitespace_pattern is None else params.whitespace_pattern
+    return _json_expression(
+        ANY_OBJECT if params.json_object else _schema_text(params.json),
+        "" if params.disable_any_whitespace else space,
+        bool(params.disable_additional_properties),
+        frozenset(params.ignore_keywords or ()),
+        params.max_recursion,
+    )
+
+
+def json_schema(value: str | dict[str, Any] | type) -> dict[str, Any]:
+    """The plain schema of a dict, its JSON text or a Pydantic class."""
+    schema = _parsed(_schema_text(value))
+    if schema is not True and not isinstance(schema, dict):
+        raise RequestError(f"the JSON schema must be an object, not {json.dumps(schema):.60}")
+    return {} if schema is True else schema
+
+
+def _schema_text(value: Any) -> str:
+    """A schema as a key. Properties are written in order, so their order counts."""
+    if isinstance(value, type):
+        return _class_schema_text(value)
     try:
-        return "json", json.dumps(params.json) if isinstance(params.json, dict) else params.json
+        return value if isinstance(value, str) else json.dumps(value)
     except RecursionError:
         raise RequestError(f"the JSON schema is nested more than {MAX_DEPTH} deep") from None
     except (TypeError, ValueError) as error:
         raise RequestError(f"the JSON schema is not JSON: {error}") from None
 
 
-def _expression(kind: str, source: Any, space: str, closed: bool) -> str:
-    if kind == "regex":
-        return patterns.translate(source, "structured_outputs.regex")
-    if kind == "choice":
-        if (size := sum(len(text.encode(errors="replace")) + 1 for text in source)) > MAX_STATES:
-            raise RequestError(f"structured_outputs.choice has {size:,} bytes, and the most is {MAX_STATES:,}")
-        return patterns.either(list(map(patterns.literal, source)))
+@lru_cache(128)
+def _class_schema_text(model: Any) -> str:
+    try:
+        schema = model.model_json_schema()
+    except Exception as error:  # Pydantic's own, for a field such as a callable
+        raise RequestError(f"{model.__name__} gives no JSON schema: {error!s:.300}") from None
+    return _schema_text(schema)
+
+
+@lru_cache(128)
+def _regex_expression(regex: str) -> str:
+    return patterns.translate(regex, "structured_outputs.regex")
+
+
+@lru_cache(128)
+def _choice_expression(choices: tuple[str, ...]) -> str:
+    if (size := sum(len(text.encode(errors="replace")) + 1 for text in choices)) > MAX_STATES:
+        raise RequestError(f"structured_outputs.choice has {size:,} bytes, and the most is {MAX_STATES:,}")
+    return patterns.either(list(map(patterns.literal, choices)))
+
+
+@lru_cache(128)
+def _json_expression(text: str, space: str, closed: bool, ignored: frozenset[str], max_recursion: int) -> str:
     if len(space) > MAX_WHITESPACE_LENGTH:
         raise RequestError(f"whitespace_pattern has {len(space):,} characters, and the most is {MAX_WHITESPACE_LENGTH}")
-    text = source if isinstance(source, str) else json.dumps(source.model_json_schema())
-    if len(text) > MAX_SCHEMA_LENGTH:
-        raise RequestError(f"the JSON schema has {len(text):,} characters, and the most is {MAX_SCHEMA_LENGTH:,}")
     space = patterns.translate(space, "whitespace_pattern", patterns.json_whitespace)
     try:
-        return schema_expression(_parsed(text), space, closed)
+        return schema_expression(json_schema(text), space, closed)
     except RecursionError:
         raise RequestError(f"the JSON schema is nested more than {MAX_DEPTH} deep") from None
 
@@ -109,8 +148,12 @@ def _parsed(text: str) -> Any:
             raise ValueError(f"{number:.40} is not a finite number")
         return value
 
+    if len(text) > MAX_SCHEMA_LENGTH:
+        raise RequestError(f"the JSON schema has {len(text):,} characters, and the most is {MAX_SCHEMA_LENGTH:,}")
     try:
-        return json.loads(text, parse_float=finite, parse_constant=finite)
+        return json.loads(text.removeprefix("\ufeff"), parse_float=finite, parse_constant=finite)
+    except RecursionError:
+        raise RequestError(f"the JSON schema is nested more than {MAX_DEPTH} deep") from None
     except ValueError as error:
         raise RequestError(f"the JSON schema is not JSON: {error}") from None
 
