@@ -148,7 +148,7 @@ def _exported_settings(configs: Configs, kind: type[Processor], place: str) -> d
     transforms = configs.get(_PROCESSOR_FILE, "processor.transforms", list[dict[str, Any]])
     if not transforms or kind not in (Gemma3, QwenVl):  # the list cannot say how the others crop and tile
         raise PackageError(f"{configs.folders[0]}: {_IMAGE_FILE} is missing; copy it from the source model")
-    log.warning("%s may differ from the source model's %s; copy that beside it", place, _IMAGE_FILE)
+    log.warning("%s may differ from the source model's %s; copy that and config.json beside it", place, _IMAGE_FILE)
     settings: dict[str, Any] = {}
     for transform in transforms:
         operation = str(section(transform, "operation", "type"))
