@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,8 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None = None  # for each token: itself first, then the best alternatives
     finish_reason: str | None = None  # "stop", "length" or "error"
     stop_reason: int | str | None = None  # the stop string or id that ended it; None for the model's own EOS
+    reasoning: str | None = field(default=None, kw_only=True)  # what a thinking model wrote before its answer
+    tool_calls: list[dict[str, Any]] = field(default_factory=list, kw_only=True)  # in OpenAI's shape
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -40,6 +43,7 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool = True
     error: str | None = None  # why it failed as it ran, or why a stream refused it; a refused one has no outputs
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = field(default=None, kw_only=True)  # the first is None
 
 
 @dataclass(slots=True)

@@ -41,6 +41,11 @@ class SamplingParams:
     detokenize: bool = True
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputsParams | None = None
+    prompt_logprobs: int | None = None  # alternatives to report beside each token of the prompt
+    thinking_token_budget: int | None = None  # the most tokens of reasoning, after which its end marker is forced
+    bad_words: list[str] | None = None
+    allowed_token_ids: list[int] | None = None
+    truncate_prompt_tokens: int | None = None  # keeps the prompt's last tokens; -1 for as many as fit
 
     def __new__(cls, **options: Any) -> Self:
         refuse_options("SamplingParams", options.keys() - {field.name for field in fields(cls)})
@@ -67,8 +72,9 @@ class SamplingParams:
         check_number("min_tokens", self.min_tokens, 0, self.max_tokens or 2**31 - 1, integer=True)
         if self.seed is not None:
             check_number("seed", self.seed, -(2**63), 2**64 - 1, integer=True)
-        if self.logprobs is not None:
-            check_number("logprobs", self.logprobs, 0, integer=True)
+        for name in ("logprobs", "prompt_logprobs", "thinking_token_budget"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), 0, integer=True)
         for name in ("ignore_eos", "include_stop_str_in_output", "detokenize", "skip_special_tokens"):
             if not isinstance(getattr(self, name), bool):
                 raise RequestError(f"{name} must be true or false, not {getattr(self, name)!r:.60}")

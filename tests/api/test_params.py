@@ -34,7 +34,7 @@ def test_a_config_that_samples_keeps_its_filters():
     )
 
 
-@pytest.mark.parametrize("name", ["bad_words", "temprature", "max_new_tokens"])
+@pytest.mark.parametrize("name", ["logits_processors", "temprature", "max_new_tokens"])
 @pytest.mark.parametrize("remake", [copy.copy, SamplingParams.clone, lambda x: pickle.loads(pickle.dumps(x))])
 def test_assigning_a_field_that_does_not_exist_is_refused_by_name(remake, name):
     params = remake(SamplingParams(seed=3))
