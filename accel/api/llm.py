@@ -20,7 +20,6 @@ from accel.api.descriptor import Descriptor, describe, describe_encoder
 from accel.api.lora import LoRARequest
 from accel.api.outputs import CompletionOutput, RequestOutput, Seq2SeqOutput, warn_of_errors
 from accel.api.params import SamplingParams, from_config
-from accel.api.pictures import split_images
 from accel.api.pooling import Pooler, is_encoder_only, load_pooler
 from accel.api.pooling_params import ClassificationOutput, EmbeddingOutput, PoolingRequestOutput, ScoringOutput
 from accel.api.progress import progress_bar
@@ -189,9 +188,7 @@ class LLM:
         texts = []
         for index, conversation in enumerate(conversations):
             with naming(f"conversation {index}"):
-                images: list[Any] = []
-                if self.runtime.media_kind == "image":
-                    conversation, images = split_images(conversation, self.runtime.prompts.folder)
+                conversation, images = self.runtime.prompts.split_images(conversation)
                 text = tokenizer.apply_chat_template(conversation, **settings)
                 texts.append(Parts(text, None, {"image": images} if images else {}, mm_processor_kwargs))
         with self.runtime.turn():  # the template has added the special tokens

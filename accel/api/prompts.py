@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from accel.api.pictures import ImagePrompter, image_prompter
+from accel.api.pictures import ImagePrompter, image_prompter, split_images
 from accel.api.requests import Prompt, RequestMaker, text_or_ids, token_array
 from accel.engine.pages import check_memory_fit
 from accel.errors import RequestError, UnsupportedError
@@ -18,6 +18,7 @@ from accel.media.item import Item
 from accel.media.mel import audio_item
 from accel.options import EngineOptions, refuse_options
 from accel.package import Encoder, Package
+from accel.text.messages import take_image_parts
 
 _MEDIA_KEYS = "multi_modal_data", "mm_processor_kwargs", "multi_modal_uuids"  # equal media are found by their content
 
@@ -79,6 +80,21 @@ class PromptReader:
             return Prompt(self.maker.prompt_ids(self._ids(parts.content, add_special_tokens)))
         check_memory_fit(self.maker.engine.sizes, [item for _, item in prompt.media])
         return prompt
+
+    def split_images(self, conversation: Any) -> tuple[Any, list[Any]]:
+        """The conversation as its template takes it, and its images."""
+        if self.encoder is not None and self.encoder.kind == "image":
+            return split_images(conversation, self.folder)
+        for place, _ in take_image_parts(conversation)[1]:
+            raise RequestError(f"{place} is an image, which is not text, and {self.package.root} has no image encoder")
+        return conversation, []
+
+    def check_options(self) -> None:
+        """Refuses settings for images that the model has no use for, before any prompt comes."""
+        if self.options.processor_options and self.encoder is not None and self.encoder.kind == "image":
+            _ = self._prompter
+        else:
+            refuse_options("mm_processor_kwargs of this model", self.options.processor_options)
 
     def memory(self, source: Any) -> Item | None:
         """What a sequence attends to, from a text, its ids, or audio."""

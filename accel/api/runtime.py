@@ -106,7 +106,9 @@ def load_runtime(package: Package, options: EngineOptions, tokenizer: str | os.P
     _warn_of_search(package)
     eos_ids = package.eos_token_ids or loading.tokenizer_eos(loaded, engine.model.vocab_size)
     shares_prefixes = options.enable_prefix_caching and engine.model.prefix_reusable
-    return Runtime(options, package, decoder, engine, RequestMaker(engine, loaded, eos_ids, shares_prefixes))
+    runtime = Runtime(options, package, decoder, engine, RequestMaker(engine, loaded, eos_ids, shares_prefixes))
+    runtime.prompts.check_options()
+    return runtime
 
 
 def _warn_of_search(package: Package) -> None:

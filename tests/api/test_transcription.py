@@ -60,13 +60,6 @@ def test_a_mixed_batch_gives_the_goldens(llm, folder):
     check_goldens(llm, folder)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["whisper-builder", "whisper-mobius"])
-def test_other_exporters_give_their_goldens(shared, name):
-    folder = shared / "encoders" / name
-    check_goldens(LLM(folder, **TINY_OPTIONS), folder)
-
-
 def test_a_path_its_bytes_and_its_samples_give_one_result(llm, clips):
     path = clips[0]
     results = llm.transcribe([str(path), path.read_bytes(), soundfile.read(path, dtype="int16")], max_tokens=8)

@@ -90,8 +90,14 @@ def test_a_table_of_texts_keeps_its_columns(embed, embedder, tmp_path):
     flags = {"template": "{who} {did}", "settings": {"dimensions": 4}}
     first, empty, long = embed(tmp_path / "a.csv", truncate=True, **flags)
     assert first == {
-        "row": 1, "Who": "the cat", "Did": "sat", "input_embedding": "mine", "temperature": "x",
-        "embedding": embedding(embedder, TEXTS[0], 4), "prompt_tokens": 5, "error": None,
+        "row": 1,
+        "Who": "the cat",
+        "Did": "sat",
+        "input_embedding": "mine",
+        "temperature": "x",
+        "embedding": embedding(embedder, TEXTS[0], 4),
+        "prompt_tokens": 5,
+        "error": None,
     }
     assert empty["embedding"] is None and "the prompt is empty" in empty["error"]["message"]
     assert long["embedding"] == embedding(embedder, "dog" + " ran" * (POSITIONS - 3), 4)

@@ -89,8 +89,15 @@ def test_a_table_or_a_list_of_paths(run, media, texts, tmp_path):
     table = write_lines(tmp_path / "a.csv", ["Audio;text;timestamps", f"{CLIPS[0]};said;", f"{CLIPS[1]};;TRUE"])
     plain, timed = run(table, "a.jsonl", **flags)
     assert plain == {
-        "row": 1, "Audio": CLIPS[0], "text": "said", "timestamps": "", "generated_text": texts[0],
-        "language": "en", "duration": plain["duration"], "completion_tokens": 24, "error": None,
+        "row": 1,
+        "Audio": CLIPS[0],
+        "text": "said",
+        "timestamps": "",
+        "generated_text": texts[0],
+        "language": "en",
+        "duration": plain["duration"],
+        "completion_tokens": 24,
+        "error": None,
     }
     assert "".join(segment["text"] for segment in timed["segments"]) == timed["generated_text"] != texts[1]
     listed = run(write_lines(tmp_path / "b.txt", CLIPS), "b.jsonl", **flags)

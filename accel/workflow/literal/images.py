@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from accel.errors import PackageError, RequestError, UnsupportedError, naming
-from accel.media.geometry import check_aspect
+from accel.media.geometry import check_aspect, check_multiple, cut_patches, sides_within_area
 from accel.media.images import check_pixels, open_image
 from accel.package.facts import Record
 from accel.package.manifest import Contract, Manifest, MediaOutput
@@ -160,8 +160,10 @@ def _resize(image: Image, step: _Transform) -> Image:
         check_pixels((width, height), "the resized image")
         return image.resize((width, height), resample)
 
+    if step.mode == "pixel_area":
+        return resized(*sides_within_area(image.size, step.size_multiple, step.min_pixels, step.max_pixels))
     if step.mode not in _FITS:
-        return resized(*(_by_area if step.mode == "pixel_area" else _by_patches)(image.size, step))
+        return resized(*_by_patches(image.size, step))
     assert step.size is not None
     width, height = (step.size, step.size) if isinstance(step.size, int) else (step.size.width, step.size.height)
     if (fit := _FITS[step.mode]) is None:
@@ -171,17 +173,6 @@ def _resize(image: Image, step: _Transform) -> Image:
     across, down = (max(1, int(side * scale + 0.5)) for side in image.size)
     left, top = int((across - width) / 2), int((down - height) / 2)  # negative when padding, which a crop makes black
     return resized(across, down).crop((left, top, left + width, top + height))
-
-
-def _by_area(sides: tuple[int, int], step: _Transform) -> list[int]:
-    """The nearest multiples of `size_multiple` whose product is within the bounds."""
-    unit, area = step.size_multiple, math.prod(sides)
-    counts = [round(side / unit) for side in sides]
-    if math.prod(counts) * unit**2 > step.max_pixels:
-        counts = [math.floor(side / math.sqrt(area / step.max_pixels) / unit) for side in sides]
-    elif math.prod(counts) * unit**2 < step.min_pixels:
-        counts = [math.ceil(side * math.sqrt(step.min_pixels / area) / unit) for side in sides]
-    return [max(count, 1) * unit for count in counts]
 
 
 def _by_patches(sides: tuple[int, int], step: _Transform) -> list[int]:
@@ -196,19 +187,15 @@ def _by_patches(sides: tuple[int, int], step: _Transform) -> list[int]:
 
 def _patches(pixels: np.ndarray, step: _Transform, name: str) -> dict[str, np.ndarray]:
     size, (height, width) = step.patch_size, pixels.shape[:2]
-    if height % (unit := size * step.merge_size) or width % unit:
-        raise RequestError(f"{name}: the image is {width} x {height} when it is cut up, which is no multiple of {unit}")
-    down, across = height // size, width // size
-    group = step.merge_size if step.patch_order == "merge_groups" else 1
-    order = np.arange(down * across).reshape(down // group, group, across // group, group).swapaxes(1, 2).ravel()
-    y, x = np.divmod(order, across)
-    patches = pixels.reshape(down, size, across, size, 3)[y, :, x]  # (patch, y, x, channel)
+    with naming(name):
+        check_multiple((width, height), size * step.merge_size)
+    patches, y, x = cut_patches(pixels, size, step.merge_size if step.patch_order == "merge_groups" else 1)
     frames = np.repeat(patches[:, None], step.temporal_patch_size, axis=1)  # a still image fills every frame
     if step.channel_order == "channels_first":
         frames = np.moveaxis(frames, -1, 1 if step.temporal_order == "channel_major" else 2)
     return {
-        "pixels": frames.reshape(len(order), -1),
+        "pixels": frames.reshape(len(patches), -1),
         "patch_coordinates": np.stack([y, x] if step.coordinate_order == "yx" else [x, y], axis=1),
-        "grid_dimensions": np.array([[1, down, across]]),
-        "validity_mask": np.ones(len(order), bool),
+        "grid_dimensions": np.array([[1, height // size, width // size]]),
+        "validity_mask": np.ones(len(patches), bool),
     }
