@@ -37,8 +37,8 @@ class ScoreOutput:
 class Scorer:
     """Turns text into checked spans, and scores them."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        runtime.need_decoder_only("scoring")
+    def __init__(self, runtime: Runtime, purpose: str = "scoring") -> None:
+        runtime.need_decoder_only(purpose)
         self._runtime, self._engine, self._tokenizer = runtime, runtime.engine, runtime.maker.tokenizer
         self.vocab_size = self._engine.model.vocab_size
 
@@ -109,10 +109,14 @@ class Scorer:
                 if isinstance(context, str) and isinstance(continuation, str):
                     cut = common_prefix(before, after)  # a token that straddles the two is scored
                     before, after = after[:cut], after[cut:]
-                if isinstance(context, str) and context and common_prefix(before, self._lead) < len(self._lead):
-                    before = np.concatenate([self._lead, before])
+                if isinstance(context, str) and context:
+                    before = self.with_lead(before)
                 spans.append(self._span(before if len(before) else self.start, after, capacity, reason, truncate))
         return spans
+
+    def with_lead(self, ids: np.ndarray) -> np.ndarray:
+        """The ids of a text, after the special tokens that begin every text, unless it has them."""
+        return ids if common_prefix(ids, self._lead) == len(self._lead) else np.concatenate([self._lead, ids])
 
     def _span(self, context: np.ndarray, continuation: np.ndarray, capacity: int, reason: str, truncate: bool) -> Span:
         if not len(continuation):
@@ -136,7 +140,7 @@ class Scorer:
         return scored
 
     def _score(self, spans: Sequence[Span], use_tqdm: bool) -> Scored:
-        with _progress(use_tqdm) as progress:
+        with counting_bar("Scoring", use_tqdm) as progress:
             return score_spans(self._runtime.runner, spans, progress)
 
     def _refuse_nan(self, logprobs: np.ndarray) -> None:
@@ -175,7 +179,7 @@ class Scorer:
                 )
 
     def compare(self, other: Scorer, spans: Sequence[Span], use_tqdm: bool) -> Compared:
-        with _progress(use_tqdm) as progress:
+        with counting_bar("Scoring", use_tqdm) as progress:
             compared = compare_spans(self._runtime.runner, other._runtime.runner, spans, progress)
         self._refuse_nan(compared.logprob)
         other._refuse_nan(compared.other_logprob)
@@ -195,10 +199,11 @@ class Scorer:
 
 
 @contextmanager
-def _progress(shown: bool) -> Iterator[Progress]:
+def counting_bar(title: str, shown: bool) -> Iterator[Progress]:
+    """Gives a function to call with the work done and its total. Shown on a terminal only."""
     console = Console(stderr=True)
     with Bar(
         console=console, transient=True, redirect_stdout=False, disable=not (shown and console.is_terminal)
     ) as bar:
-        task = bar.add_task("Scoring", total=None)
+        task = bar.add_task(title, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import accel_kernels as kernels
-from accel.engine.sizes import ceil_div
+from accel.engine.sizes import MAX_LOGPROBS, ceil_div
 from accel.engine.step import pick_rows
 from accel.model import Model
 
@@ -45,6 +45,37 @@ def score_rows(model: Model, weights: Any, hidden: Any, targets: jax.Array) -> S
     return _in_blocks(block, model.vocab_size, hidden, targets)
 
 
+def choice_rows(model: Model, weights: Any, hidden: Any, targets: jax.Array) -> jax.Array:
+    """The log-probability of each of `targets`, which has equally many for each row of `hidden`, row after row."""
+    targets = targets.reshape(len(jax.tree.leaves(hidden)[0]), -1)
+    product = model.head_product(weights, hidden) if model.mesh is None else None
+    if product is not None:
+        x, matrix, bias = product
+        x = x.astype(matrix.dtype)
+        first = kernels.token_logprobs(x, matrix, targets[:, 0], bias, vocabulary_axis=1, backend=model.backend)
+        logits = (x.astype(jnp.float32).T[:, :, None] * matrix[:, targets]).sum(0)
+        logits += 0 if bias is None else bias[targets]
+        return (logits - first.logsumexp[:, None]).reshape(-1)
+
+    def block(hidden: Any, targets: jax.Array) -> jax.Array:
+        return jnp.take_along_axis(jax.nn.log_softmax(model.head(weights, hidden)), targets, 1)
+
+    return _in_blocks(block, model.vocab_size, hidden, targets).reshape(-1)
+
+
+def rank_rows(model: Model, weights: Any, hidden: Any, targets: jax.Array) -> kernels.TopLogprobs:
+    """The log-probability and rank of `targets[i]` after row i, and the likeliest tokens there."""
+
+    def block(hidden: Any, targets: jax.Array) -> kernels.TopLogprobs:
+        logprobs = jax.nn.log_softmax(model.head(weights, hidden))
+        chosen = jnp.take_along_axis(logprobs, targets[:, None], 1)
+        best, ids = lax.top_k(logprobs, min(MAX_LOGPROBS, model.vocab_size))
+        rank = 1 + (logprobs > chosen).sum(1, dtype=jnp.int32)
+        return kernels.TopLogprobs(rank, ids, jnp.concatenate([chosen, best], 1))
+
+    return _in_blocks(block, model.vocab_size, hidden, targets)
+
+
 def compare_rows(models: tuple[Model, Model], weights: Any, hidden: Any, targets: jax.Array) -> Compared:
     """As `score_rows`, for two models; `weights` and `hidden` are pairs too."""
 
@@ -65,4 +96,4 @@ def _in_blocks(function: Callable[[Any, jax.Array], Any], vocab_size: int, hidde
     blocks = ceil_div(count, max(LOGIT_BYTES // (4 * vocab_size), 1))
     rows = jnp.pad(jnp.arange(count), (0, -count % blocks)).reshape(blocks, -1)
     block = jax.checkpoint(lambda rows: function(pick_rows(hidden, rows), targets[rows]))  # a gradient keeps no logits
-    return jax.tree.map(lambda x: x.reshape(-1)[:count], lax.map(block, rows))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], lax.map(block, rows))

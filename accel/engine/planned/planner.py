@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from accel.engine.pages import resumable_columns
 from accel.engine.planned.pool import Pool
+from accel.engine.sizes import Sizes
 from accel.errors import RequestError
 
 
@@ -27,6 +29,7 @@ class Branch:
     embeddings: Sequence[np.ndarray] = ()
     memory: tuple[Sequence[int], int] = (), 0  # the pages and rows of the encoding that it attends to
     keep: bool = False  # whether its pages outlive the plan
+    keys: np.ndarray | None = None  # of its first pages, to publish as they are filled; no fork may start inside one
     forks: list[Branch] = field(default_factory=list)  # not yet started, the earliest last
     cached: int = 0  # falls back to 0 if its pages are taken
     reached: int = 0  # the most that `cached` has been
@@ -99,6 +102,19 @@ def plan_steps(roots: Sequence[Branch], pools: Sequence[Pool], slots: int, rows:
                 del running[chunk.slot]
 
 
+def resume(branch: Branch, keys: np.ndarray, pools: Sequence[Pool], sizes: Sizes) -> None:
+    """Starts a branch that holds no page after as many of the pages with these `keys` as are published."""
+    if not len(keys):
+        return
+    found = [pool.find(keys) for pool in pools]
+    column = np.arange(len(keys))
+    columns = int(((column + 1) * resumable_columns(sizes, found, column)).max())
+    if columns:
+        branch.cached = branch.reached = columns * sizes.page_size
+        pairs = zip(pools, found, strict=True)
+        branch.tables = [pool.adopt(table, branch.cached, len(branch.tokens)) for pool, table in pairs]
+
+
 def pool_is_full(pool: Pool) -> RequestError:
     if pool.holds_states:
         return RequestError(
@@ -137,6 +153,9 @@ def _advance(pools: Sequence[Pool], branch: Branch, count: int) -> list[Branch]:
     branch.cached += count
     branch.reached = max(branch.reached, branch.cached)
     pairs = list(zip(pools, branch.tables, strict=True))
+    if branch.keys is not None:
+        for pool, table in pairs:
+            pool.publish(table, branch.keys[: branch.cached // pool.page_size])
     forks = []
     while branch.forks and branch.forks[-1].start <= branch.cached:
         fork = branch.forks.pop()

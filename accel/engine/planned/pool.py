@@ -73,6 +73,11 @@ class Pool:
         self.references[table[columns]] += 1
         return table
 
+    def adopt(self, found: np.ndarray, cached: int, tokens: int) -> np.ndarray:
+        """As `fork`, from a table that `find` gave, whose pages may have been free."""
+        vars(self).pop("free", None)
+        return self.fork(found, cached, tokens)
+
     def release(self, table: np.ndarray) -> None:
         """Empties a table, or a slice of one. A freed page is the next to be taken, unless it has a key."""
         for page in table[table >= 0].tolist():
@@ -97,3 +102,7 @@ class Pool:
         columns = np.flatnonzero(table[: len(keys)] >= 0)
         self.records.key[table[columns]] = keys[columns]
         self.records.depth[table[columns]] = columns
+
+    def withdraw(self) -> None:
+        """Makes all the pages that were published through this pool unfindable."""
+        self.records.depth[self.records.used == self.clock] = -1

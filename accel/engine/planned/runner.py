@@ -12,7 +12,7 @@ import numpy as np
 
 from accel.engine.compile import compiler_options, is_donated, jit
 from accel.engine.engine import Engine
-from accel.engine.planned.heads import score_rows
+from accel.engine.planned.heads import choice_rows, rank_rows, score_rows
 from accel.engine.planned.planner import Chunk, Step
 from accel.engine.planned.pool import EVERY_TOKEN, Pool
 from accel.engine.sizes import Sizes, ceil_div
@@ -45,6 +45,8 @@ class Runner:
         self.engine = engine
         self.program = lru_cache(KEPT_PROGRAMS)(partial(_build_program, engine))
         self.head = jit(partial(score_rows, engine.model), compiler_options(engine.model))
+        self.choices_head = jit(partial(choice_rows, engine.model), compiler_options(engine.model))
+        self.ranks_head = jit(partial(rank_rows, engine.model), compiler_options(engine.model))
         self.cache: list[Any] = []  # the stores' arrays, while `writing`
 
     def borrow_pools(self, margin: int = 0) -> list[Pool]:

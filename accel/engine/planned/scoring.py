@@ -2,35 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import accumulate, compress
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from accel.engine.caller import Stats
 from accel.engine.compile import compiler_options, jit
 from accel.engine.engine import Engine
 from accel.engine.loop.state import Counters
+from accel.engine.pages import page_keys
+from accel.engine.planned.blocks import Head, HeadBlocks
 from accel.engine.planned.heads import Compared, Scored, compare_rows
-from accel.engine.planned.planner import Step, plan_steps
+from accel.engine.planned.planner import plan_steps, resume
+from accel.engine.planned.pool import Pool
 from accel.engine.planned.runner import Runner, StepShape
 from accel.engine.planned.tree import Span, Tree, build_tree
+from accel.engine.sizes import Sizes
+from accel_kernels import TopLogprobs
 from accel_kernels.backend import on_cpu
 
+CHOICES_PER_ROW = 16  # tokens that one row of the head scores, where many may follow one context
+
 Progress = Callable[[int, int], None]  # tokens computed, and their total
-Head = Callable[[Sequence[Any], np.ndarray], Any]  # from each model's rows, and a target for each row
+
+
+class _Task(NamedTuple):
+    head: Head
+    targets_per_row: int = 1
+    # What the prefix cache gets: nothing; the start that spans share, which is also sought there; or every whole page.
+    publishes: Literal["nothing", "start", "all"] = "nothing"
 
 
 def score_spans(runner: Runner, spans: Sequence[Span], progress: Progress) -> Scored:
     """An entry for each scored token, span after span. The caller has checked ids and lengths."""
-    engine = runner.engine
-    with engine.turn:
-        return _score([runner], spans, lambda hidden, ids: runner.head(engine.weights, hidden[0], ids), progress)
+    with runner.engine.turn:
+        return _score([runner], spans, _Task(_bound(runner.head, runner)), progress)
+
+
+def score_choices(runner: Runner, spans: Sequence[Span], shares_prefixes: bool) -> np.ndarray:
+    """The log-probabilities of `score_spans`, where many spans have one context and many contexts one start."""
+    with runner.engine.turn:
+        task = _Task(_bound(runner.choices_head, runner), CHOICES_PER_ROW, "start" if shares_prefixes else "nothing")
+        return _score([runner], spans, task, lambda done, total: None)
+
+
+def rank_spans(runner: Runner, spans: Sequence[Span], shares_prefixes: bool) -> TopLogprobs:
+    """As `score_spans`, with ranks and alternatives. The pages are left for requests that have these prompts."""
+    with runner.engine.turn:
+        task = _Task(_bound(runner.ranks_head, runner), publishes="all" if shares_prefixes else "nothing")
+        return _score([runner], spans, task, lambda done, total: None)
 
 
 def compare_spans(runner: Runner, other: Runner, spans: Sequence[Span], progress: Progress) -> Compared:
@@ -39,7 +64,7 @@ def compare_spans(runner: Runner, other: Runner, spans: Sequence[Span], progress
     head = jit(partial(compare_rows, (engines[0].model, engines[1].model)), compiler_options(engines[0].model))
     first, second = sorted(engines, key=id)  # in one order, or two threads could wait for each other
     with first.turn, second.turn:
-        return _score([runner, other], spans, partial(head, [engine.weights for engine in engines]), progress)
+        return _score([runner, other], spans, _Task(partial(head, [engine.weights for engine in engines])), progress)
 
 
 def choose_shape(engines: Sequence[Engine]) -> StepShape:
@@ -54,23 +79,31 @@ def choose_shape(engines: Sequence[Engine]) -> StepShape:
     return StepShape(slots, (min(rows, slots * max_chunk),), max_chunk)
 
 
-def _score(runners: Sequence[Runner], spans: Sequence[Span], head: Head, progress: Progress) -> Any:
+def _bound(head: Any, runner: Runner) -> Head:
+    return lambda hidden, targets: head(runner.engine.weights, hidden[0], targets)
+
+
+def _score(runners: Sequence[Runner], spans: Sequence[Span], task: _Task, progress: Progress) -> Any:
     """Scores `spans` with their common prefixes shared. Those that come out NaN run again, each on its own.
 
     A token whose values are not finite may have spoiled a prefix that it shared with others.
     """
-    results = _score_tree(runners, spans, head, progress, shares=True)
+    if runners[0].engine.model.recurrent:  # pages are of no use without the state after them
+        task = task._replace(publishes="nothing")
+    results = _score_tree(runners, spans, task, progress, shares=True)
+    columns = jax.tree.leaves(results)
     lengths = np.array([len(span.tokens) - span.first for span in spans])
-    is_nan = np.any([np.isnan(column) for column in results], axis=0)
+    is_nan = np.any([np.isnan(column).reshape(len(column), -1).any(1) for column in columns], axis=0)
     failed = np.logical_or.reduceat(is_nan, np.cumsum(lengths) - lengths)
     if failed.any() and len(spans) > 1:
-        again = _score_tree(runners, list(compress(spans, failed)), head, progress, shares=False)
-        for column, values in zip(results, again, strict=True):
+        alone = task._replace(publishes="nothing")
+        again = _score_tree(runners, list(compress(spans, failed)), alone, progress, shares=False)
+        for column, values in zip(columns, jax.tree.leaves(again), strict=True):
             column[np.repeat(failed, lengths)] = values
     return results
 
 
-def _score_tree(runners: Sequence[Runner], spans: Sequence[Span], head: Head, progress: Progress, shares: bool) -> Any:
+def _score_tree(runners: Sequence[Runner], spans: Sequence[Span], task: _Task, progress: Progress, shares: bool) -> Any:
     engines = [runner.engine for runner in runners]
     own_pools = [runner.borrow_pools() for runner in runners]
     pools = [pool for own in own_pools for pool in own]
@@ -78,20 +111,31 @@ def _score_tree(runners: Sequence[Runner], spans: Sequence[Span], head: Head, pr
     programs = [runner.program(()) for runner in runners]
     shape = choose_shape(engines)
     (rows,) = shape.budgets
-    tree = build_tree(spans, forks=all(engine.model.can_share for engine in engines), shares=shares)
+    sizes = engines[0].sizes
+    unit = sizes.page_size if task.publishes == "all" else 1
+    tree = build_tree(spans, all(engine.model.can_share for engine in engines), shares, unit)
+    if task.publishes == "all":
+        _publish_all(tree, sizes)
+    elif task.publishes == "start":
+        _share_starts(tree, pools, sizes)
+    total = tree.size - sum(root.cached for root in tree.roots)
     stats = Stats(admitted=len(spans), sampled_rows=len(tree.nodes))
-    stats.prefix_hit_tokens = sum(len(span.tokens) - 1 for span in spans) - tree.size
-    blocks = _HeadBlocks(head, tree, size=128 if on_cpu() else 1024)
+    stats.prefix_hit_tokens = sum(len(span.tokens) - 1 for span in spans) - total
+    blocks = HeadBlocks(task.head, tree, 128 if on_cpu() else 1024, task.targets_per_row)
 
     with ExitStack() as stack:
         for runner, own in zip(runners, own_pools, strict=True):
             stack.enter_context(runner.writing(own))
+        failures = stack.enter_context(_withdrawn_on_failure(pools))
         hidden: list[Any] = []
         for step in plan_steps(tree.roots, pools, shape.slots, rows, shape.max_chunk):
-            progress(min(stats.live_rows, tree.size), tree.size)
+            progress(min(stats.live_rows, total), total)
             previous, hidden = hidden, []
             for runner, program, first_pool in zip(runners, programs, first_pools, strict=False):
-                hidden.append(runner.run(program, step, shape, first_pool).hidden)
+                output = runner.run(program, step, shape, first_pool)
+                hidden.append(output.hidden)
+                if task.publishes != "nothing":
+                    failures.append(output.failed)
             blocks.add(step, hidden)
             jax.block_until_ready(previous)  # one step ahead is enough, and bounds the memory
             live_rows = sum(len(chunk.tokens) for chunk in step.chunks)
@@ -102,49 +146,33 @@ def _score_tree(runners: Sequence[Runner], spans: Sequence[Span], head: Head, pr
     return results
 
 
-class _HeadBlocks:
-    """Gathers the scored rows of many steps, so that the head reads its matrix once for each full block of them."""
-
-    def __init__(self, head: Head, tree: Tree, size: int) -> None:
-        self._head, self._tree, self._size = head, tree, size
-        self._block: Any = None
-        self._order: list[int] = []  # the tree's scores, as they were gathered
-        self._results: list[Any] = []
-
-    def add(self, step: Step, hidden: Sequence[Any]) -> None:
-        """Takes the rows that are scored from each model's `hidden`, and runs the head on any block that they fill."""
-        if self._block is None:
-            self._block = jax.tree.map(lambda x: np.zeros((self._size, *x.shape[1:]), x.dtype), hidden)
-        scores, rows = _scored_rows(self._tree, step)
-        while len(rows):
-            filled = len(self._order) % self._size
-            count = min(self._size - filled, len(rows))
-            sources = np.full(self._size, -1, np.int32)
-            sources[filled : filled + count] = rows[:count]
-            self._block = _gather(self._block, hidden, sources)
-            self._order += scores[:count].tolist()
-            scores, rows = scores[count:], rows[count:]
-            if filled + count == self._size or len(self._order) == len(self._tree.nodes):
-                targets = self._tree.targets[self._order[-filled - count :]]
-                self._results.append(self._head(self._block, np.resize(targets, self._size)))
-
-    def finish(self) -> Any:
-        """The head's results for each scored token, span after span."""
-        places = np.argsort(self._order)[self._tree.scores]
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[places], *jax.device_get(self._results))
+def _publish_all(tree: Tree, sizes: Sizes) -> None:
+    branches = list(tree.roots)
+    while branches:
+        branch = branches.pop()
+        branch.keys = page_keys(branch.tokens, sizes.page_size)
+        branches += branch.forks
 
 
-def _scored_rows(tree: Tree, step: Step) -> tuple[np.ndarray, np.ndarray]:
-    """The tree's scores whose nodes are new in a step, and the row of each."""
-    scores, rows = [], []
-    for chunk, new_rows in step.rows():
-        own = np.arange(*np.searchsorted(tree.nodes, [chunk.new.start, chunk.new.stop]))
-        scores.append(own)
-        rows.append(tree.nodes[own] - chunk.new.start + new_rows.start)
-    return np.concatenate(scores), np.concatenate(rows)
+def _share_starts(tree: Tree, pools: Sequence[Pool], sizes: Sizes) -> None:
+    """Has each root take from the prefix cache, or else give to it, the pages before its first fork or score."""
+    for root in tree.roots:
+        length = tree.nodes[np.searchsorted(tree.nodes, root.origin)] - root.origin
+        if root.forks:
+            length = min(length, root.forks[-1].start)
+        root.keys = page_keys(root.tokens[:length], sizes.page_size)
+        resume(root, root.keys, pools, sizes)
 
 
-@jit
-def _gather(block: Any, hidden: Any, sources: jax.Array) -> Any:
-    """`block` with row `sources[i]` of `hidden` as its row i, wherever that is not -1."""
-    return jax.tree.map(lambda old, new: jax.vmap(jnp.where)(sources >= 0, new[sources], old), block, hidden)
+@contextmanager
+def _withdrawn_on_failure(pools: Sequence[Pool]) -> Iterator[list[jax.Array]]:
+    """Gives a list for each step's `failed`. What the plan publishes stands only if it ends, and none is set."""
+    failures: list[jax.Array] = []
+    is_sound = False
+    try:
+        yield failures
+        is_sound = not np.any(jax.device_get(failures))
+    finally:
+        if not is_sound:
+            for pool in pools:
+                pool.withdraw()

@@ -31,8 +31,11 @@ def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
     return int(differ[0]) if len(differ) else length
 
 
-def build_tree(spans: Sequence[Span], forks: bool, shares: bool = True) -> Tree:
-    """Merges `spans`. Without `forks`, one shares work only with one that contains it; without `shares`, with none."""
+def build_tree(spans: Sequence[Span], forks: bool, shares: bool = True, unit: int = 1) -> Tree:
+    """Merges `spans`. Without `forks`, one shares work only with one that contains it; without `shares`, with none.
+
+    A fork starts at a multiple of `unit`.
+    """
     roots: list[Branch] = []
     path: list[Branch] = []  # the branches that hold the previous input
     nodes = [np.empty(0, np.int64)] * len(spans)
@@ -41,8 +44,8 @@ def build_tree(spans: Sequence[Span], forks: bool, shares: bool = True) -> Tree:
     for index in sorted(range(len(spans)), key=lambda i: spans[i].tokens[:-1].tobytes(), reverse=True):
         tokens = spans[index].tokens[:-1]
         shared = common_prefix(tokens, path[-1].tokens) if path and shares else 0
-        if shared < len(tokens) and not forks:
-            shared = 0
+        if shared < len(tokens):
+            shared = shared // unit * unit if forks else 0
         while path and path[-1].start >= shared:
             path.pop()
         if shared < len(tokens):
