@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, NamedTuple, cast
 from weakref import WeakValueDictionary
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from accel.cache import keys
 from accel.engine.compile import compiler_options, jit
 from accel.engine.saved_loop import prepare_loop
 from accel.model import Model
-from accel.model.encoder import Call, EncoderModel, Form, Inputs
+from accel.model.encoder import Call, EncoderModel, Form, Inputs, ports
 from accel.model.program import Program
 from accel.model.weights import Weight
 from accel.package.graph import Node
 
+log = logging.getLogger(__name__)
+
 KEPT_FORMS = 32
+CHECKED_TOKENS = 5
 
 
 class Encoded(NamedTuple):
@@ -57,13 +63,31 @@ class EncoderRunner:
 
         A text may leave out its mask (all ones), its token types (zeros) and its positions (0, 1, ...).
         """
-        for call in self.model.calls(items):
+        return self._run(self.model.calls(items, lambda: self._may_pad))
+
+    def _run(self, calls: Iterator[Call]) -> Iterator[Encoded]:
+        for call in calls:
             with jax.enable_x64(False):
                 loaded = self._load(call.form)
                 if call.size not in loaded.compiled:
                     loaded.compiled[call.size] = self._compile(loaded, call)
                 outputs = loaded.compiled[call.size](loaded.weights, call.arrays)
             yield Encoded(call.indices, *self.model.locate(call, outputs), outputs)
+
+    @cached_property
+    def _may_pad(self) -> bool:
+        """Whether a text gives the same with padding as without. A convolution, for one, reads through the mask."""
+        model = self.model
+        ids = np.arange(min(CHECKED_TOKENS, model.max_len or CHECKED_TOKENS))[None] + ports.ORDINARY_ID
+        text = ports.text_inputs(model.graph, ids)
+        (padded,), (alone,) = (self._run(model.calls([text], partial(bool, x), packs=False)) for x in (True, False))
+        for name, axis in model.outputs.items():
+            expected, found = (_first_item(encoded, name, axis) for encoded in (alone, padded))
+            tolerance = float(jnp.finfo(model.dtype).eps) ** 0.5 * np.abs(expected).max()
+            if found.shape != expected.shape or np.abs(found - expected).max() > tolerance:
+                log.warning("%s is compiled for each length, since padding changes '%s'", model.graph.source, name)
+                return False
+        return True
 
     def _load(self, form: Form | None) -> _Loaded:
         if form not in self._forms:
@@ -98,6 +122,10 @@ def lower_call(model: EncoderModel, program: Program, call: Call, weights: Any, 
 
     encode.__name__ = name
     return jit(encode, compiler_options(cast(Model, model))).lower(weights, call.arrays)
+
+
+def _first_item(encoded: Encoded, name: str, token_axis: int | None) -> np.ndarray:
+    return np.asarray(encoded.outputs[name], np.float32)[: 1 if token_axis is None else encoded.lengths[0]]
 
 
 def _recipe(value: Any, names: Mapping[int, str]) -> Hashable:

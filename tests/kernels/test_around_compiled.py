@@ -14,6 +14,7 @@ from accel_kernels import (
     gated_activation,
     matmul_int4,
     matmul_nbits,
+    packed_attention,
     process_logits,
     sample,
     token_logprobs,
@@ -69,6 +70,16 @@ def test_the_processors_fit(arch):
 
     requests = test_processors.packed([test_processors.FREE]), test_processors.automata(151_936)
     assert len(fitting(arch, both, Array((8, 151_936), "float32"), Array((8,), "int32"), *requests)) == 2
+
+
+@pytest.mark.parametrize(
+    ("arch", "head_dim", "dtype"), [(80, 32, "float16"), (90, 64, "bfloat16"), (120, 64, "float32")]
+)
+def test_packed_attention_fits(arch, head_dim, dtype):
+    def attend(qkv, starts, bias):
+        return packed_attention(qkv, starts, bias=bias)
+
+    fitting(arch, attend, Array((2048, 3, 12, head_dim), dtype), Array((513,), "int32"), Array((12, 257), "float32"))
 
 
 @needs_cuda_plugin

@@ -186,8 +186,7 @@ def _call(
     _, length, heads, head_dim = sizes
     if head_dim > MAX_HEAD_DIM or scale <= 0 or not all(from_tokens(probe.values[name]) for name in qkv if name):
         raise NotPackable(f"{node} has heads of over {MAX_HEAD_DIM}, a negative scale or a constant input")
-    table = for_kernel(node, bias, heads)
-    probe.values[f"{output}/bias"] = table
+    probe.values[f"{output}/bias"] = for_kernel(node, bias, heads)
 
     inputs = []
     for part, name, order in zip("qkv", qkv, orders, strict=True):
@@ -197,7 +196,7 @@ def _call(
     result = probe.values[output]
     attended, shape = (output, result.shape) if orders[0] is None else (f"{output}/attended", sizes)
     attributes = {"heads": heads, "head_dim": head_dim, "length": length, "scale": scale, "shape": shape}
-    inputs.append("" if table is None else f"{output}/bias")
+    inputs.append(f"{output}/bias")
     probe.steps.append(make_node(PACKED_ATTENTION, node.name or output, tuple(inputs), (attended,), **attributes))
     probe.values[attended] = Traced(shape, result.dtype)
     if orders[0] is not None:

@@ -57,7 +57,7 @@ class Call(NamedTuple):
     size: int  # their budget of rows, or the number of other items
     arrays: dict[str, np.ndarray]  # the program's inputs, with a leading axis of that size
     indices: list[int]  # of the items
-    lengths: np.ndarray  # their tokens, or zeros where only the outputs tell
+    lengths: np.ndarray  # their tokens, where they are packed or padded; else zeros
 
 
 class Member(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, cast
@@ -72,18 +72,23 @@ class EncoderModel:
         usual = calls.CPU_BUDGETS if on_cpu() else calls.GPU_BUDGETS
         return usual if self.packed_len <= usual[-1] else (*usual, 1 << (self.packed_len - 1).bit_length())
 
-    def calls(self, items: Sequence[Inputs]) -> Iterator[Call]:
-        """Deals the items into device calls."""
+    def calls(self, items: Sequence[Inputs], may_pad: Callable[[], bool], packs: bool = True) -> Iterator[Call]:
+        """Deals the items into device calls. `may_pad` says whether masked tokens leave a text's results alone."""
         tokens = ports.token_port(self.graph)
         texts, others = [], []
         for index, item in enumerate(items):
             inputs = ports.completed(self.graph, item, self.max_len)
             length = 0 if tokens is None else inputs[tokens.name].size
-            if 0 < length <= self.packed_len and ports.is_plain(item):
+            if packs and 0 < length <= self.packed_len and ports.is_plain(item):
                 texts.append(Member(index, length, inputs))
-            else:
-                inputs = inputs if tokens is None else self._padded(inputs, ports.fixed_length(tokens), length)
+            elif tokens is not None and ports.has_mask(self.graph) and (ports.fixed_length(tokens) or may_pad()):
+                inputs = self._padded(inputs, ports.fixed_length(tokens), length)
                 others.append((self.form_of(inputs), Member(index, length, inputs)))
+            else:
+                others.append((self.form_of(inputs), Member(index, 0, inputs)))
+        if packs and others and self.packed_len:
+            cause = f"each has over {self.packed_len} tokens, or a mask or positions of its own"
+            log.warning("%s: %d text(s) run as written, which is slower: %s", self.graph.source, len(others), cause)
         yield from calls.packed_calls(texts, [port.name for port in ports.contents(self.graph)], self.budgets)
         elements = calls.CPU_ELEMENTS if on_cpu() else calls.GPU_ELEMENTS
         yield from calls.stacked_calls(others, elements if tokens is None else calls.CALL_TOKENS)
@@ -102,11 +107,15 @@ class EncoderModel:
         """The program for the items of a form, or with None for packed texts."""
         if form is None or form in self.programs:
             return self.programs[form]
-        if self.packed_len:
-            cause = f"it has over {self.packed_len} tokens, or a mask or positions of its own"
-            log.warning("%s: a text runs as written, which is slower than packed: %s", self.graph.source, cause)
+
+        def plan() -> Program:
+            program, objections = self.plan_form(form)
+            if objections and self.path == PACKED and not self.packed_len:
+                log.warning("%s: an item runs as written, which is slower: %s", self.graph.source, objections[0])
+            return program
+
         with jax.enable_x64(False):
-            return cached(self.key and keys.key_of(self.key, form), self.given, lambda: self.plan_form(form)[0])
+            return cached(self.key and keys.key_of(self.key, form), self.given, plan)
 
     def plan_form(self, form: Form) -> tuple[Program, list[str]]:
         """The program for one item, and why any of its attention stays as it is written."""
@@ -144,8 +153,6 @@ class EncoderModel:
 
     def _padded(self, inputs: Inputs, fixed: int | None, length: int) -> dict[str, np.ndarray]:
         """A text's inputs, filled with masked tokens up to a power of two, or up to the graph's only length."""
-        if not ports.has_mask(self.graph):
-            return dict(inputs)
         bucket = max(SHORTEST_BUCKET, 1 << (length - 1).bit_length())
         bucket = fixed or min(bucket, self.max_len or bucket)
         return {name: np.pad(array, ((0, 0), (0, bucket - length))) for name, array in inputs.items()}

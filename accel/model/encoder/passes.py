@@ -46,7 +46,7 @@ def lower(graph: Graph, probe: Probe, inputs: Iterable[str], backend: Backend, d
 
 
 def _tape(graph: Graph, probe: Probe, inputs: Iterable[str]) -> Tape:
-    nodes = live_steps(probe.steps, graph)
+    nodes = tuple(_without_even_bias(probe, node) for node in live_steps(probe.steps, graph))
     first, *others = outputs = [port.name for port in graph.outputs]
     constants = {}
     for name in (*outputs, *(name for node in nodes for name in node.reads)):
@@ -55,6 +55,13 @@ def _tape(graph: Graph, probe: Probe, inputs: Iterable[str]) -> Tape:
     computed = [*inputs, *(name for node in nodes for name in node.outputs if name)]
     shapes = {name: probe.values[name] for name in computed if name not in constants}
     return Tape(nodes, constants, shapes, "", first, tuple(others), 0, "")
+
+
+def _without_even_bias(probe: Probe, node: Node) -> Node:
+    """A bias that is the same at every distance changes no softmax."""
+    if node.kind == PACKED_ATTENTION and probe.values[node.inputs[3]].shape[1] == 1:
+        return replace(node, inputs=(*node.inputs[:3], ""))
+    return node
 
 
 def _join_qkv(program: Program) -> Program:

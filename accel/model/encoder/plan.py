@@ -34,7 +34,6 @@ SHORT_LENGTHS = 5, 11  # of the probes, beside the longest
 # The longest that is probed, and so packed. A probe holds the masks of all pairs of tokens, and any bias for each head.
 LONGEST, LONGEST_WITH_BIAS = 8192, 2048
 STRIDES = 1, 2, 4, 8  # from an input's frames to its tokens
-ORDINARY_ID = 3  # above the ids that tokenizers give to padding
 
 
 def plan_encoder(
@@ -105,7 +104,8 @@ def _plan_media(model: EncoderModel, forms: list[Form]) -> EncoderModel:
         except OperandError:  # the graph does not take this made-up item
             continue
         path, reason = (WRITTEN, objections[0]) if objections else (PACKED, _reason(program, "no item is padded"))
-        return replace(model, path=path, reason=reason, widths=_widths(model, program.shapes), programs={form: program})
+        widths = _widths(model, program.constants | program.weights | program.shapes)
+        return replace(model, path=path, reason=reason, widths=widths, programs={form: program})
     reason = "its items have no one shape, so each shape is planned when it is first seen"
     return replace(model, reason=reason, widths=_declared_widths(model))
 
@@ -120,7 +120,7 @@ def _plan_text(model: EncoderModel, tokens: Port, max_len: int | None) -> Encode
     short = _probe(graph, SHORT_LENGTHS[0], memo)
     model = replace(model, widths=_widths(model, short.values))
     objections = restate_attention(short)
-    biases = [short.values[node.inputs[3]] for node in short.steps if node.kind == PACKED_ATTENTION and node.inputs[3]]
+    biases = [short.values[node.inputs[3]] for node in short.steps if node.kind == PACKED_ATTENTION]
     bound = LONGEST_WITH_BIAS if objections or any(len(bias) > 1 for bias in biases) else LONGEST
     tried = max(min(max_len or bound, bound), SHORT_LENGTHS[1])
     longest = _longest(graph, tried, memo)
@@ -157,7 +157,7 @@ def _longest(graph: Graph, limit: int, memo: dict[Hashable, Any]) -> int:
 
     def attempt(length: int) -> None:
         with refusal_as(TooLong):
-            run_probe(graph, ports.text_inputs(graph, np.full((1, length), ORDINARY_ID)), memo, length)
+            run_probe(graph, ports.text_inputs(graph, np.full((1, length), ports.ORDINARY_ID)), memo, length)
 
     return longest_accepted(attempt, SHORT_LENGTHS[0], limit, "")[0]
 

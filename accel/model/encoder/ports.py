@@ -11,6 +11,7 @@ from accel.package.graph import Graph, Port
 
 Inputs = Mapping[str, np.ndarray]  # of one item, as an unpadded batch of one
 
+ORDINARY_ID = 3  # above the ids that tokenizers give to padding
 MASK, TYPES, POSITIONS = "mask", "types", "positions"
 # ONNX has no other way to say what an input means.
 ROLES = {

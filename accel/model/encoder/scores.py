@@ -90,13 +90,11 @@ def as_bias(table: np.ndarray) -> np.ndarray:
     return np.maximum(table.astype(np.float32), HIDDEN)
 
 
-def for_kernel(node: Node, bias: np.ndarray, heads: int) -> np.ndarray | None:
-    """The bias as `packed_attention` takes it, cut off where it stops changing. None if it is zero."""
+def for_kernel(node: Node, bias: np.ndarray, heads: int) -> np.ndarray:
+    """The bias as `packed_attention` takes it, cut off where it stops changing."""
     reach = bias.shape[1] // 2
     if not np.isfinite(bias).all() or (bias[:, reach] <= MASKED).any():
         raise NotPackable(f"{node} hides a token from itself")
-    if not bias.any():
-        return None
     if len(bias) > heads and not (bias.reshape(-1, heads, bias.shape[1]) == bias[:heads]).all():
         raise NotPackable(f"{node} has another bias for each of an item's sequences")
     changes = np.flatnonzero((bias[:, 1:] != bias[:, :-1]).any(axis=0))

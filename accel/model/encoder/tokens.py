@@ -91,12 +91,8 @@ def _read_step(reading: _Reading, nodes: tuple[Node, ...]) -> None:
         return
     if node.kind == PACKED_ATTENTION:
         return _attention(reading, nodes)
-    if node.op in RESHAPES and node.inputs[0] in reading.strides:
-        reading.strides[results[0]] = reading.strides[node.inputs[0]]
-        target = f"{results[0]}/one token"
-        one.values[target] = np.array(_one_shape(reading, results[0]), np.int64)
-        run_node(one, Node("Reshape", (node.inputs[0], target), node.outputs, name=node.name))
-        return
+    if node.inputs[0] in reading.strides and (node.op == "Expand" or _keeps_order(reading, node)):
+        return _reshape(reading, node)
 
     _take_operands(reading, node, node.reads)
     with_tokens = [name for name in node.reads if name in reading.strides]
@@ -120,6 +116,27 @@ def _read_step(reading: _Reading, nodes: tuple[Node, ...]) -> None:
         for name in results
     ):
         raise NotPackable(f"{node} depends on how many tokens the text has")
+
+
+def _keeps_order(reading: _Reading, node: Node) -> bool:
+    """Whether the node gives all the elements of its first input, in their order."""
+    if node.op != "Slice":
+        return node.op in RESHAPES
+    before, after = ([value.shape for value in reading.values(name)] for name in (node.inputs[0], node.outputs[0]))
+    return before == after and all(
+        (steps == 1).all() for name in node.inputs[4:] if name for steps in reading.values(name)
+    )
+
+
+def _reshape(reading: _Reading, node: Node) -> None:
+    """Gives a node whose other inputs only state its result's shape the shape of one token."""
+    (x, *_), (result,) = node.inputs, node.outputs
+    reading.strides[result] = reading.strides[x]
+    if node.op == "Expand":
+        reading.strides[result] = tuple(_follow(reading, index, node)[0][0] for index in range(len(reading.probes)))
+    reading.one.values[f"{result}/one token"] = np.array(_one_shape(reading, result), np.int64)
+    op = "Expand" if node.op == "Expand" else "Reshape"
+    run_node(reading.one, Node(op, (x, f"{result}/one token"), node.outputs, name=node.name))
 
 
 def _one_shape(reading: _Reading, name: str) -> tuple[int, ...]:
@@ -211,13 +228,10 @@ def _attention(reading: _Reading, nodes: tuple[Node, ...]) -> None:
             raise NotPackable(f"{node}: its input '{name}' does not hold one row for each token")
     for probe, own in zip(reading.probes, nodes, strict=True):
         same = all(own.attributes[name] == node.attributes[name] for name in ("heads", "head_dim", "scale"))
-        if bias and same:
-            tables = probe.values[bias], reading.probes[-1].values[bias]
-            same = np.array_equal(*(_at_distances(table, probe.chunk) for table in tables))
+        same &= np.array_equal(*(_at_distances(x.values[bias], probe.chunk) for x in (probe, reading.probes[-1])))
         if not same or own.attributes["length"] != probe.chunk:
             raise NotPackable(f"{node} changes with the length of the text")
-    if bias:
-        reading.one.values[bias] = reading.probes[-1].values[bias]
+    reading.one.values[bias] = reading.probes[-1].values[bias]
     reading.strides[node.outputs[0]] = (width,) * len(nodes)
     result = replace(reading.probes[0].values[node.outputs[0]], shape=_one_shape(reading, node.outputs[0]))
     reading.add(node.with_attributes(length=None, shape=result.shape), result)
