@@ -118,7 +118,10 @@ def bound_to_graphs(workflow: Workflow, graphs: dict[str, Graph], source: str) -
     for step in (step for step in workflow.steps if isinstance(step, Invoke)):
         name, graph = step.component, graphs[step.component]
         made = {value for invoke in invokes for value in invoke.outputs.values()}
-        bound = {port: _only_output(value, made) for port, value in step.inputs.items()}
+        bound = {
+            port: _only_output(value, made) if value.endswith(f".{port}") else value
+            for port, value in step.inputs.items()
+        }
         for port, value in bound.items():
             if value not in made:
                 raise PackageError(f"{source}: pipeline.dataflow: no graph has the output '{value}'")

@@ -167,8 +167,8 @@ def test_an_option_that_we_lack_is_refused_by_name(tiny, tiny_llm):
         LLM(tiny, cpu_offload_gb=1)
     with pytest.raises(UnsupportedError, match="generate has no option priority"):
         tiny_llm.generate("a", priority=1)
-    with pytest.raises(UnsupportedError, match="prompt 0: a prompt has no option multi_modal_data"):
-        tiny_llm.generate({"prompt": "a", "multi_modal_data": {}})
+    with pytest.raises(UnsupportedError, match="prompt 0: a prompt has no option prompt_embeds"):
+        tiny_llm.generate({"prompt": "a", "prompt_embeds": [[0.5]]})
 
 
 @pytest.mark.parametrize(

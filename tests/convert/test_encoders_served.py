@@ -19,7 +19,7 @@ def test_a_ragged_batch_gives_the_tokens_of_transformers(tmp_path, family, force
     model = saved_model(tmp_path, family, "AutoModelForSeq2SeqLM")
     model.generation_config.update(forced_bos_token_id=forced, forced_eos_token_id=None, eos_token_id=None)
     model.generation_config.save_pretrained(tmp_path)
-    sources = random_prompts(0, [21, 3, 9, 2, 30])
+    sources = random_prompts(0, [21, 3, 9, 1, 30])
 
     llm = LLM(tmp_path, **TINY_OPTIONS)
     assert llm._engine.model.path == "served"

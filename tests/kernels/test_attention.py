@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from accel_kernels import compile_for, make_pool, paged_attention, rope_append, settings
+from accel_kernels import compile_for, cross_batch, make_pool, paged_attention, ragged_batch, rope_append, settings
 from tests.kernels.paged_cases import LAYER, TOLERANCE, Case, every_backend, rounded, wide
 
 pytestmark = every_backend
@@ -154,3 +154,22 @@ def test_pages_that_hold_whole_tiles(backend):
 
 def test_deterministic_mode_is_right(backend):
     check(Case(MIXED, window=100, padding=2), backend, deterministic=True)
+
+
+@pytest.mark.parametrize("queries", [[5, 0, 1, 9], [90, 0, 1, 3]], ids=["few", "many"])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_cross_attention_with_fewer_keys_than_queries_and_with_more(backend, queries, deterministic):
+    keys, rng = np.array([2, 7, 40, 33]), np.random.default_rng(0)
+    table = rng.permutation(12).reshape(4, 3)
+    k, v = rng.standard_normal((2, keys.sum(), 2, 16), np.float32)
+    q = rng.standard_normal((sum(queries) + 2, 2, 16), np.float32)
+    written = ragged_batch(table, keys, 0 * keys, num_tokens=len(k), page_size=16)
+    pool = make_pool(1, 12, 2, 16, 16, "float32", backend=backend)
+    _, pool = rope_append(pool, written, k, k, v, layer=0, backend=backend)
+
+    batch = cross_batch(table, np.array(queries), keys, num_tokens=len(q), page_size=16)
+    out = paged_attention(q, pool, batch, layer=0, causal=False, deterministic=deterministic, backend=backend)
+    own = np.repeat(range(4), queries)[:, None] == np.repeat(range(4), keys)
+    weights = np.exp(np.einsum("qhd,khd->hqk", q[:-2], k, dtype=np.float64) / 4) * own
+    want = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
+    np.testing.assert_allclose(out, np.pad(want, ((0, 2), (0, 0), (0, 0))), atol=TOLERANCE["float32"])

@@ -47,6 +47,11 @@ def test_each_model_runs_once_and_an_encoder_keeps_its_own_mask(tmp_path):
     assert package.io.encoder_hidden_states_input == "memory"
 
 
+def test_an_only_output_may_be_named_after_the_input_that_it_feeds(tmp_path):
+    workflow = Workflow(write(tmp_path, {"dataflow": [EDGE | {"from": "source.memory"}]}))
+    assert workflow({"x": [[7.0]], "source.mask": [[1.0]], "mask": [[2.0]]})["logits"].tolist() == [[5]]
+
+
 def test_sections_that_repeat_the_processor_give_only_the_image_token(tmp_path):
     program = {"transforms": [], "outputs": [{"name": "source.x", "content": "pixels", "dtype": "fp32"}]}
     changes = {"vision": {"image_token_id": 7, "placeholder_per_image": True}, "positions": {"rank": 3}}

@@ -435,7 +435,8 @@ void run(Call call) {
     for (int sequence = 0; sequence < p.lengths.size; sequence++) {
       const int64_t start = p.starts.ints()[sequence], end = p.starts.ints()[sequence + 1];
       const int64_t length = p.lengths.ints()[sequence], queries = (end - start) * p.group;
-      if (start < 0 || end > p.q.shape[0] || length < end - start || length > p.table.shape[1] * p.k.shape[3]) continue;
+      const int64_t fewest = p.causal ? end - start : 1;  // cross attention may have more queries than keys
+      if (start < 0 || end > p.q.shape[0] || length < fewest || length > p.table.shape[1] * p.k.shape[3]) continue;
       const bool decodes = end - start == 1 && !deterministic;
       const int64_t size = decodes ? queries : WIDEST * LANES;
       for (int first = 0; first < queries; first += size) {
