@@ -202,6 +202,8 @@ def _cells(manifest: Any, engine: Engine | None) -> dict[str, str]:
         cut = engine.program.cut
         if name in cut.live_cells:
             return "used in the step that makes it"
+        if cut.encoder and name in cut.encoder.cells:
+            return "in the encoder's pages"
         if name in cut.next or name not in cut.body.call.inputs.values():
             return "dropped: no token depends on it"
         if any(cut.body.call.inputs.get(port.input) == name for port in engine.model.decoder.states):

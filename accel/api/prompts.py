@@ -14,6 +14,7 @@ from accel.api.pictures import ImagePrompter, image_prompter, split_images
 from accel.api.requests import Prompt, RequestMaker, text_or_ids, token_array
 from accel.engine.pages import check_memory_fit
 from accel.errors import RequestError, UnsupportedError
+from accel.media.audio_program import front_end
 from accel.media.item import Item
 from accel.media.mel import audio_item
 from accel.options import EngineOptions, refuse_options
@@ -139,7 +140,7 @@ class PromptReader:
 
     def _audio_item(self, audio: Any) -> Item:
         audio = audio[0] if isinstance(audio, list) and len(audio) == 1 else audio
-        return audio_item(audio, self.package.configs, self.maker.engine.sizes.memory_rows)
+        return audio_item(audio, front_end(self.package), self.maker.engine.sizes.memory_rows)
 
     def _decoder_ids(self, content: Any) -> np.ndarray:
         content = self._ids(content, add_special_tokens=False)

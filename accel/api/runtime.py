@@ -23,7 +23,7 @@ from accel.options import EngineOptions
 from accel.package import Decoder, Package, find_decoder
 from accel.package.speech import SpeechTokens
 from accel.text import load_tokenizer
-from accel.workflow.served import NotServable, RowProgram, cut_loop
+from accel.workflow.served import NotServable, RowProgram, cut_loop, without_speech_rules
 
 log = logging.getLogger(__name__)
 
@@ -133,7 +133,7 @@ def workflow_engine(package: Package, options: EngineOptions) -> tuple[Engine | 
     if not package.manifest.workflow.groups:
         return None, "the manifest has no KV service group"
     try:
-        decoder = find_decoder(package)
+        decoder = without_speech_rules(find_decoder(package))
         cut_loop(package.manifest.workflow, decoder, package.graph)  # refuses sooner than planning would
         model = with_draft(package, loading.plan(package, decoder, options, dense=False), options)
         return loading.build_engine(model, loading.own_loop(package, decoder, model, options), options), model.reason

@@ -20,7 +20,7 @@ from accel.engine import Update
 from accel.engine.run import READ_SECONDS
 from accel.errors import AccelError, RequestError
 from accel.media.audio import is_pair, open_audio
-from accel.media.mel import mel_settings
+from accel.media.audio_program import front_end
 
 __all__ = ["TranscribeOptions", "Transcription", "check_options", "stream_transcriptions", "transcribe"]
 
@@ -104,7 +104,7 @@ class _Batch:
 
     def __init__(self, runtime: Runtime, source: Iterator[tuple[int, tuple[Any, TranscribeOptions]]]) -> None:
         self._runtime, self._engine, self._source = runtime, runtime.engine, source
-        self._settings = mel_settings(runtime.package.configs)
+        self._settings = front_end(runtime.package)
         self._long = 0
         self.caller = runtime.engine.new_caller()
         self.more = True  # the source may have more

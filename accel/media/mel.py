@@ -89,9 +89,9 @@ def mel_settings(configs: Configs) -> MelSettings:
         return MelSettings(rate, n_fft, hop_length, bins, seconds * rate)
 
 
-def audio_item(audio: Any, configs: Configs, rows: int) -> Item:
+def audio_item(audio: Any, settings: MelSettings, rows: int) -> Item:
     """The encoder's input for audio that fits one window: a path, a file's bytes or (samples, rate)."""
-    settings, opened = mel_settings(configs), open_audio(audio)
+    opened = open_audio(audio)
     samples = opened.samples(settings.sample_rate, settings.window_samples)
     if samples is None:
         seconds = settings.window_samples / settings.sample_rate

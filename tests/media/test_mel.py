@@ -40,7 +40,7 @@ def reference(samples, length, **settings):
 def test_the_features_are_the_goldens(shared):
     folder = shared / "encoders" / "whisper-optimum"
     for case in json.loads((folder / "expected.json").read_text())["cases"][:3]:
-        found = features(audio_item(folder / case["audio"], Configs([folder]), 1500))
+        found = features(audio_item(folder / case["audio"], mel_settings(Configs([folder])), 1500))
         assert (found.shape, found.dtype) == ((80, 3000), np.float32)
         flat, golden = found[:, :200].ravel(), case["features"]
         summary = [flat.mean(), flat.std(), *flat[np.linspace(0, flat.size - 1, 8).astype(int)]]
@@ -86,13 +86,15 @@ def test_memory_does_not_grow_with_the_length_of_a_file(tmp_path):
 
 def test_equal_audio_alone_has_an_equal_digest():
     samples = swelling_noise(RATE)
-    same, again, other = (audio_item((x, RATE), Configs([]), 1500).digest for x in (samples, samples + 0, samples / 2))
+    same, again, other = (
+        audio_item((x, RATE), MelSettings(), 1500).digest for x in (samples, samples + 0, samples / 2)
+    )
     assert same == again != other
 
 
 def test_one_window_is_the_most_for_an_item():
     with pytest.raises(RequestError, match="hears 30 s at once; use `transcribe`"):
-        audio_item((np.zeros(30 * RATE + 1), RATE), Configs([]), 1500)
+        audio_item((np.zeros(30 * RATE + 1), RATE), MelSettings(), 1500)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from accel import LLM, RequestError, SamplingParams, Workflow
+from accel.errors import UnsupportedError
 from accel.package import find_decoder, locate, open_package
 from accel.workflow.literal import LiteralWorkflow
 from accel.workflow.served import NotServable, cut_loop
@@ -173,7 +174,7 @@ SPEECH = {
 def test_audio_gives_the_tokens_of_onnxruntime(shared, tmp_path, name):
     soundfile = require("soundfile")
     extractor = require("transformers.models.whisper.feature_extraction_whisper").WhisperFeatureExtractor()
-    cases = copied(shared, name, tmp_path, "preprocessor_config.json", "config.json", "generation_config.json")
+    cases = copied(shared, name, tmp_path, "preprocessor_config.json", "config.json")
     workflow = Workflow(save_manifest(tmp_path, speech_loop(tmp_path, *SPEECH[name])), **SIZES)
     assert workflow.path == "served", workflow.reason
     for case in cases[:2]:
@@ -182,6 +183,21 @@ def test_audio_gives_the_tokens_of_onnxruntime(shared, tmp_path, name):
         expected = onnxruntime_tokens(tmp_path, *SPEECH[name][:2], features, case["prompt_ids"], 8)
         outputs = workflow({"media": path.read_bytes(), "prompt": [case["prompt_ids"]], "limit": [8]})
         assert plain(outputs) == {"tokens": [[expected]]}
+
+
+@pytest.mark.slow
+def test_llm_transcribes_with_the_loop_and_front_end_of_the_manifest(shared, tmp_path):
+    require("soundfile")
+    cases = copied(shared, "whisper-mobius", tmp_path, "preprocessor_config.json")[:3]
+    manifest = speech_loop(tmp_path, *SPEECH["whisper-mobius"])
+    llm = LLM(save_manifest(tmp_path, manifest), **SIZES)
+    assert not llm._engine.program.is_builtin
+    paths = [shared / "encoders" / "whisper-mobius" / case["audio"] for case in cases]
+    assert [list(x.token_ids) for x in llm.transcribe(paths, max_tokens=24)] == [case["new_ids"] for case in cases]
+
+    manifest["preprocessing"]["audio"]["transforms"] = [*WHISPER[:3], {"op": "rescale", "scale": 2}, *WHISPER[3:]]
+    with pytest.raises(UnsupportedError, match=r"only accel\.Workflow runs it"):
+        LLM(save_manifest(tmp_path, manifest), **SIZES).transcribe(paths)
 
 
 def test_memory_that_changes_between_calls_is_not_served(shared, tmp_path):
