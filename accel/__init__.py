@@ -8,6 +8,7 @@ from accel.errors import AccelError, PackageError, RequestError, UnsupportedErro
 
 if TYPE_CHECKING:
     from accel.api.functional import functional
+    from accel.api.labels import LabelOutput
     from accel.api.llm import LLM, advance
     from accel.api.lora import LoRARequest
     from accel.api.outputs import CompletionOutput, Logprob, RequestOutput
@@ -25,6 +26,7 @@ __all__ = [
     "LLM",
     "AccelError",
     "CompletionOutput",
+    "LabelOutput",
     "LoRARequest",
     "Logprob",
     "PackageError",
@@ -48,6 +50,7 @@ __all__ = [
 _MODULES = {
     "LLM": "api.llm",
     "CompletionOutput": "api.outputs",
+    "LabelOutput": "api.labels",
     "LoRARequest": "api.lora",
     "Logprob": "api.outputs",
     "PoolerConfig": "api.pooling_params",

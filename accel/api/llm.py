@@ -17,6 +17,7 @@ import numpy as np
 from accel.api import scoring, sequences, transcription
 from accel.api.completion import Completion
 from accel.api.descriptor import Descriptor, describe, describe_encoder
+from accel.api.labels import LabelOutput, label
 from accel.api.lora import LoRARequest
 from accel.api.outputs import CompletionOutput, RequestOutput, Seq2SeqOutput, warn_of_errors
 from accel.api.params import SamplingParams, from_config
@@ -276,6 +277,10 @@ class LLM:
         with self.runtime.turn():
             scorer = scoring.Scorer(self.runtime)
             return scorer.outputs(scorer.pair_spans(pairs, truncate), use_tqdm)
+
+    def label(self, prompts: Any, labels: Iterable[str], *, use_tqdm: bool = True, **options: Any) -> list[LabelOutput]:
+        """The likeliest of `labels` after each prompt or conversation, with probabilities. See docs/evaluation.md."""
+        return label(self.runtime, prompts, labels, use_tqdm, **options)
 
     def sequence(
         self, content: Any = None, *, load: str | os.PathLike[str] | None = None, memory: Any = None, **unknown: Any
