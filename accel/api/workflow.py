@@ -26,6 +26,7 @@ from accel.package.manifest import walk
 from accel.workflow.literal import LiteralWorkflow
 from accel.workflow.literal.media import MediaStep
 from accel.workflow.result import Outputs
+from accel.workflow.served import NotServable
 from accel_kernels.backend import on_cpu
 
 log = logging.getLogger(__name__)
@@ -75,7 +76,11 @@ class Workflow:
             return self._literal(inputs)
         with self._engine.turn:
             self._engine.claim_memory()
-            return self._served(self._engine, inputs)
+            try:
+                return self._served(self._engine, inputs)
+            except NotServable as reason:
+                log.warning("%s: this call runs literally, with no paging: %s", self._package.manifest.source, reason)
+        return self._literal(inputs)
 
     def _served(self, engine: Engine, inputs: Mapping[str, Any]) -> Outputs:
         program = engine.program

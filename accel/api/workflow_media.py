@@ -11,13 +11,13 @@ from accel.engine import Engine
 from accel.engine.pages import check_memory_fit
 from accel.errors import RequestError
 from accel.media.item import Item
-from accel.workflow.served import EncoderCall
+from accel.workflow.served import EncoderCall, NotServable
 
 Values = Mapping[str, np.ndarray]
 
 
 def row_media(engine: Engine, call: EncoderCall, values: Values, prompt: np.ndarray) -> list[tuple[int, Item]]:
-    """`Request.media`, from the row's inputs and what preprocessing has made of them."""
+    """`Request.media`, from the row's inputs and what preprocessing has made of them. May raise `NotServable`."""
     if missing := [value for value in call.values.values() if value not in values]:
         raise RequestError(f"'{missing[0]}' is read, and has no value")
     inputs = {name: values[value] for name, value in call.values.items()}
@@ -37,7 +37,7 @@ def _source(engine: Engine, call: EncoderCall, inputs: Values) -> Item:
     mask = inputs.get("attention_mask", np.ones_like(inputs["input_ids"]))
     length = np.count_nonzero(mask)
     if mask.shape != inputs["input_ids"].shape or not (mask[0, :length] == 1).all():
-        raise RequestError(f"'{call.values['attention_mask']}' must be ones and then zeros, one for each token")
+        raise NotServable(f"'{call.values['attention_mask']}' is not ones and then zeros, one for each token")
     most = engine.memory.encoder.max_len or engine.model.max_len
     if not 0 < length <= most:
         raise RequestError(f"'{call.values['input_ids']}' has {length} tokens, and the encoder takes from 1 to {most}")
@@ -56,7 +56,7 @@ def _images(call: EncoderCall, inputs: Values, prompt: np.ndarray) -> list[tuple
     counts, rest = np.divmod(sizes * len(places), max(sizes.sum(), 1))
     runs = np.split(places, np.cumsum(counts)[:-1])
     if not images or rest.any() or not all(len(run) and run[-1] - run[0] == len(run) - 1 for run in runs):
-        raise RequestError(
+        raise NotServable(
             f"the prompt has {len(places)} image tokens ({call.image_token}), which are not one unbroken run for "
             f"each of the {len(images)} images in '{call.values['pixel_values']}'"
         )

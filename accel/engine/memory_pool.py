@@ -146,7 +146,7 @@ class MemoryPool:
         for item, rows in zip(items, encoded.lengths, strict=True):
             if rows != item.rows:
                 source = self.encoder.graph.source
-                raise PackageError(f"{source} gives {rows} rows, where the package's configs say {item.rows}")
+                raise PackageError(f"{source} gives {rows} rows, where {item.rows} are expected")
         self._encoded.append((encoded, [item.digest for item in items]))
         for item in items:
             del self._due[item.digest]

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from accel import LLM, RequestError, SamplingParams, Workflow
+from accel import LLM, SamplingParams, Workflow
 from accel.errors import UnsupportedError
 from accel.package import find_decoder, locate, open_package
 from accel.workflow.literal import LiteralWorkflow
@@ -102,7 +102,7 @@ def onnxruntime_tokens(folder, encoder, decoder, features, prompt, count):
     return tokens[len(prompt) :]
 
 
-def test_images_give_the_results_of_the_literal_path(tmp_path):
+def test_images_give_the_results_of_the_literal_path(tmp_path, caplog):
     served = Workflow(save_manifest(tmp_path, picture_loop(tmp_path)), **SIZES)
     assert served.path == "served", served.reason
     as_written = LiteralWorkflow(open_package(locate(tmp_path)))
@@ -113,8 +113,9 @@ def test_images_give_the_results_of_the_literal_path(tmp_path):
         found.append(plain(served(inputs)))
         assert found[-1] == plain(as_written(inputs))
     assert found[0] != found[1]
-    with pytest.raises(RequestError, match=f"row 0: the prompt has 5 image tokens \\({IMAGE}\\)"):
-        served(inputs | {"prompt": [prompt[:-2]]})
+    uneven = inputs | {"prompt": [prompt[:-2]]}
+    assert plain(served(uneven)) == plain(as_written(uneven))
+    assert f"runs literally, with no paging: row 0: the prompt has 5 image tokens ({IMAGE})" in caplog.text
 
 
 def _rescaled(workflow, folder):
@@ -225,7 +226,7 @@ def text_loop(folder):
     )
 
 
-def test_padded_sources_give_the_goldens(shared, tmp_path):
+def test_padded_sources_give_the_goldens(shared, tmp_path, caplog):
     cases = copied(shared, "t5-optimum", tmp_path)[:3]
     workflow = Workflow(save_manifest(tmp_path, text_loop(tmp_path)), **SIZES)
     assert workflow.path == "served", workflow.reason
@@ -233,8 +234,9 @@ def test_padded_sources_give_the_goldens(shared, tmp_path):
     source = np.array([row + [0] * (30 - len(row)) for row in sources])
     inputs = {"source": source, "heard": (source > 0).astype(int), "limit": [24]}
     assert plain(workflow(inputs)) == {"tokens": [[case["new_ids"]] for case in cases]}
-    with pytest.raises(RequestError, match="row 0: 'heard' must be ones and then zeros"):
+    with pytest.raises(UnsupportedError):  # as this merged decoder is on the literal path
         workflow(inputs | {"heard": inputs["heard"][:, ::-1]})
+    assert "this call runs literally, with no paging: row 0: 'heard' is not ones" in caplog.text
 
 
 @pytest.mark.slow

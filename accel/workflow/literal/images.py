@@ -10,7 +10,7 @@ import numpy as np
 
 from accel.errors import PackageError, RequestError, UnsupportedError, naming
 from accel.media.geometry import check_aspect, check_multiple, cut_patches, sides_within_area
-from accel.media.images import check_pixels, open_image
+from accel.media.images import check_pixels, decode_image
 from accel.package.facts import Record
 from accel.package.manifest import Contract, Manifest, MediaOutput
 from accel.workflow.literal.cells import check_type
@@ -84,7 +84,7 @@ class ImageProcessor:
     def __call__(self, encoded: np.ndarray, name: str) -> dict[str, np.ndarray]:
         """The program's outputs by name, for one image."""
         with naming(name):
-            image = open_image(encoded.tobytes())
+            image = decode_image(encoded.tobytes()).convert("RGB")
             contents = {"original_size": np.array([[image.height, image.width]])}
             if resize := self._only.get("resize"):
                 image = _resize(image, resize)
