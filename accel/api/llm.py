@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cached_property
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -28,9 +28,10 @@ from accel.api.prompts import Parts, parts_of
 from accel.api.requests import Prompt, RequestMaker
 from accel.api.runtime import Runtime, load_runtime, open_for_running
 from accel.engine import Engine, Request, Stats, run_requests
-from accel.engine.turns import refuse_fork
+from accel.engine.turns import CLOSED, refuse_fork
 from accel.errors import AccelError, RequestError, UnsupportedError, naming
 from accel.options import EngineOptions, refuse_options, with_engine_options
+from accel.package import Package
 from accel.package.adapters import Adapter
 from accel.text import Tokenizer
 from accel.text.messages import is_conversation
@@ -63,7 +64,7 @@ class LLM:
         *positional: Any,
         seed: int | None = 0,
         trust_remote_code: bool = False,  # either way: no code that comes with a model is ever run
-        runner: str = "auto",
+        runner: str | None = "auto",
         pooler_config: Any = None,
         **options: Any,
     ) -> None:
@@ -71,25 +72,43 @@ class LLM:
         options.update(zip((option.name for option in fields(EngineOptions)), positional, strict=False))
         refuse_fork()  # before the options, whose check asks JAX for its devices
         checked = EngineOptions.of("LLM", options)
-        if runner not in ("auto", "generate", "pooling"):
+        if runner not in (None, "auto", "generate", "pooling"):
             raise RequestError(f"runner must be auto, generate or pooling, not {runner!r:.60}")
-        self._package = open_for_running(model, file, revision)
+        package = open_for_running(model, file, revision)
         self._seeds = random.Random(seed)  # for requests that bring none
         # `pooler` and `runtime` are for accel's own modules. They are no part of the public interface.
         self.pooler: Pooler | None = None
         self._runtime: Runtime | None = None
-        if runner != "generate" and is_encoder_only(self._package):
-            self.pooler = load_pooler(self._package, checked, tokenizer, pooler_config)
+        if runner != "generate" and is_encoder_only(package):
+            self.pooler = load_pooler(package, checked, tokenizer, pooler_config)
         elif runner == "pooling" or pooler_config is not None:
-            raise UnsupportedError(f"pooling is for an encoder alone, and {self._package.root} is not one")
+            raise UnsupportedError(f"pooling is for an encoder alone, and {package.root} is not one")
         else:
-            self._runtime = load_runtime(self._package, checked, tokenizer)
+            self._runtime = load_runtime(package, checked, tokenizer)
+
+    def close(self) -> None:
+        """Frees the pools, weights and threads, once a call in another thread has ended. Later calls are refused."""
+        if loaded := self.pooler or self._runtime:
+            loaded.close()
+        self.pooler = self._runtime = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self.close()
 
     @property
     def runtime(self) -> Runtime:
-        if self._runtime is None:
+        if self.pooler is not None:
             raise UnsupportedError(f"{self._package.root} has no decoder; it can only embed, classify or rerank")
+        if self._runtime is None:
+            raise RequestError(CLOSED)
         return self._runtime
+
+    @property
+    def _package(self) -> Package:
+        return (self.pooler or self.runtime).package
 
     @property
     def _engine(self) -> Engine:

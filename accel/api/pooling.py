@@ -77,6 +77,10 @@ class Pooler:
         with self.turn:
             return self._runner
 
+    def close(self) -> None:
+        self.turn.close()
+        vars(self).pop("_runner", None)
+
     def describe(self) -> dict[str, Any]:
         """What would run and how, for `accel inspect`."""
         return self.plan.describe()

@@ -82,6 +82,18 @@ class Runtime:
             self.settle_pages()
             yield
 
+    def close(self) -> None:
+        """Frees the device's memory, even while a stream or a sequence still refers to this."""
+        self.engine.close()
+        self.forget("plain_engine")
+        if "runner" in vars(self):
+            self.runner.program.cache_clear()
+
+    def forget(self, *names: str) -> None:
+        """Has these cached properties made again at their next use."""
+        for name in names:
+            vars(self).pop(name, None)
+
     def settle_pages(self) -> None:
         """Allocates the pools, and frees the pages of dropped sequences, before requests are checked against them."""
         self.engine.claim_memory()

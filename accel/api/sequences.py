@@ -64,7 +64,7 @@ class Sequence:
 
     @property
     def closed(self) -> bool:
-        return self not in self._store
+        return self._store.engine.turn.is_closed or self not in self._store
 
     @property
     @_in_turn
@@ -125,10 +125,11 @@ class Sequence:
         dense = self._dense()
         saved.save(Path(path), self._store.model, self._store.fingerprint, self._history, dense)
 
-    @_in_turn
     def close(self) -> None:
         """Gives up its pages. Closing again does nothing."""
-        self._store.close(self)
+        if not self.closed:
+            with self._store.engine.turn:
+                self._store.close(self)
 
     @property
     def _history(self) -> History:

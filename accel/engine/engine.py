@@ -230,6 +230,15 @@ class Engine:
         self.give_back(state.cache, pages)
         self.memory.reset(self.sizes)
 
+    def close(self) -> None:
+        """Ends the device's thread once its call has returned, and lets go of the pools, weights and programs."""
+        self.turn.close()
+        self._worker.shutdown()
+        self._state = self._call = self._caller = self._compiled = self._no_words = None
+        self._weights = self._draft_weights = None
+        self._automata = Automata(self.model.vocab_size)
+        self.memory = MemoryPool(self.model, self.sizes)
+
     @property
     def weights(self) -> Any:
         if self._weights is None:

@@ -12,6 +12,8 @@ from accel.errors import RequestError
 
 T = TypeVar("T")
 
+CLOSED = "this LLM is closed; make a new one"
+
 
 @functools.cache
 def _first_process() -> int:
@@ -34,13 +36,23 @@ class Turn:
     def __init__(self) -> None:
         refuse_fork()
         self._lock = threading.RLock()
+        self.is_closed = False
 
     def __enter__(self) -> None:
         refuse_fork()  # first: in a forked child, the lock may belong to a thread that is not there
         self._lock.acquire()
+        if self.is_closed:
+            self._lock.release()
+            raise RequestError(CLOSED)
 
     def __exit__(self, *exception: Any) -> None:
         self._lock.release()
+
+    def close(self) -> None:
+        """Waits for the thread that has the turn, and refuses every later one."""
+        refuse_fork()
+        with self._lock:
+            self.is_closed = True
 
     def each(self, items: Iterator[T]) -> Iterator[T]:
         """`items`, with a turn taken to make each. Between two, other threads may have the engine."""
@@ -63,4 +75,6 @@ class Turn:
                 return
             finally:
                 self._lock.acquire()
+                if self.is_closed:
+                    raise RequestError(CLOSED)
             yield item
