@@ -17,7 +17,10 @@ if TYPE_CHECKING:
     from accel.api.scoring import ScoreOutput
     from accel.api.sequences import Sequence
     from accel.api.trace import trace
+    from accel.api.transcription_windows import Transcription
     from accel.api.workflow import Workflow
+    from accel.inputs import ExplicitEncoderDecoderPrompt, TextPrompt, TokensPrompt
+    from accel.media.segments import Segment
     from accel.text.constraint import StructuredOutputsParams
 
 __version__ = "0.1.0"
@@ -26,6 +29,7 @@ __all__ = [
     "LLM",
     "AccelError",
     "CompletionOutput",
+    "ExplicitEncoderDecoderPrompt",
     "LabelOutput",
     "LoRARequest",
     "Logprob",
@@ -37,8 +41,12 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "ScoreOutput",
+    "Segment",
     "Sequence",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
+    "Transcription",
     "UnsupportedError",
     "Workflow",
     "advance",
@@ -50,6 +58,7 @@ __all__ = [
 _MODULES = {
     "LLM": "api.llm",
     "CompletionOutput": "api.outputs",
+    "ExplicitEncoderDecoderPrompt": "inputs",
     "LabelOutput": "api.labels",
     "LoRARequest": "api.lora",
     "Logprob": "api.outputs",
@@ -59,8 +68,12 @@ _MODULES = {
     "RequestOutput": "api.outputs",
     "SamplingParams": "api.params",
     "ScoreOutput": "api.scoring",
+    "Segment": "media.segments",
     "Sequence": "api.sequences",
     "StructuredOutputsParams": "text.constraint",
+    "TextPrompt": "inputs",
+    "TokensPrompt": "inputs",
+    "Transcription": "api.transcription_windows",
     "Workflow": "api.workflow",
     "advance": "api.llm",
     "functional": "api.functional",

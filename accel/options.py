@@ -5,17 +5,19 @@ Importing this loads neither JAX nor NumPy, so `accel --help` stays quick.
 
 from __future__ import annotations
 
+import difflib
 import inspect
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Literal, TypeVar
 
 from accel.errors import RequestError, UnsupportedError
 from accel.speculation import Speculation, read_speculation
+from accel.vllm_options import ALTERNATIVES, asks_nothing
 
 DTYPES = {"float32": "float32", "float": "float32", "float16": "float16", "half": "float16", "bfloat16": "bfloat16"}
 CACHE_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "int8": "int8"}
@@ -76,9 +78,11 @@ class EngineOptions:
 
     @classmethod
     def of(cls, owner: str, options: dict[str, Any]) -> EngineOptions:
-        """The options that a caller gave to `owner`. An unknown one is refused by name."""
-        refuse_options(owner, options.keys() - {option.name for option in fields(cls)})
-        return cls(**options)
+        """The options that a caller gave to `owner`. None is the default, and an unknown one is refused by name."""
+        given = {name: value for name, value in options.items() if not asks_nothing(name, value)}
+        known = [option.name for option in fields(cls)]
+        refuse_options(owner, given.keys() - known, known)
+        return cls(**given)
 
     def __post_init__(self) -> None:
         from accel_kernels.backend import resolve  # imports JAX
@@ -171,9 +175,20 @@ def options_that_matter(given: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def refuse_options(owner: str, names: Iterable[str]) -> None:
+def refuse_options(owner: str, names: Iterable[str], known: Sequence[str] = ()) -> None:
+    """Raises if there are any `names`, with what to use instead. Of a dict, those whose value is None do not count."""
+    if isinstance(names, Mapping):
+        names = [name for name, value in names.items() if value is not None]
     if names := sorted(names):
-        raise UnsupportedError(f"{owner} has no option {', '.join(names)}")
+        advice = [f". For {name}: {text}" for name in names if (text := _alternative(name, known))]
+        raise UnsupportedError(f"{owner} has no option {', '.join(names)}{''.join(advice)}")
+
+
+def _alternative(name: str, known: Sequence[str]) -> str | None:
+    if name in ALTERNATIVES:
+        return ALTERNATIVES[name]
+    similar = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
+    return f"the nearest is {similar[0]}" if similar else None
 
 
 def check_number(

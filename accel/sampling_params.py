@@ -1,0 +1,6 @@
+"""The settings of a request, where a vLLM script imports them from."""
+
+from accel.api.params import SamplingParams
+from accel.text.constraint import StructuredOutputsParams
+
+__all__ = ["SamplingParams", "StructuredOutputsParams"]
