@@ -46,7 +46,9 @@ class PoolingService:
         self._urls = [url for url, task in TASK_OF_URL.items() if task in plan.tasks]
         self._plain_task: Task = plan.tasks[0] if work.recipe.query_column is None else "rerank"
         self.columns = COLUMNS[self._plain_task]
-        self._defaults = work.settings | ({"truncate_prompt_tokens": -1} if work.truncate else {})
+        self._defaults = dict(work.settings)
+        if work.truncate:
+            self._defaults["truncate_prompt_tokens"] = -1
         self._flags = PoolingParams(**self._defaults)
         plan.check_task(self._plain_task)  # a bad flag fails the job, and not each of its rows
         plan.vector_settings(self._flags)

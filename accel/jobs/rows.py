@@ -50,7 +50,7 @@ class Rows:
         with closing(sqlite3.connect("")) as seen:  # on disk, so that memory stays flat
             seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, place TEXT) WITHOUT ROWID")
             for row in map(Row.of, self._source):
-                has_prompt = bool(row.fields.keys() & {"prompt", "messages"})
+                has_prompt = bool(row.fields.keys() & {"prompt", "messages", AUDIO_FIELD})
                 row.openai = _is_openai(row.fields) or (self._is_batch_file and not has_prompt)
                 if row.openai and isinstance(key := row.fields.get("custom_id"), str):
                     first = self._first_use(seen, key, row.place)
