@@ -35,9 +35,9 @@ def lower(graph: Graph, probe: Probe, inputs: Iterable[str], backend: Backend, d
     program = fuse.find_matrices(restate_spelled(restate_quantised(program)))
     if backend in TRITON and dtype in HALVES:
         program = repack.repack_quantised(program, dtype)
-    program = _join_qkv(program)
+    program = _convolutions_as_products(_join_qkv(program))
     if backend == "native":
-        program = _fuse_norms(pointwise.fuse_gates(_convolutions_as_products(program)))
+        program = _fuse_norms(pointwise.fuse_gates(program))
     elif backend in TRITON:
         program = pointwise.fuse_norms(program)
     if dtype in HALVES:
