@@ -7,6 +7,7 @@ from accel.checkout import add_sibling_packages
 from accel.errors import AccelError, PackageError, RequestError, UnsupportedError
 
 if TYPE_CHECKING:
+    from accel.api.beams import BeamSearchParams
     from accel.api.functional import functional
     from accel.api.labels import LabelOutput
     from accel.api.llm import LLM, advance
@@ -28,6 +29,7 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "AccelError",
+    "BeamSearchParams",
     "CompletionOutput",
     "ExplicitEncoderDecoderPrompt",
     "LabelOutput",
@@ -57,6 +59,7 @@ __all__ = [
 # Imported on first use, so that `accel --help` does not wait for JAX.
 _MODULES = {
     "LLM": "api.llm",
+    "BeamSearchParams": "api.beams",
     "CompletionOutput": "api.outputs",
     "ExplicitEncoderDecoderPrompt": "inputs",
     "LabelOutput": "api.labels",

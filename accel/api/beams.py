@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from accel.api.outputs import Logprob, warn_of_errors
-from accel.api.params import SamplingParams
 from accel.api.prompts import parts_of
 from accel.api.runtime import Runtime
 from accel.api.scoring import counting_bar
@@ -99,7 +98,7 @@ def _search(runtime: Runtime, prompt: Any, params: BeamSearchParams) -> tuple[Se
     read = runtime.prompts.read(parts)
     memory = read.media[0][1] if read.media else None
     max_tokens = min(params.max_tokens, runtime.engine.model.max_len - len(read.ids))
-    stop_ids = runtime.maker.stop_ids(SamplingParams(ignore_eos=params.ignore_eos))
+    stop_ids = () if params.ignore_eos else runtime.maker.eos_ids
     search = Search(read.ids, memory, int(params.beam_width), int(max_tokens), stop_ids, float(params.length_penalty))
     content = parts.content if memory is None else parts.decoder_content
     return search, content if isinstance(content, str) else None

@@ -138,8 +138,7 @@ def _loglikelihoods(runtime: Runtime, rows: Sequence[Row], stats: Stats) -> np.n
         return np.empty((0, 0))
     spans = [span for row in rows for span in row.spans()]
     logprobs = score_choices(runtime.runner, spans, runtime.maker.shares_prefixes)
-    for name, count in vars(runtime.engine.stats).items():
-        setattr(stats, name, getattr(stats, name) + count)
+    stats.add(runtime.engine.stats)
     runtime.engine.stats = stats
     lengths = np.array([len(span.tokens) - span.first for span in spans])
     return np.add.reduceat(logprobs.astype(np.float64), np.cumsum(lengths) - lengths).reshape(len(rows), -1)

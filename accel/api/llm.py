@@ -9,12 +9,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cached_property
+from itertools import chain
 from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from accel.api import scoring, sequences, transcription
+from accel.api.beams import BeamSearchOutput, BeamSearchParams, beam_search
 from accel.api.completion import Completion
 from accel.api.descriptor import Descriptor, describe, describe_encoder
 from accel.api.labels import LabelOutput, label
@@ -24,6 +26,7 @@ from accel.api.params import SamplingParams, from_config
 from accel.api.pooling import Pooler, is_encoder_only, load_pooler
 from accel.api.pooling_params import ClassificationOutput, EmbeddingOutput, PoolingRequestOutput, ScoringOutput
 from accel.api.progress import progress_bar
+from accel.api.prompt_logprobs import PromptScores, ScoredRuns, check_prompt_logprobs
 from accel.api.prompts import Parts, parts_of
 from accel.api.requests import Prompt, RequestMaker
 from accel.api.runtime import Runtime, load_runtime, open_for_running
@@ -263,6 +266,19 @@ class LLM:
             while refused:
                 yield refused.popleft()
 
+    def beam_search(
+        self,
+        prompts: Any,
+        params: BeamSearchParams,
+        *,
+        use_tqdm: bool = False,
+        concurrency_limit: int | None = None,
+        **unknown: Any,
+    ) -> list[BeamSearchOutput]:
+        """The `beam_width` best continuations of each prompt. See docs/evaluation.md."""
+        refuse_options("beam_search", [name for name, value in unknown.items() if value is not None])
+        return beam_search(self.runtime, _as_batch(prompts), params, use_tqdm, concurrency_limit)
+
     def transcribe(
         self,
         audios: Any,
@@ -350,24 +366,27 @@ class LLM:
     def _check(
         self, index: int, content: Any, prompt: Prompt, params: SamplingParams, adapter: Adapter | None
     ) -> _Checked:
+        check_prompt_logprobs(self.runtime, prompt, params, adapter)
         text = content if isinstance(content, str) else None
         return _Checked(index, text, prompt, params, self._maker.max_tokens(len(prompt.ids), params), adapter)
 
     def _results(self, checked: Iterable[_Checked], total: int | None, use_tqdm: bool) -> Iterator[RequestOutput]:
-        def requests() -> Iterator[Request]:
-            for index, text, (ids, media, source_ids), params, max_tokens, adapter in checked:
+        def requests(run: Iterable[tuple[_Checked, PromptScores]]) -> Iterator[Request]:
+            for (index, text, (ids, media, source_ids), params, max_tokens, adapter), scores in run:
                 outputs = [CompletionOutput(sample) for sample in range(params.n)]
                 result = RequestOutput(str(index), text, ids.tolist(), outputs)
                 if source_ids is not None:
                     result = Seq2SeqOutput(str(index), text, ids.tolist(), outputs, encoder_prompt=text)
                     result.encoder_prompt_token_ids = source_ids.tolist()
+                result.prompt_logprobs, result.error = scores
                 seed = self._seeds.getrandbits(63) if params.seed is None else int(params.seed)
                 for sample, request in enumerate(self._maker.requests(ids, params, max_tokens, seed, adapter, media)):
                     request.owner = Completion(result, sample, params, max_tokens, self._maker.tokenizer)
                     yield request
 
+        runs = (run_requests(self._engine, requests(run)) for run in ScoredRuns(self.runtime, checked))
         with progress_bar(self._engine, total, use_tqdm and total != 0) as advance:
-            for update in run_requests(self._engine, requests()):
+            for update in chain.from_iterable(runs):
                 completion: Completion = update.request.owner
                 finished = completion.add(update, self._engine.model)
                 if finished:

@@ -48,8 +48,8 @@ class Stats:
     accepted_tokens: int = 0
     encoded_items: int = 0  # windows of audio, source texts, and images or their tiles
 
-    def add(self, counters: Counters) -> None:
-        """Counts one device call."""
+    def add(self, counters: Counters | Stats) -> None:
+        """Counts one device call, or the totals of another run."""
         for total in fields(self):
             old = getattr(self, total.name)
             new = int(getattr(counters, total.name, total.name == "calls"))

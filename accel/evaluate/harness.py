@@ -232,7 +232,7 @@ class AccelLM(TemplateLM):
         given, config = dict(normalize_gen_kwargs(settings, self.max_gen_toks)), self.llm.get_default_sampling_params()
         until = list(filter(None, handle_stop_sequences(given.pop("until"), self.tokenizer.eos_token)))
         if given.pop("num_beams", 1) != 1:
-            raise UnsupportedError("num_beams: there is no beam search")
+            raise UnsupportedError("num_beams: the harness cannot use beam search, which has no stop strings")
         if not given.pop("do_sample"):
             given = {name: value for name, value in given.items() if name not in ("top_k", "top_p", "min_p")}
         given = {"temperature": 0.0, "top_k": config.top_k or SAMPLED_TOP_K, **given}

@@ -30,6 +30,9 @@ class StepShape(NamedTuple):
     budgets: tuple[int, ...]  # a step has the fewest of these rows that hold its tokens
     max_chunk: int
 
+    def rows_for(self, tokens: int) -> int:
+        return next(budget for budget in self.budgets if budget >= tokens)
+
 
 class Program(NamedTuple):
     """A compiled `run_model`, and its weights."""
@@ -102,7 +105,7 @@ class Runner:
         if logits:
             last_rows = np.zeros(min(shape.slots, len(batch.tokens)), np.int32)
             last_rows[: len(step.chunks)] = [rows.stop - 1 for _, rows in step.rows()]
-            batch = batch._replace(logit_rows=last_rows)
+            batch = batch._replace(logit_rows=last_rows, num_logits=np.int32(len(step.chunks)))
         output = program.step(program.weights, tuple(self.cache), batch)
         self.cache = list(output.cache)
         return output._replace(cache=None)
@@ -110,8 +113,7 @@ class Runner:
 
 def pack(chunks: Sequence[Chunk], shape: StepShape, pools: range, columns: int) -> Batch:
     """The batch of a step, with the block tables of these `pools`."""
-    total = sum(len(chunk.tokens) for chunk in chunks)
-    rows = next(budget for budget in shape.budgets if budget >= total)
+    rows = shape.rows_for(sum(len(chunk.tokens) for chunk in chunks))
     tokens, positions = np.zeros((2, rows), np.int32)
     counts, cached = np.zeros((2, shape.slots), np.int32)
     tables = np.full((len(pools), shape.slots, columns), -1, np.int32)
