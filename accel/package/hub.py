@@ -37,7 +37,8 @@ def fetch_tokenizer(repo: str) -> Path:
     """The snapshot's folder, with the repository's tokenizer in it. Offline, the cache stands in."""
     files, cached = _list_repository(repo, None)
     if PurePosixPath("tokenizer.json") not in files:
-        raise PackageError(f"{repo} has no tokenizer.json{layout.why_no_tokenizer(set(map(str, files)))}")
+        hint = layout.why_no_tokenizer(set(map(str, files))) or layout.listing(files)
+        raise PackageError(f"{repo} has no tokenizer.json{hint}")
     if cached is not None:
         return cached
     download = _Download(repo, None, files)
@@ -72,12 +73,25 @@ def _explain(error: Exception, revision: str | None) -> str:
     from huggingface_hub import errors
 
     if isinstance(error, errors.GatedRepoError):
-        return "the hub repository is gated: accept its terms on the hub, then run `hf auth login`"
+        return "the hub repository is gated: accept its terms on the hub, then log in with `hf auth login`"
     if isinstance(error, errors.RepositoryNotFoundError):
-        return "the Hugging Face hub has no such repository (for a private one, run `hf auth login`)"
+        return "the Hugging Face hub has no such repository (for a private one, log in with `hf auth login`)"
     if isinstance(error, errors.RevisionNotFoundError):
         return f"the hub repository has no revision '{revision}'"
+    if status := _refusal(error):
+        return (
+            f"the Hugging Face hub refused access ({status}): if the repository is private or gated, "
+            "log in with `hf auth login` or set HF_TOKEN, with a token that may read it"
+        )
     return f"the request to the Hugging Face hub failed: {(str(error).strip() or type(error).__name__).splitlines()[0]}"
+
+
+def _refusal(error: BaseException | None) -> int | None:
+    """The status, 401 or 403, behind an error. The client reports a refused download as a failure to connect."""
+    if error is None:
+        return None
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status if status in (401, 403) else _refusal(error.__cause__)
 
 
 class _Download:
@@ -100,6 +114,12 @@ class _Download:
         self.revision = self.snapshot.name  # the commit, so that a push meanwhile cannot mix two versions
         return local
 
+    def need(self, path: PurePosixPath, named_by: PurePosixPath) -> None:
+        """Downloads a file that another cannot do without."""
+        if self.get(path) is None:
+            present = layout.listing(self.files, path.parent)
+            raise PackageError(f"{self.repo} has no {path}, which {named_by} names{present}")
+
     def model(self, choice: layout.Choice) -> None:
         for folder in (choice.folder, *choice.folder.parents):
             self.text(folder)
@@ -113,7 +133,7 @@ class _Download:
                 local = self.get(path)
                 if local is not None and path.name.endswith(layout.GRAPH_SUFFIXES):
                     for location in external_files(read_model(local)):
-                        self.get(path.parent / location)
+                        self.need(path.parent / location, path)
 
     def text(self, folder: PurePosixPath) -> None:
         for name in _CONFIGS:
@@ -135,8 +155,8 @@ class _Download:
             shards = {folder / str(name) for name in weight_map.values()} if isinstance(weight_map, dict) else set()
         else:
             shards = {path for path in self.files if path.parent == folder and path.suffix == ".safetensors"}
-        for path in sorted(shards):
-            self.get(path)
+        for path in sorted(shards, key=lambda path: (path in self.files, path)):  # a missing one before any download
+            self.need(path, folder / layout.SHARD_INDEX)
 
     def artifacts(self, choice: layout.Choice) -> Iterable[PurePosixPath]:
         folder, graph = choice.folder, choice.graph

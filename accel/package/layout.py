@@ -30,6 +30,7 @@ SINGLE_WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json
 _OTHER_VOCABULARIES = ("tokenizer.model", "tiktoken.model", "tekken.json", "spiece.model", "vocab.json", "vocab.txt")
 _PARTS = ("embed_tokens", "embedding", "vision_encoder", "audio_encoder", "speech_encoder", "encoder_model")
 _COMPANIONS = {"encoder": ("encoder_model", "encoder."), "vision": ("vision_encoder",)}
+_MOST_LISTED = 20
 _MERGED, _HALVES = "decoder_model_merged", ("decoder_with_past_model", "decoder_model")
 
 
@@ -70,7 +71,9 @@ def choose(files: Collection[PurePosixPath], file: str | None, name: str) -> Cho
         raise PackageError(f"{name} has safetensors weights but no config.json beside them")
     other = sorted({path.suffix for path in files} & {".bin", ".gguf", ".h5", ".msgpack", ".pt", ".pth"})
     hint = f"; accel does not read {' or '.join(other)} weights" if other else ""
-    raise PackageError(f"{name} has no {MANIFESTS[0]}, no .onnx graph and no .safetensors checkpoint{hint}")
+    raise PackageError(
+        f"{name} has no {MANIFESTS[0]}, no .onnx graph and no .safetensors checkpoint{hint}{listing(files)}"
+    )
 
 
 def variants(files: Iterable[PurePosixPath]) -> list[str]:
@@ -143,6 +146,14 @@ def why_no_tokenizer(names: Collection[str]) -> str:
     )
 
 
+def listing(files: Collection[PurePosixPath], near: PurePosixPath | None = None) -> str:
+    """The end of a message about a missing file: the files that there are, those in the folder `near` first."""
+    shown = [path for path in files if not path.name.startswith(".")]
+    shown.sort(key=lambda path: (path.parent != near, len(path.parts), path))
+    rest = f" and {len(shown) - _MOST_LISTED:,} more" if len(shown) > _MOST_LISTED else ""
+    return f"; its files are: {', '.join(map(str, shown[:_MOST_LISTED]))}{rest}" if shown else ""
+
+
 def _is_part(path: PurePosixPath, files: Collection[PurePosixPath]) -> bool:
     merged = (path.with_name(path.name.replace(half, _MERGED)) for half in _HALVES if path.name.startswith(half))
     with_past = path.with_name(path.name.replace(_HALVES[1], _HALVES[0]))
@@ -165,5 +176,5 @@ def _find(files: Collection[PurePosixPath], file: str, name: str) -> PurePosixPa
     if len(matches) == 1:
         return matches[0]
     choices = sorted(map(str, matches)) or variants(files)
-    hint = f"; the choices are: {', '.join(choices)}" if choices else ""
+    hint = f"; the choices are: {', '.join(choices)}" if choices else listing(files)
     raise PackageError(f"{name} has {'more than one' if matches else 'no'} '{file}'{hint}")

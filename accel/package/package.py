@@ -168,7 +168,8 @@ class Package:
             if missing := missing_features(self.manifest):
                 raise UnsupportedError(f"{self.manifest.source} needs what accel lacks: {'; '.join(missing)}")
             if named_by is not None and not os.path.isfile(path):
-                raise PackageError(f"{named_by}: {path} is missing")
+                present = f" from {self.source.repo}{layout.listing(self.source.files)}" if self.source.repo else ""
+                raise PackageError(f"{named_by}: {path} is missing{present}")
             graph = without_paged_attention(load_graph(path, self.source.top or self.root))
             try:
                 self.configs.check_experts(graph)

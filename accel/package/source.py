@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
@@ -26,6 +26,7 @@ class Source:
     top: Path | None = None  # the folder or snapshot that the user named, which holds `folder`
     others: tuple[str, ...] = ()  # the other models there, as values of `file`
     repo: str | None = None  # the hub id, if it came from the hub
+    files: frozenset[PurePosixPath] = field(default=frozenset(), repr=False)  # all in `top`, or in the repository
 
 
 def locate(model: str | os.PathLike[str], *, file: str | None = None, revision: str | None = None) -> Source:
@@ -50,7 +51,7 @@ def locate(model: str | os.PathLike[str], *, file: str | None = None, revision: 
         raise PackageError(f"{model}: no such file or folder")
     others = tuple(name for name in layout.variants(files) if name != str(choice.graph or choice.folder))
     graph, manifest = (None if part is None else top / part for part in (choice.graph, choice.manifest))
-    return Source(choice.kind, top / choice.folder, graph, manifest, top, others, repo)
+    return Source(choice.kind, top / choice.folder, graph, manifest, top, others, repo, frozenset(files))
 
 
 def locate_tokenizer(tokenizer: str | os.PathLike[str]) -> Path:
