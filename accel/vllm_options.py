@@ -87,11 +87,9 @@ _ALTERNATIVES = {
     ("enable_prompt_embeds", "prompt_embeds"): "llm.sequence takes embeddings",
     ("chat_template",): "pass it to llm.chat",
     ("reasoning_parser", "tool_call_parser", "enable_auto_tool_choice"): "llm.chat reads the format from the template",
-    ("structured_outputs_config",): "use SamplingParams(structured_outputs=StructuredOutputsParams(...))",
-    (
-        "guided_decoding",
-        "guided_options_request",
-    ): "use SamplingParams(structured_outputs=StructuredOutputsParams(...))",
+    ("guided_decoding", "guided_options_request", "structured_outputs_config"): (
+        "use SamplingParams(structured_outputs=StructuredOutputsParams(...))"
+    ),
     ("logits_processors",): "use logit_bias, bad_words, allowed_token_ids or structured_outputs, or step llm.sequence",
     ("logprobs_mode",): "log-probabilities are the model's own; llm.sequence gives logits",
     ("best_of",): "use n with logprobs=0, and keep the highest cumulative_logprob",

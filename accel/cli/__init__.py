@@ -33,20 +33,26 @@ def build_app() -> "typer.Typer":
     from accel.cli.doctor import doctor
     from accel.cli.eval import PASS_THROUGH, evaluate
     from accel.cli.generate import generate
+    from accel.cli.help import Command
     from accel.cli.inspect import inspect
     from accel.cli.run import run
     from accel.cli.score import score
     from accel.cli.transcribe import transcribe
+    from accel.cli.version import version_flag
 
     app = _group("Batch inference for ONNX language models.")
-    for command in (generate, batch, transcribe, score, run, inspect, convert, cache, doctor):
-        app.command()(command)
-    app.command("eval", context_settings=PASS_THROUGH)(evaluate)
+    app.callback()(version_flag)
+    for command in (generate, batch, transcribe, run):
+        app.command(cls=Command, rich_help_panel="Run a model")(command)
+    app.command(cls=Command, rich_help_panel="Measure")(score)
+    app.command("eval", cls=Command, rich_help_panel="Measure", context_settings=PASS_THROUGH)(evaluate)
+    for command in (inspect, convert, cache, doctor):
+        app.command(cls=Command, rich_help_panel="Prepare and check")(command)
 
     bench = _group("Measure kernels or generation.")
-    bench.command("generate")(bench_generate)
-    bench.command("kernels")(kernels)
-    app.add_typer(bench, name="bench")
+    bench.command("generate", cls=Command)(bench_generate)
+    bench.command("kernels", cls=Command)(kernels)
+    app.add_typer(bench, name="bench", rich_help_panel="Measure")
     return app
 
 
@@ -67,8 +73,15 @@ def main() -> None:
 def _group(summary: str) -> "typer.Typer":
     import typer
 
+    from accel.cli.help import Group
+
     return typer.Typer(
-        help=summary, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+        cls=Group,
+        help=summary,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
     )
 
 

@@ -6,12 +6,13 @@ from typing import Annotated, Any
 import typer
 
 from accel.cli import options
+from accel.cli.constraints import CONSTRAINT, structured_outputs
 from accel.errors import RequestError
 
 FEW = 8
 
 
-@options.flag_groups(sampling=options.SAMPLING, engine=options.LLM)
+@options.flag_groups(constraint=CONSTRAINT, sampling=options.SAMPLING, engine=options.LLM)
 def generate(
     model: options.Model,
     prompts: Annotated[list[str], typer.Argument(help="One or more prompts.")],
@@ -25,6 +26,7 @@ def generate(
     as_json: options.Json = False,
     profile: options.Profile = None,
     *,
+    constraint: dict[str, Any],
     sampling: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
@@ -34,6 +36,7 @@ def generate(
     from accel.jobs.adapters import read_flags
     from accel.media.images import open_image
 
+    sampling |= structured_outputs(constraint)
     over_config(SamplingParams(), sampling)  # refuse a bad flag before loading anything
     chat = chat or system is not None or bool(image)
     if ids and chat:

@@ -45,6 +45,19 @@ SAMPLING = {
     "logprobs": (int, "Report log-probabilities, with this many alternatives."),
 }
 
+# Headings of `--help`. An engine's flag is listed by its name, and any other by its group.
+ENGINE_TOPICS = {
+    "Model": ("file", "revision", "tokenizer"),
+    "Device and precision": ("backend", "dtype", "kv_cache_dtype", "activation_dtype", "tensor_parallel_size"),
+    "Memory and batch size": (
+        *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization"),
+        *("page_size", "num_pages", "num_saved_states", "num_memory_pages"),
+    ),
+    "Adapters": ("enable_lora", "max_loras", "max_lora_rank"),
+    "Images": ("allowed_local_media_path", "limit_mm_per_prompt", "mm_processor_kwargs"),
+}
+GROUP_TOPICS = {"reading": "Input", "constraint": "Constraints", "settings": "Speech and embeddings"}
+
 
 def flag_groups(**groups: dict[str, Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Replaces each named parameter of a command by the flags of its group."""
@@ -63,9 +76,9 @@ def flag_groups(**groups: dict[str, Any]) -> Callable[[Callable[..., None]], Cal
                 name,
                 inspect.Parameter.KEYWORD_ONLY,
                 default=None,
-                annotation=Annotated[kind | None, typer.Option(help=text)],
+                annotation=Annotated[kind | None, typer.Option(help=text, rich_help_panel=_topic(parameter, name))],
             )
-            for group in groups.values()
+            for parameter, group in groups.items()
             for name, (kind, text) in group.items()
         ]
         with_flags.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
@@ -73,6 +86,11 @@ def flag_groups(**groups: dict[str, Any]) -> Callable[[Callable[..., None]], Cal
         return with_flags
 
     return decorate
+
+
+def _topic(group: str, flag: str) -> str:
+    by_group = GROUP_TOPICS.get(group, group.capitalize())
+    return next((topic for topic, flags in ENGINE_TOPICS.items() if flag in flags), by_group)
 
 
 def profiling(folder: Path | None) -> AbstractContextManager[None]:

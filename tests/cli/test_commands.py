@@ -85,3 +85,17 @@ def test_inspect_explains_every_reference_package(accel, shared):
         report = json.loads(out)
         assert all(feature in report["reason"] for feature in report["missing_features"])
         assert report["missing_features"] or "would run" in report["reason"]
+
+
+def test_generate_under_a_constraint(accel, tiny, tmp_path):
+    schema = tmp_path / "schema.json"
+    schema.write_text(json.dumps({"enum": [{"ok": True}]}), encoding="utf-16")
+    assert json.loads(accel("generate", tiny, "Hi", "--json-schema", schema, *SIZES)[1]) == {"ok": True}
+    assert accel("generate", tiny, "Hi", "--choice", "yes", "--choice", "no", *SIZES)[1] in ("yes\n", "no\n")
+    for flags, message in (
+        (["--choice", "a"], "give only one of"),
+        (["--ignore-keyword", "not"], "needs --json-schema"),
+    ):
+        status, _, error = accel("generate", "no-model-is-opened", "Hi", "--regex", "a", *flags)
+        assert status == 2
+        assert message in error
