@@ -98,7 +98,7 @@ class Tokenizer:
         self, inputs: list[str | tuple[str, str]], add_special_tokens: bool = True
     ) -> list[tuple[list[int], list[int]]]:
         """The ids and token types of each text or pair of texts, all of which have passed `check_text`."""
-        # Not `encode_batch_fast`, which loses the second text's type unless the post-processor is a template.
+        # Not `encode_batch_fast`, which loses the second text's type where there is no post-processor.
         encodings = self._backend.encode_batch(inputs, add_special_tokens=add_special_tokens, **self._encode_options)
         return [(encoding.ids, encoding.type_ids) for encoding in encodings]
 
