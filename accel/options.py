@@ -75,6 +75,7 @@ class EngineOptions:
     allowed_local_media_path: Any = _option(None, str, "nothing", "The folder whose media files a request may name.")  # noqa: RUF009
     limit_mm_per_prompt: Any = _option(None, str, "nothing", 'JSON such as {"image": 2}: the most in one prompt.')  # noqa: RUF009
     mm_processor_kwargs: Any = _option(None, str, "results", "JSON that overrides the image processor's settings.")  # noqa: RUF009
+    reasoning_parser: str | None = _option(None, str, "results", "auto keeps a model's thinking apart from its answer.")
 
     @classmethod
     def of(cls, owner: str, options: dict[str, Any]) -> EngineOptions:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import sequential_vmap
 
-from accel.api.params import SamplingParams
+from accel.api.params import HOST_FIELDS, SamplingParams
 from accel.api.requests import RequestMaker
 from accel.engine import Engine
 from accel.engine.loop.automata import Automata
@@ -85,6 +85,7 @@ class _Pure:
         maker.check_params(params)
         unmet = {"stop": params.stop, "structured_outputs": params.structured_outputs, "n": params.n > 1}
         unmet |= {"logprobs": params.logprobs is not None, "max_tokens=None": params.max_tokens is None}
+        unmet |= {name: getattr(params, name) not in (None, []) for name in HOST_FIELDS}
         if names := [name for name, value in unmet.items() if value]:
             raise UnsupportedError(f"the pure generate has no option {', '.join(names)}")
         prompts, live, valid = self._check(weights, prompts, 1, engine.model.max_len - (params.max_tokens or 0))

@@ -188,6 +188,8 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         **unknown: Any,
@@ -215,7 +217,11 @@ class LLM:
                 text = tokenizer.apply_chat_template(conversation, **settings)
                 texts.append(Parts(text, None, {"image": images} if images else {}, mm_processor_kwargs))
         with self.runtime.turn():  # the template has added the special tokens
-            return self._generate(texts, sampling_params, lora_request, use_tqdm, add_special_tokens=False)
+            params = self.get_default_sampling_params() if sampling_params is None else sampling_params
+            uses = settings["tools"], tool_choice, parallel_tool_calls, settings["chat_template"]
+            return self._generate(
+                texts, self._maker.replies.chat_params(params, *uses), lora_request, use_tqdm, add_special_tokens=False
+            )
 
     def stream(
         self, prompts: Iterable[Any], sampling_params: SamplingParams | None = None, *, use_tqdm: bool = False
@@ -245,9 +251,7 @@ class LLM:
                 try:
                     self._maker.check_params(params)
                     parts, adapter = parts_of(prompt), self.runtime.adapters.adapter(lora)
-                    request = self._check(
-                        index, parts.content, self.runtime.prompts.read(parts), replace(params), adapter
-                    )
+                    request = self._check(index, parts.content, self._read(parts, params), replace(params), adapter)
                 except AccelError as error:
                     text = prompt if isinstance(prompt, str) else None
                     refused.append(RequestOutput(str(index), text, [], [], error=str(error)))
@@ -347,7 +351,7 @@ class LLM:
                 if own is not params:
                     self._maker.check_params(own)
                 tokenized = parts._replace(content=encoded.pop(index, parts.content))
-                prompt = self.runtime.prompts.read(tokenized, add_special_tokens)
+                prompt = self._read(tokenized, own, add_special_tokens)
                 checked.append(self._check(index, parts.content, prompt, own, adapters[index]))
         checked.sort(key=lambda request: request.adapter.digest if request.adapter else b"")  # each is loaded once
         results = sorted(self._results(checked, len(checked), use_tqdm), key=lambda result: int(result.request_id))
@@ -362,6 +366,11 @@ class LLM:
         distinct = {repr(lora): lora for lora in loras}
         adapters = {key: self.runtime.adapters.adapter(lora) for key, lora in distinct.items()}
         return [adapters[repr(lora)] for lora in loras]
+
+    def _read(self, parts: Parts, params: SamplingParams, add_special_tokens: bool = True) -> Prompt:
+        reader = self.runtime.prompts
+        parts = reader.truncated(parts, self._maker.kept_tokens(params), add_special_tokens)
+        return reader.read(parts, add_special_tokens)
 
     def _check(
         self, index: int, content: Any, prompt: Prompt, params: SamplingParams, adapter: Adapter | None
@@ -381,7 +390,7 @@ class LLM:
                 result.prompt_logprobs, result.error = scores
                 seed = self._seeds.getrandbits(63) if params.seed is None else int(params.seed)
                 for sample, request in enumerate(self._maker.requests(ids, params, max_tokens, seed, adapter, media)):
-                    request.owner = Completion(result, sample, params, max_tokens, self._maker.tokenizer)
+                    request.owner = Completion(result, sample, params, max_tokens, self._maker)
                     yield request
 
         runs = (run_requests(self._engine, requests(run)) for run in ScoredRuns(self.runtime, checked))

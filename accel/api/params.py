@@ -5,9 +5,11 @@ from __future__ import annotations
 import copy
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
+from functools import wraps
 from numbers import Real
-from typing import Any, Self
+from typing import Any, TypeVar
 
+from accel.api.foreign_params import check_foreign
 from accel.errors import RequestError
 from accel.options import check_number, refuse_options
 from accel.package.facts import GenerationDefaults
@@ -15,8 +17,26 @@ from accel.text.constraint import StructuredOutputsParams
 
 COMMAND_LINE_TOKENS = 256
 FILTERS = ("top_k", "top_p", "min_p")
+HOST_FIELDS = ("bad_words", "allowed_token_ids", "thinking_token_budget", "truncate_prompt_tokens", "prompt_logprobs")
+
+Class = TypeVar("Class", bound=type)
 
 
+def _taking_foreign_options(cls: Class) -> Class:
+    """Lets the class be given vLLM's further options, so long as they ask for nothing."""
+    init = vars(cls)["__init__"]
+
+    @wraps(init)
+    def lenient(self: Any, **options: Any) -> None:
+        own = {name: options.pop(name) for name in self.__dataclass_fields__ if name in options}
+        check_foreign(options, own.get("n") or 1)
+        init(self, **own)
+
+    cls.__init__ = lenient  # type: ignore[misc]
+    return cls
+
+
+@_taking_foreign_options
 @dataclass(kw_only=True)
 class SamplingParams:
     """How one request is sampled and when it stops. Temperature 0 is greedy; `max_tokens=None` fills the context."""
@@ -47,18 +67,17 @@ class SamplingParams:
     allowed_token_ids: list[int] | None = None
     truncate_prompt_tokens: int | None = None  # keeps the prompt's last tokens; -1 for as many as fit
 
-    def __new__(cls, **options: Any) -> Self:
-        refuse_options("SamplingParams", options.keys() - {field.name for field in fields(cls)})
-        return super().__new__(cls)
-
     def __setattr__(self, name: str, value: Any) -> None:
-        """Refuses a field that does not exist, which nothing would read. A subclass may add its own."""
+        """Refuses a field that does not exist, if it asks for anything. A subclass may add its own."""
         if type(self) is SamplingParams and name not in self.__dataclass_fields__ and not name.startswith("_"):
-            refuse_options("SamplingParams", [name])
+            check_foreign({name: value}, self.n)
         object.__setattr__(self, name, value)
 
     def __post_init__(self) -> None:
-        """Also run when a request is made, since the fields may be assigned to."""
+        """Also run when a request is made, since the fields may be assigned to. None is a field's default."""
+        for field in fields(SamplingParams):
+            if field.default is not None and field.name != "max_tokens" and getattr(self, field.name) is None:
+                setattr(self, field.name, field.default)
         check_number("n", self.n, 1, integer=True)
         check_number("temperature", self.temperature, 0, 1e30)
         check_number("top_p", self.top_p, 0, 1, above=True)
@@ -89,6 +108,7 @@ class SamplingParams:
             check_number("each of stop_token_ids", token, 0, integer=True)
         if self.logit_bias is not None:
             self.logit_bias = _checked_bias(self.logit_bias)
+        self._check_filters()
         if isinstance(self.structured_outputs, Mapping):
             self.structured_outputs = StructuredOutputsParams(**self.structured_outputs)
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
@@ -99,6 +119,24 @@ class SamplingParams:
             known = {field.name for field in fields(self.structured_outputs)}
             assigned = {name for name in vars(self.structured_outputs) if not name.startswith("_")}
             refuse_options("structured_outputs", assigned - known)
+
+    def _check_filters(self) -> None:
+        if self.bad_words is not None:
+            words = [self.bad_words] if isinstance(self.bad_words, str) else _as_list("bad_words", self.bad_words)
+            if not all(isinstance(word, str) and word for word in words):
+                raise RequestError(f"bad_words must hold non-empty strings, not {self.bad_words!r:.60}")
+            self.bad_words = words
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = _as_list("allowed_token_ids", self.allowed_token_ids)
+            if not self.allowed_token_ids:
+                raise RequestError("allowed_token_ids is empty, so no token could be written")
+            for token in self.allowed_token_ids:
+                if type(token) is not int or token < 0:  # the list may be as long as the vocabulary
+                    check_number("each of allowed_token_ids", token, 0, integer=True)
+        if (kept := self.truncate_prompt_tokens) is not None:
+            check_number("truncate_prompt_tokens", kept, -1, integer=True)
+            if kept == 0:
+                raise RequestError("truncate_prompt_tokens must be at least 1, or -1 for as many as fit, not 0")
 
     def __hash__(self) -> int:
         """By value, so that it can be a static argument of `jax.jit`. From then on it must not change.

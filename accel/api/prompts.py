@@ -97,6 +97,16 @@ class PromptReader:
         else:
             refuse_options("mm_processor_kwargs of this model", self.options.processor_options)
 
+    def truncated(self, parts: Parts, kept: int | None, add_special_tokens: bool = True) -> Parts:
+        """The prompt with only its last `kept` tokens."""
+        if kept is None:
+            return parts
+        if parts.media:
+            raise UnsupportedError("truncate_prompt_tokens could cut into a prompt's media, so it is for text alone")
+        if isinstance(ids := self._ids(parts.content, add_special_tokens), str):
+            return parts
+        return parts._replace(content=token_array(ids, self.maker.engine.model.vocab_size)[-kept:])
+
     def memory(self, source: Any) -> Item | None:
         """What a sequence attends to, from a text, its ids, or audio."""
         if not self.maker.engine.model.cross_attends:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from accel.api.params import SamplingParams
+from accel.api.replies import Replies, need_tokenizer
 from accel.engine import Engine, Request
 from accel.engine.loop.state import ANY_LANGUAGE
 from accel.engine.pages import check_fit, find_shortage
@@ -20,7 +21,6 @@ from accel.media.item import Item
 from accel.options import refuse_options
 from accel.package.adapters import Adapter
 from accel.text import Tokenizer
-from accel.text.constraint import Constraint
 from accel.workflow.served import MAX_STOP_IDS
 
 GREEDY = {"temperature": 0.0, "top_k": 1, "top_p": 1.0, "min_p": 0.0}
@@ -64,9 +64,11 @@ class RequestMaker:
     shares_prefixes: bool
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
-        if self.tokenizer is None:
-            raise RequestError(f"the model has no tokenizer.json, so it cannot take {purpose}; pass tokenizer= or ids")
-        return self.tokenizer
+        return need_tokenizer(self.tokenizer, purpose)
+
+    @cached_property
+    def replies(self) -> Replies:
+        return Replies(self.tokenizer, self.engine.model.vocab_size, self.eos_ids, self.engine.options.reasoning_parser)
 
     def prompt_ids(self, prompt: Any) -> np.ndarray:
         if isinstance(prompt, str) and not prompt:  # even where the tokenizer would add a BOS
@@ -94,19 +96,15 @@ class RequestMaker:
         check_fit(engine.sizes, engine.pinned, prompt_len, prompt_len + tokens - 1)
         return tokens
 
-    def constraint(self, params: SamplingParams) -> Constraint | None:
-        if params.structured_outputs is None:
-            return None
-        if params.ignore_eos or not self.eos_ids:
-            raise RequestError("structured_outputs needs an end-of-sequence token, and ignore_eos=False")
-        return self._compiler.compile(params.structured_outputs)
-
-    @cached_property
-    def _compiler(self) -> Any:
-        from accel.text.structured import ConstraintCompiler  # slow to import
-
-        tokenizer = self.need_tokenizer("structured_outputs")
-        return ConstraintCompiler(tokenizer, self.engine.model.vocab_size, self.eos_ids)
+    def kept_tokens(self, params: SamplingParams) -> int | None:
+        """How many of a prompt's last tokens `truncate_prompt_tokens` keeps."""
+        if params.truncate_prompt_tokens != -1:
+            return params.truncate_prompt_tokens
+        model = self.engine.model
+        if model.cross_attends:
+            return self.engine.memory.encoder.max_len or model.max_len
+        output = params.max_tokens or 1
+        return model.max_len - (output if output < model.max_len else 1)
 
     def stop_ids(self, params: SamplingParams) -> list[int]:
         return list(dict.fromkeys([*(() if params.ignore_eos else self.eos_ids), *(params.stop_token_ids or ())]))
@@ -116,7 +114,7 @@ class RequestMaker:
             raise RequestError(f"sampling_params must be SamplingParams, not {type(params).__name__}")
         params.__post_init__()
         vocab, program = self.engine.model.vocab_size, self.engine.program
-        for name in ("stop_token_ids", "logit_bias"):
+        for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
             if outside := [token for token in getattr(params, name) or () if token >= vocab]:
                 raise RequestError(f"token id {outside[0]} in {name} is outside the vocabulary of {vocab}")
         eos = program.defaults.get(program.roles.get("eos_token_ids", ""))
@@ -129,7 +127,7 @@ class RequestMaker:
                 raise RequestError(f"{count} {what} were asked for, and the most is {most}")
         if params.stop:
             self.need_tokenizer("stop strings")
-        self.constraint(params)
+        self.replies.check(params)
 
         unmet = [name for name in ("stop_token_ids", "ignore_eos") if getattr(params, name) and eos is None]
         if params.temperature:
@@ -166,6 +164,7 @@ class RequestMaker:
         if share_with is None and params.n > 1 and self.engine.model.can_share:
             share_with = os.urandom(16)
         opening, timestamps = self._speech_rules(prompt)
+        binding = self.replies.binding(params, prompt)
         for sample in range(params.n):
             if name := program.roles.get("seed"):
                 like = program.defaults[name]
@@ -182,7 +181,7 @@ class RequestMaker:
                 presence_penalty=params.presence_penalty,
                 frequency_penalty=params.frequency_penalty,
                 logit_bias=params.logit_bias or {},
-                constraint=self.constraint(params),
+                **binding._asdict(),
                 adapter=adapter,
                 media=media,
                 opening=opening,

@@ -35,6 +35,9 @@ class Request:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     constraint: Constraint | None = None
+    start_state: int = 0  # these three are as in `HEADER`
+    thinking_states: int = 0
+    thinking_end: int = 0
     adapter: Adapter | None = None
     media: Sequence[tuple[int, Item]] = ()  # each with its first token in the prompt; 0 for one that is attended to
     opening: Sequence[int] = ()  # these two are for a speech model

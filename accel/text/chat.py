@@ -21,7 +21,7 @@ _CURSOR = "\ue000cursor\ue000 "
 _MAX_SHAPES = 4096
 _MAX_WARNINGS = 100  # a field's name is the user's, so there may be no end of them
 _CHECKED_APART = ("role", "content", "tool_calls", "tool_call_id")
-_ANY_TOOL = {
+ANY_TOOL = {
     "type": "function",
     "function": {
         "name": "look_up",
@@ -33,6 +33,10 @@ _ANY_TOOL = {
         },
     },
 }
+
+
+class Probe(list[Message]):
+    """A conversation that accel makes to study a template. What is left out of it is no news for the user."""
 
 
 class ChatTemplate:
@@ -59,7 +63,7 @@ class ChatTemplate:
             prompt = self._render(messages, variables)
 
         shape = hash(_shape(given, variables))
-        if shape not in self._checked_shapes:
+        if shape not in self._checked_shapes and not isinstance(conversation, Probe):
             if needs_merging(given, self._dialect):
                 self._warn("shows one instruction, at the start, so system and developer messages are merged there")
             self._check_images(messages, variables)
@@ -78,7 +82,7 @@ class ChatTemplate:
             raise PackageError(f"{self._origin}, line {error.lineno}: {error.message}") from None
 
         def render(messages: list[Message]) -> str:
-            return self._try_render(messages, {}) or self._try_render(messages, {"tools": [_ANY_TOOL]}) or ""
+            return self._try_render(messages, {}) or self._try_render(messages, {"tools": [ANY_TOOL]}) or ""
 
         return find_dialect(render, words)
 

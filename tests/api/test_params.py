@@ -58,3 +58,18 @@ def test_a_subclass_may_have_attributes_of_its_own():
     params = Tagged(max_tokens=3)
     params.tag = "a"
     assert (params.clone().tag, params.max_tokens) == ("a", 3)
+
+
+def test_options_that_ask_for_nothing_are_accepted():
+    idle = {"best_of": 2, "use_beam_search": False, "logits_processors": [], "output_kind": 2, "guided_decoding": None}
+    assert SamplingParams(n=2, top_k=None, temperature=None, ignore_eos=None, **idle) == SamplingParams(n=2)
+    assert SamplingParams(max_tokens=None).max_tokens is None
+
+
+@pytest.mark.parametrize(
+    ("option", "advice"),
+    [({"best_of": 3}, "use n"), ({"use_beam_search": True}, "beam_search"), ({"max_new_tokens": 3}, "max_tokens")],
+)
+def test_other_options_name_the_alternative(option, advice):
+    with pytest.raises(UnsupportedError, match=rf"no option {next(iter(option))} \(.*{advice}"):
+        SamplingParams(**option)

@@ -76,7 +76,7 @@ def test_more_constraints_than_the_engine_holds(tiny_llm):
 
 def test_tables_that_do_not_fit_together_take_turns(tiny_llm, monkeypatch):
     params = [constrained(index, regex=f"{letter}{{20}}") for index, letter in enumerate("xyzx")]
-    entries = tiny_llm._maker.constraint(params[0]).next_state.size
+    entries = tiny_llm._maker.replies.constraint(params[0]).next_state.size
     load = automata.Automata.load
 
     def load_in_less_room(*arguments):

@@ -99,3 +99,36 @@ REASONING = """
 {%- endfor %}
 {%- if enable_thinking is false %}[]{% endif %}"""
 THINKING = REASONING.replace("reasoning_content", "thinking")
+
+
+def replying(calls, before="", prompt=""):
+    """A template whose replies are `before`, the content and `calls`, and whose generation prompt ends in `prompt`."""
+    return (
+        "{% if tools %}Tools: {{ tools | map(attribute='function.name') | join(' ') }}{% endif %}"
+        "{% for m in messages %}<s>{{ m.role + '\\n' }}"
+        f"{{% if m.role == 'assistant' %}}{before}{{% endif %}}{{{{ m.content }}}}"
+        f"{{% if m.tool_calls %}}{calls}{{% endif %}}</s>{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}<s>{{{{ 'assistant\\n' }}}}{prompt}{{% endif %}}"
+    )
+
+
+def _each(call, between=""):
+    return f"{{% for c in m.tool_calls %}}{call}{{{{ '' if loop.last else '{between}' }}}}{{% endfor %}}"
+
+
+_ARGUMENTS = "{{ c.function.arguments | tojson }}"
+_FIELDS = '"name": "{{ c.function.name }}", "arguments": ' + _ARGUMENTS
+_TAGGED = _each("<tool_call>\n{" + _FIELDS + " }\n</tool_call>", "\\n").replace(" }\n", "{{ '}' }}\n")
+_ONE = "{% if m.tool_calls | length > 1 %}{{ raise_exception('one call') }}{% endif %}"
+CALLS = {
+    "tags": replying(_TAGGED),
+    "bare": replying(_ONE + _each("{" + _FIELDS.replace('"arguments"', '"parameters"') + "{{ '}' }}")),
+    "list": replying("[TOOL_CALLS][" + _each("{" + _FIELDS + ', "id": "{{ c.id }}"}', ", ") + "]"),
+    "headed": replying(_each("[TOOL_CALLS]{{ c.function.name }}[ARGS]" + _ARGUMENTS)),
+}
+PYTHON_CALLS = replying("<calls>" + _each("{{ c.function.name }}(word='{{ c.function.arguments.word }}')") + "</calls>")
+
+_THOUGHT = "<think>\n{{ m.reasoning_content }}\n</think>\n\n"
+_SWITCH = "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% else %}OPEN{% endif %}"
+MAY_THINK = replying(_TAGGED, _THOUGHT, _SWITCH.replace("OPEN", ""))
+OPENS_THINKING = replying(_TAGGED, _THOUGHT, _SWITCH.replace("OPEN", "<think>\n"))

@@ -53,7 +53,7 @@ def take_from_queue(sizes: Sizes, slots: Slots, queue: Queue, taken: jax.Array) 
         tokens=slots.tokens.at[columns.slot[:, None], positions].set(tokens, mode="drop"),
         keys=slots.keys.at[columns.slot, columns.column].set(keys, mode="drop"),
         bias=put(read(bias_start, slots.bias[0].size).reshape(slots.bias.shape), slots.bias),
-        constraint_state=put(0, slots.constraint_state),
+        constraint_state=put(header["start_state"], slots.constraint_state),
         row=slots.row._replace(trips=put(0, slots.row.trips)),
     ), arrives.sum()
 

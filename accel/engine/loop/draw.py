@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -70,7 +71,7 @@ def draw(
     trips = jnp.where(goes_on, -1, row.trips)
     events = [jnp.where(live, slots.request_id[picked], -1), jnp.where(failed, NOT_FINITE, token), trips]
     words = scores.rank[:, None], scores.ids, lax.bitcast_convert_type(scores.logprobs, jnp.int32)
-    state = constraint_after(constraints, header["constraint"], slots.constraint_state[picked], outcome)
+    state = constraint_after(constraints, header, slots.constraint_state[picked], num_tokens, outcome)
     log = Log(jnp.stack(events, -1), jnp.concatenate(words, -1))
     return Drawn(num_tokens, outcome.fed, goes_on, failed, state, row, log)
 
@@ -97,9 +98,16 @@ def prompts_of(tokens: jax.Array, prompt_lens: jax.Array) -> jax.Array:
 
 
 def constraint_after(
-    constraints: kernels.Constraints, automaton: jax.Array, state: jax.Array, outcome: Outcome
+    constraints: kernels.Constraints,
+    header: Mapping[str, jax.Array],
+    state: jax.Array,
+    num_tokens: jax.Array,
+    outcome: Outcome,
 ) -> jax.Array:
-    return jnp.where(outcome.emits, constraints.after(automaton, state, outcome.token), state)
+    """The state after the token that follows `num_tokens`. Reasoning that has spent its budget must now end."""
+    state = jnp.where(outcome.emits, constraints.after(header["constraint"], state, outcome.token), state)
+    is_thinking = (state >= 0) & (state < header["thinking_states"])
+    return jnp.where(is_thinking & (num_tokens + 1 >= header["thinking_end"]), header["thinking_states"], state)
 
 
 def _sample(logits: jax.Array, *settings: jax.Array, backend: kernels.Backend) -> jax.Array:

@@ -84,16 +84,19 @@ def _follow(
     prompts, live = prompts_of(slots.tokens, header["prompt_len"]), jnp.ones(len(proposed), bool)
     automaton, no_logits = header["constraint"], jnp.zeros((len(proposed), program.logits.shape[-1]))
 
-    def step(before: _Progress, token: jax.Array) -> Any:
+    def step(before: _Progress, guessed: tuple[jax.Array, jax.Array]) -> Any:
+        token, depth = guessed
         if queue.forced is not None:
             forced = queue.forced.at[automaton, before.constraint_state].get(mode="fill", fill_value=-1)
             token = jnp.where((automaton >= 0) & (forced >= 0), forced, token)
         row, outcome = program.advance(lambda *_: jnp.maximum(token, 0), live, requests, prompts, before.row, no_logits)
-        after = _Progress(row, constraint_after(queue.constraints, automaton, before.constraint_state, outcome))
+        state = constraint_after(queue.constraints, header, before.constraint_state, slots.num_tokens + depth, outcome)
+        after = _Progress(row, state)
         return after, (token, after, (token >= 0) & outcome.goes_on & (after.constraint_state >= 0))
 
     now = _Progress(slots.row, slots.constraint_state)
-    _, (tokens, later, allowed) = lax.scan(step, now, proposed.T, unroll=not on_cpu())  # a GPU's loop would wait
+    columns = proposed.T, jnp.arange(proposed.shape[1])
+    _, (tokens, later, allowed) = lax.scan(step, now, columns, unroll=not on_cpu())  # a GPU's loop would wait
     possible = jnp.where(allowed.T, len(allowed), jnp.arange(len(allowed))).min(1)
     return tokens.T, jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), now, later), possible
 

@@ -31,6 +31,9 @@ HEADER = Layout(
         "min_tokens": _INT,
         "stop_ids": ((MAX_STOP_IDS,), np.dtype(np.int32)),  # held back until `min_tokens`; padded with -1
         "constraint": _INT,  # its row of `Constraints`; -1 for free text
+        "start_state": _INT,  # of that automaton
+        "thinking_states": _INT,  # its first states, which give way to the next after them...
+        "thinking_end": _INT,  # ...once the request has this many tokens
         "adapter": _INT,  # its slot in the model; -1 for none
         "save_after": ((MAX_SAVES,), np.dtype(np.int32)),  # pages, for a recurrent state; padded with 0
         "items": _INT,  # of its encoder's; with any, `Slots.media` is the end of its words
