@@ -13,6 +13,7 @@ constexpr int BLOCK = 128;                         // keys
 constexpr int TOGETHER = 4;                        // keys, or channels of the values, whose sums stay in registers
 constexpr int WIDEST = REGISTERS == 16 ? 3 : 4;    // vectors of queries in a tile
 constexpr int SPAN = 384;                          // queries of an item, at most
+constexpr int LINE = 64;                           // bytes
 constexpr float LOG2_E = 1.44269504f;
 
 struct Problem {
@@ -155,10 +156,17 @@ class Work {
     });
   }
 
+  // The same row of the next head, which a short sequence's next item wants. Rows lie too far apart to be foreseen.
+  INLINE void fetch_ahead(Tensor tensor, int64_t place) const {
+    if (item.length > SPAN) return;
+    for (const char* at = tensor.at(place + p.head_dim); at < tensor.at(place + 2 * p.head_dim); at += LINE) prefetch(at);
+  }
+
   // A token's query (part 0), key or value, where it lies or else in `space`.
   INLINE const float* fetch(int token, int part, float* space) const {
-    const int64_t row = item.start + token;
-    return p.qkv.fetch(((row * 3 + part) * p.heads + item.head) * p.head_dim, p.head_dim, space);
+    const int64_t row = item.start + token, place = ((row * 3 + part) * p.heads + item.head) * p.head_dim;
+    fetch_ahead(p.qkv, place);
+    return p.qkv.fetch(place, p.head_dim, space);
   }
 
   INLINE void read_queries(int first, float* to, int width) const {
@@ -191,6 +199,7 @@ class Work {
       const int64_t place = ((int64_t(item.start) + item.first + first + i) * p.heads + item.head) * p.head_dim;
       float* const row = rows + i * p.padded;
       float* const to = p.out.place(place, p.head_dim, row);
+      fetch_ahead(p.out, place);
       const float factor = 1 / total[first + i];
       for (int d = 0; d < p.padded; d += LANES) store(to + d, load(row + d) * factor);
       p.out.commit(place, p.head_dim, to);
