@@ -5,6 +5,7 @@
 
 enum Activation { SILU, GELU, GELU_TANH, RELU };  // in the order of reference.py
 
+// Each of N vectors becomes its GELU, in step.
 // The normal distribution's tail beyond |x| is 2 to the power of a polynomial. The fit moves a result by under 3e-8.
 template <int N>
 INLINE void gelu_each(Floats (&x)[N]) {

@@ -1,9 +1,9 @@
 // `packed_attention` on a CPU, under an online softmax in base 2.
 //
-// An item of work is one head of one sequence, and some tiles of its queries. A tile has a query in each vector lane, so
-// both products broadcast elements of the keys and values, and the softmax needs no sum across lanes. The tiles share
-// each block of keys and values, which is first copied into the order in which they read it. A row's bits depend only on
-// its own sequence.
+// An item of work is one head of one sequence, and some tiles of its queries. A tile has a query in each vector lane,
+// so both products broadcast elements of the keys and values, and the softmax needs no sum across lanes. The tiles
+// share each block of keys and values, which is first copied into the order in which they read it. A row's bits depend
+// only on its own sequence.
 
 #include "native/threads.h"
 
@@ -13,6 +13,7 @@ constexpr int BLOCK = 128;                         // keys
 constexpr int TOGETHER = 4;                        // keys, or channels of the values, whose sums stay in registers
 constexpr int WIDEST = REGISTERS == 16 ? 3 : 4;    // vectors of queries in a tile
 constexpr int SPAN = 384;                          // queries of an item, at most
+constexpr int ROWS_AHEAD = 16;                     // of a long sequence, which are prefetched
 constexpr int LINE = 64;                           // bytes
 constexpr float LOG2_E = 1.44269504f;
 
@@ -36,7 +37,7 @@ struct Tile {
   const float *q, *keys, *values;  // [channel][query], [key][channel] and [channel / TOGETHER][key][TOGETHER]
   const float* bias;               // null, or at the distance from the block's first key to the tile's first query
   float *weighted, *peak, *total;  // [channel][query], relative to 2^peak as `total` is
-  int count, head_dim, padded;     // of the keys
+  int count, head_dim, padded;     // `count` is that of the keys
 };
 
 // sums[i] += factors[i * apart + n * step] * rows[n] over n.
@@ -156,16 +157,16 @@ class Work {
     });
   }
 
-  // The same row of the next head, which a short sequence's next item wants. Rows lie too far apart to be foreseen.
-  INLINE void fetch_ahead(Tensor tensor, int64_t place) const {
-    if (item.length > SPAN) return;
-    for (const char* at = tensor.at(place + p.head_dim); at < tensor.at(place + 2 * p.head_dim); at += LINE) prefetch(at);
+  // Rows lie too far apart for the processor to foresee them. A short sequence's next item wants the next head.
+  INLINE void fetch_ahead(Tensor tensor, int64_t place, int parts) const {
+    place += item.length <= SPAN ? p.head_dim : ROWS_AHEAD * parts * p.heads * p.head_dim;
+    for (const char* at = tensor.at(place); at < tensor.at(place + p.head_dim); at += LINE) prefetch(at);
   }
 
   // A token's query (part 0), key or value, where it lies or else in `space`.
   INLINE const float* fetch(int token, int part, float* space) const {
     const int64_t row = item.start + token, place = ((row * 3 + part) * p.heads + item.head) * p.head_dim;
-    fetch_ahead(p.qkv, place);
+    fetch_ahead(p.qkv, place, 3);
     return p.qkv.fetch(place, p.head_dim, space);
   }
 
@@ -185,12 +186,15 @@ class Work {
     }
     for (int j = 0; j < count; j++) {
       const float* const from = fetch(key + j, 2, rows);
-      for (int d = 0; d < p.head_dim; d += TOGETHER) std::memcpy(values + d * count + j * TOGETHER, from + d, 4 * TOGETHER);
+      float* const to = values + j * TOGETHER;
+      for (int d = 0; d < p.head_dim; d += TOGETHER) std::memcpy(to + d * count, from + d, TOGETHER * sizeof(float));
     }
     if (!p.bias) return;
     const int reach = p.bias.shape[1] / 2, nearest = item.first - (key + count - 1);
     const float* const middle = p.bias.floats() + item.head % p.bias.shape[0] * p.bias.shape[1] + reach;
-    for (int i = 0; i < vectors * LANES + count - 1; i++) bias[i] = middle[std::clamp(nearest + i, -reach, reach)] * LOG2_E;
+    for (int i = 0; i < vectors * LANES + count - 1; i++) {
+      bias[i] = middle[std::clamp(nearest + i, -reach, reach)] * LOG2_E;
+    }
   }
 
   INLINE void write_results(int first, const float* from, int width) const {
@@ -199,7 +203,7 @@ class Work {
       const int64_t place = ((int64_t(item.start) + item.first + first + i) * p.heads + item.head) * p.head_dim;
       float* const row = rows + i * p.padded;
       float* const to = p.out.place(place, p.head_dim, row);
-      fetch_ahead(p.out, place);
+      fetch_ahead(p.out, place, 1);
       const float factor = 1 / total[first + i];
       for (int d = 0; d < p.padded; d += LANES) store(to + d, load(row + d) * factor);
       p.out.commit(place, p.head_dim, to);
