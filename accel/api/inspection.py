@@ -157,7 +157,7 @@ def _encoder(engine: Engine) -> dict[str, Any]:
         if sizes is None:
             raise UnsupportedError("images need the served path")
         planned = engine.memory.encoder
-    except UnsupportedError as error:
+    except AccelError as error:
         if engine.model.cross_attends:
             raise
         return {"encoder": {"takes": encoder.kind, "path": None, "reason": str(error)}}

@@ -101,7 +101,8 @@ class Engine:
         """
         if not caller.updates:
             self.launch(caller, more)
-        if self.sizes.memory and self.is_busy and not on_cpu():  # a CPU's cores are all at work already
+        # Only beside its own call, since it knows no other caller's pages. A CPU's cores are all at work already.
+        if self.sizes.memory and caller.call and self.is_busy and not on_cpu():
             self._encode_ahead(caller)
         caller.wait()
         if self.sizes.memory:  # the next call can have the pages of the requests that have ended

@@ -32,6 +32,7 @@ class AdapterSlots:
     count: int
     rank: int
     sites: Mapping[str, Site]  # by module
+    has_encoder: bool = False  # whose layers an adapter numbers and names as it does the decoder's
 
     @property
     def stacks(self) -> list[str]:
@@ -41,6 +42,10 @@ class AdapterSlots:
         """Refuses an adapter unless all of it has a place."""
         if adapter.rank > self.rank:
             raise RequestError(f"{adapter.path} has rank {adapter.rank}, and max_lora_rank is {self.rank}")
+        if self.has_encoder and adapter.encoder_module:
+            raise UnsupportedError(
+                f"{adapter.path} adapts '{adapter.encoder_module}', and only a decoder takes adapters"
+            )
         list(self._placed(adapter))
 
     def filled(self, adapter: Adapter, stacks: Mapping[str, Any]) -> dict[str, np.ndarray]:

@@ -206,6 +206,7 @@ def build_paged(
     slots = None
     if lora:
         program, slots = adapters.add_updates(program, projections, *lora, FLOAT if on_cpu() else dtype)
+        slots = replace(slots, has_encoder=bool(decoder.memory))
     source, stores = _with_stores(program, decoder, dtype)
     program = fuse.in_panels(source) if uses_panels(backend, mesh) else source
     if on_cpu() and mesh is None:

@@ -36,6 +36,7 @@ _WITHOUT_EFFECT = {
 _LEAVE_THE_BASE = True, False, "gaussian", "eva", "orthogonal"  # of `init_lora_weights`
 _AFTER_THE_MODULE = re.compile("MatMul|Gemm|weight|lora_[AB]$|base_layer$")
 _BESIDE_THE_DECODER = re.compile(r"\b(vision_\w+|visual|audio_\w+|\w*projector|mtp)\.")
+_IN_AN_ENCODER = re.compile(r"\bencoder\.")
 
 
 class Factors(NamedTuple):
@@ -50,6 +51,7 @@ class Adapter:
     path: Path
     modules: dict[str, Factors]  # by `module_of`
     digest: bytes  # 16 bytes, of what it computes
+    encoder_module: str | None = None  # one whose full name says "encoder", which some decoders call their layers too
 
     @property
     def rank(self) -> int:
@@ -98,7 +100,7 @@ def _files(path: Path) -> list[Path]:
 def read_adapter(path: Path) -> Adapter:
     files = list(adapter_files(path))
     modules: dict[str, Factors] = {}
-    beside = []
+    beside, encoder_module = [], None
     for name, factors in _peft(*files) if len(files) > 1 else _onnx_adapter(path):
         if _BESIDE_THE_DECODER.search(name):
             beside.append(name)
@@ -110,6 +112,7 @@ def read_adapter(path: Path) -> Adapter:
             raise PackageError(f"{files[-1]}: '{name}' holds values that are not finite")
         if len(factors.down):
             modules[module] = factors
+            encoder_module = name if _IN_AN_ENCODER.search(name) else encoder_module
     if not modules:
         raise PackageError(f"{files[-1]}: holds no LoRA factors for a decoder")
     if beside:
@@ -117,7 +120,7 @@ def read_adapter(path: Path) -> Adapter:
     digest = hashlib.blake2b(digest_size=16)
     for module, (down, up) in sorted(modules.items()):
         digest.update(repr((module, down.shape, up.shape)).encode() + down.tobytes() + up.tobytes())
-    return Adapter(path, modules, digest.digest())
+    return Adapter(path, modules, digest.digest(), encoder_module)
 
 
 def _peft(config_file: Path, weights_file: Path) -> Iterator[tuple[str, Factors]]:

@@ -1,14 +1,17 @@
 """Encoder-decoders in the loop and in sequences, against onnxruntime's tokens in the shared goldens."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import accel
-from accel import LLM, SamplingParams
+from accel import LLM, LoRARequest, SamplingParams
 from accel.api.inspection import inspect_package
 from accel.api.loading import open_model
+from accel.api.prompts import parts_of
 from accel.errors import RequestError, UnsupportedError
 from accel.options import EngineOptions
 from tests.engine.encoder_goldens import GREEDY, SMALL, assert_golden_logits, assert_golden_tokens, golden_cases
@@ -159,3 +162,55 @@ def test_an_item_that_fails_to_load_spoils_no_later_call(llm, cases, monkeypatch
         patch.setattr("accel.package.encoder.Encoder.bound", lambda *_: np.zeros(1 << 60, np.int8))
         llm.generate(cases[0]["request"])
     assert_golden_tokens(llm, cases[:2])
+
+
+def test_a_paused_caller_takes_no_pages_from_the_one_that_runs(llm, cases, monkeypatch):
+    """As on a GPU, where the encoder runs beside a call in flight."""
+    runtime, engine = llm.runtime, llm.runtime.engine
+    llm.reset_prefix_cache()
+    monkeypatch.setattr("accel.engine.engine.on_cpu", lambda: False)
+    monkeypatch.setattr(type(engine), "is_busy", True)
+    monkeypatch.setattr(engine, "sizes", replace(engine.sizes, steps=4))
+
+    def begin(*own):
+        caller = engine.new_caller()
+        for case in own:
+            prompt = runtime.prompts.read(parts_of(case["request"]))
+            (request,) = runtime.maker.requests(prompt.ids, GREEDY, 24, seed=0, media=prompt.media)
+            engine.add_request(caller, request)
+        return caller, engine.step(caller)
+
+    paused, _ = begin(cases[1], cases[3])  # the second has to wait for pages
+    running, updates = begin(cases[2], cases[1])
+    engine.step(paused)
+    while engine.has_unfinished_requests(running):
+        updates += engine.step(running)
+    first = updates[0].request
+    tokens = [token for update in updates if update.request is first for token in update.tokens]
+    assert tokens == cases[2]["new_ids"]
+
+
+def test_an_adapter_of_the_encoder_is_not_put_on_the_decoder(folder, tmp_path):
+    files = LLM(folder, enable_lora=True, max_model_len=16).runtime.adapters
+
+    def adapter_of(stack):
+        module = f"base_model.model.{stack}.block.0.layer.0.SelfAttention.q"
+        factors = {"A": np.ones((2, 32), np.float32), "B": np.ones((48, 2), np.float32)}
+        (path := tmp_path / stack).mkdir()
+        (path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 2}')
+        save_file(
+            {f"{module}.lora_{name}.weight": x for name, x in factors.items()}, path / "adapter_model.safetensors"
+        )
+        return files.adapter(LoRARequest(stack, 1, path))
+
+    assert list(adapter_of("decoder").modules) == ["0.layer.0.SelfAttention.q"]
+    with pytest.raises(UnsupportedError, match=r"encoder\.block\.0.* only a decoder takes adapters"):
+        adapter_of("encoder")
+
+
+def test_inspect_reports_a_decoder_whose_image_encoder_is_damaged(shared, tmp_path):
+    shutil.copytree(shared / "encoders" / "smolvlm-dynamo", tmp_path / "model", copy_function=shutil.copyfile)
+    (tmp_path / "model" / "onnx" / "vision_encoder.onnx").write_text("version https://git-lfs.github.com/spec/v1\n")
+    report = inspect_package(open_model(tmp_path / "model"), EngineOptions())
+    assert (report["path"], report["encoder"]["path"]) == ("served", None)
+    assert "Git LFS pointer" in report["encoder"]["reason"]
