@@ -9,6 +9,7 @@ import json
 import re
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
@@ -18,6 +19,10 @@ from accel.errors import RequestError, UnsupportedError
 MAX_PATTERN_LENGTH = 20_000
 MAX_CLASSES = 200  # different ones in a constraint: each is matched against all of Unicode
 MAX_REPEAT = 10_000
+
+# One character of a JSON string. It is never half of a surrogate pair.
+JSON_CHARACTER = r'(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u(?:[0-9a-cefA-CEF][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2})'
+JSON_STRING = f'"{JSON_CHARACTER}*"'
 
 Ranges = tuple[tuple[int, int], ...]  # of code points, both ends included
 
@@ -43,6 +48,10 @@ def either(options: list[str]) -> str:
     return f"(?:{'|'.join(options)})"
 
 
+def repeated(expression: str, least: int, most: int | None) -> str:
+    return f"(?:{expression}){{{max(least, 0)},{'' if most is None else most}}}"
+
+
 def plain(ranges: Ranges) -> str:
     """The characters as themselves, but for NUL, which marks the start of a text in `byte_automaton`."""
     ranges = _within(ranges, 1, 0x10FFFF)
@@ -62,10 +71,13 @@ def json_whitespace(ranges: Ranges) -> str:
     return plain(tuple(found for code in b"\t\n\r " for found in _within(ranges, code, code)))
 
 
-def translate(pattern: str, where: str, spell: Callable[[Ranges], str] = plain, seen: set[str] | None = None) -> str:
+def translate(
+    pattern: str, where: str, spell: Callable[[Ranges], str] = plain, seen: set[str] | None = None, rest: str = ""
+) -> str:
     """An expression for the texts that all of `pattern` matches, with each set of characters as `spell` writes it.
 
-    `seen` collects the classes of several patterns, which then share one limit.
+    `seen` collects the classes of several patterns, which then share one limit. An alternative that is anchored at
+    one end only gets the expression `rest` at its other end.
     """
     if len(pattern) > MAX_PATTERN_LENGTH:
         raise RequestError(f"{where} has {len(pattern):,} characters, and the most is {MAX_PATTERN_LENGTH:,}")
@@ -79,11 +91,15 @@ def translate(pattern: str, where: str, spell: Callable[[Ranges], str] = plain, 
     if len(seen) > MAX_CLASSES:
         raise RequestError(f"{where} makes {len(seen)} different character classes, and the most is {MAX_CLASSES}")
 
-    kinds, pieces, depth = ["bar", *(part.lastgroup for part in parts), "bar"], [], 0
+    kinds = ["bar", *(part.lastgroup for part in parts), "bar"]
+    alternatives, depth = [_Alternative()], 0
     for part, before, kind, after in zip(parts, kinds, kinds[1:], kinds[2:], strict=False):
         text, place = part[0], f"{where}: '{part[0]:.40}' at character {part.start()}"
         depth += (kind == "open") - (kind == "close")
-        if kind in ("set", "character"):
+        pieces = alternatives[-1].pieces
+        if kind == "bar" and not depth:
+            alternatives.append(_Alternative())
+        elif kind in ("set", "character"):
             pieces.append(spell(_members(text) if kind == "set" else _scalar_values(ord(text[-1]), ord(text[-1]))))
             if not pieces[-1]:
                 raise RequestError(f"{place} matches no character that is allowed there")
@@ -98,7 +114,20 @@ def translate(pattern: str, where: str, spell: Callable[[Ranges], str] = plain, 
                 f"{place} is not supported: there are no flags, lookarounds, backreferences, word boundaries, "
                 "possessive repeats or inner anchors"
             )
-    return f"(?:{''.join(pieces)})"
+        else:
+            alternatives[-1].anchors.add(kind)
+    return either([alternative.expression(rest) for alternative in alternatives])
+
+
+@dataclass
+class _Alternative:
+    pieces: list[str] = field(default_factory=list)
+    anchors: set[str | None] = field(default_factory=set)
+
+    def expression(self, rest: str) -> str:
+        before = rest if self.anchors == {"end"} else ""
+        after = rest if self.anchors == {"start"} else ""
+        return "".join([before, *self.pieces, after])
 
 
 def _compile(pattern: str) -> re.Pattern[str]:

@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
-import os
-import subprocess
-import sys
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-import outlines_core
-
 from accel.errors import RequestError
-from accel.text import byte_automaton, patterns
+from accel.text import patterns
+from accel.text.automata import MAX_STATES, TooLargeError
+from accel.text.building import Builder
 from accel.text.constraint import Constraint, StructuredOutputsParams
-from accel.text.schema import MAX_DEPTH, schema_expression
-from accel.text.token_table import MAX_STATES, TokenTables
+from accel.text.keywords import MAX_DEPTH
+from accel.text.models import model_schema
+from accel.text.parts import SHORT_FORMAT, STRIDE
+from accel.text.schema import schema_expression
+from accel.text.token_table import TokenTables
 from accel.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 MAX_SCHEMA_LENGTH = 1_000_000
 MAX_WHITESPACE_LENGTH = 100
-COMPILE_SECONDS, COMPILE_BYTES = 20, 1 << 30  # of processor time and memory, for one automaton
 CACHE_BYTES = 1 << 28
 DEFAULT_WHITESPACE = "[ ]?"  # given more, a model can spend its whole output on it
 ANY_OBJECT = '{"type": "object", "additionalProperties": true}'
@@ -49,14 +49,31 @@ class ConstraintCompiler:
         """The constraint that the whole output matches an expression. Messages call it `name`."""
         if expression not in self._compiled:
             try:
-                table = _automaton(expression, trusted)
-                self._keep(expression, self._tables.build(table[:, :-1], table[:, -1] >= 0))
+                self._keep(expression, self._build(Builder(expression, trusted), name))
             except RequestError as error:
                 self._keep(expression, str(error))
         self._compiled.move_to_end(expression)
         if isinstance(result := self._compiled[expression], str):
             raise RequestError(f"{name} cannot be compiled: {result}")
         return result
+
+    def _build(self, builder: Builder, name: str) -> Constraint:
+        """Counts the characters of strings exactly if the table has room for that, and else as nearly as it has."""
+        exact, shorter = None, iter(builder.exact_lengths())
+        while True:
+            try:
+                constraint = self._tables.build(*builder.automaton(exact))
+                break
+            except TooLargeError:
+                if (exact := next(shorter, None)) is None:
+                    raise
+        if exact is not None:
+            log.warning(
+                f"{name} is too large to count every 'maxLength' exactly. A string ends by {STRIDE * exact:,} "
+                f"characters, or {SHORT_FORMAT} with a 'format'; past {exact:,}, an escape or a character outside "
+                f"ASCII counts as up to {STRIDE}"
+            )
+        return constraint
 
     def _keep(self, expression: str, result: Constraint | str) -> None:
         self._compiled[expression] = result
@@ -112,11 +129,7 @@ def _schema_text(value: Any) -> str:
 
 @lru_cache(128)
 def _class_schema_text(model: Any) -> str:
-    try:
-        schema = model.model_json_schema()
-    except Exception as error:  # Pydantic's own, for a field such as a callable
-        raise RequestError(f"{model.__name__} gives no JSON schema: {error!s:.300}") from None
-    return _schema_text(schema)
+    return _schema_text(model_schema(model))
 
 
 @lru_cache(128)
@@ -137,7 +150,7 @@ def _json_expression(text: str, space: str, closed: bool, ignored: frozenset[str
         raise RequestError(f"whitespace_pattern has {len(space):,} characters, and the most is {MAX_WHITESPACE_LENGTH}")
     space = patterns.translate(space, "whitespace_pattern", patterns.json_whitespace)
     try:
-        return schema_expression(json_schema(text), space, closed)
+        return schema_expression(json_schema(text), space, closed, ignored, max_recursion)
     except RecursionError:
         raise RequestError(f"the JSON schema is nested more than {MAX_DEPTH} deep") from None
 
@@ -156,32 +169,3 @@ def _parsed(text: str) -> Any:
         raise RequestError(f"the JSON schema is nested more than {MAX_DEPTH} deep") from None
     except ValueError as error:
         raise RequestError(f"the JSON schema is not JSON: {error}") from None
-
-
-def _automaton(expression: str, trusted: bool) -> np.ndarray:
-    """A `trusted` expression has an automaton no larger than itself. Any other gets a process of its own."""
-    try:
-        data = byte_automaton.transitions(expression, MAX_STATES) if trusted else _in_subprocess(expression)
-    except ValueError as error:
-        raise RequestError(f"{error!s:.200}") from None
-    return np.frombuffer(data, np.int32).reshape(-1, byte_automaton.END + 1)
-
-
-def _in_subprocess(expression: str) -> bytes:
-    limits = map(str, (MAX_STATES, COMPILE_SECONDS, COMPILE_BYTES))
-    too_large = f"its automaton takes over {COMPILE_SECONDS} s or {COMPILE_BYTES >> 20:,} MiB to build"
-    try:
-        result = subprocess.run(
-            [sys.executable, "-P", "-S", byte_automaton.__file__, *limits],
-            input=expression.encode(),
-            capture_output=True,
-            env=os.environ | {"PYTHONPATH": str(Path(outlines_core.__file__).parents[1])},
-            timeout=10 * COMPILE_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        raise ValueError(too_large) from None
-    if result.returncode < 0 or result.returncode == byte_automaton.REFUSED:  # a limit ends it with a signal
-        raise ValueError((result.returncode > 0 and result.stdout.decode()) or too_large)
-    if result.returncode:
-        raise RuntimeError(f"compiling a constraint failed: {result.stderr.decode(errors='replace')[-2000:]}")
-    return result.stdout

@@ -11,11 +11,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from accel.errors import RequestError
+from accel.text.automata import TooLargeError, distinct, on_paths, renumbered
 from accel.text.constraint import FORCED_STATES, MAX_CLASSES, MAX_TABLE_ENTRIES, Constraint
 
-MAX_STATES = (1 << 16) - 2  # with the dead state, they fit 16 bits
 MAX_WORKING_ENTRIES = 4 * MAX_TABLE_ENTRIES  # the beginnings of tokens have functions too
-REFINEMENTS = 48
 MOST_BEGINNINGS = 32  # tokens that begin one forced text
 
 
@@ -29,8 +28,8 @@ class TokenTables:
 
     def build(self, by_byte: np.ndarray, accepts: np.ndarray) -> Constraint:
         """`by_byte` is (states, 256), with -1 for no next state. State 0 is the start."""
-        first_bytes, byte_class = _distinct(by_byte.T)
-        table, accepts = _minimal(by_byte[:, first_bytes], accepts)
+        first_bytes, byte_class = distinct(by_byte.T)
+        table = by_byte[:, first_bytes]
         functions, token_class = self._functions(table, byte_class)
         token_class[self._eos_ids] = len(functions)
         used, token_class = np.unique(token_class, return_inverse=True)
@@ -45,14 +44,14 @@ class TokenTables:
                 targets = functions[function].astype(np.int32)
                 table[:, column] = np.where(targets == end, -1, targets)
         table = _without_dead_ends(table)
-        columns, merged = _distinct(table.T)
+        columns, merged = distinct(table.T)
         if (entries := len(table) * len(columns)) > MAX_TABLE_ENTRIES:
-            raise RequestError(
+            raise TooLargeError(
                 f"its table has {len(table):,} states x {len(columns):,} classes of tokens = {entries:,} entries, "
                 f"and the most is {MAX_TABLE_ENTRIES:,}"
             )
         if len(columns) > MAX_CLASSES:
-            raise RequestError(f"its table has {len(columns):,} classes of tokens, and the most is {MAX_CLASSES:,}")
+            raise TooLargeError(f"its table has {len(columns):,} classes of tokens, and the most is {MAX_CLASSES:,}")
         narrow = merged.astype(np.min_scalar_type(len(columns) - 1))  # mostly a byte, so the cache holds more tables
         token_class, table = narrow[token_class], np.ascontiguousarray(table[:, columns])
         return Constraint(token_class, table, self._forced(token_class, table))
@@ -86,7 +85,7 @@ class TokenTables:
                 if composed[pair] == len(functions):
                     functions.append(np.frombuffer(data, np.uint16))
                 if len(functions) * dead > MAX_WORKING_ENTRIES:
-                    raise RequestError(
+                    raise TooLargeError(
                         f"its table has {dead:,} states x over {len(functions):,} classes of tokens, and the most is "
                         f"{MAX_TABLE_ENTRIES:,} entries"
                     )
@@ -102,46 +101,9 @@ class TokenTables:
         return functions, current
 
 
-def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first row of each kind, and each row's kind. Kinds are numbered as they appear."""
-    numbers: dict[bytes, int] = {}
-    kinds = np.array([numbers.setdefault(row.tobytes(), len(numbers)) for row in rows], np.int32)
-    return np.unique(kinds, return_index=True)[1], kinds
-
-
-def _minimal(table: np.ndarray, accepts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Merges states with the same future, by Moore's refinement: an expression spells an array's item twice.
-
-    An automaton that does not settle soon is a long count, which merging would not shorten much, and is left as it is.
-    """
-    first, kinds = _distinct(accepts[:, None])
-    for _ in range(REFINEMENTS):
-        targets, count = np.append(kinds, np.int32(-1))[table], len(first)
-        first, kinds = _distinct(np.column_stack([kinds, targets]))
-        if len(first) == count:
-            return targets[first], accepts[first]
-    return table, accepts
-
-
 def _without_dead_ends(table: np.ndarray) -> np.ndarray:
     """Keeps the states on some path of tokens from the first state to the last."""
-    after = [np.unique(row[row >= 0]).tolist() for row in table]
-    before: list[list[int]] = [[] for _ in after]
-    for state, targets in enumerate(after):
-        for target in targets:
-            before[target].append(state)
-    kept = sorted(_reachable(after, 0) & _reachable(before, len(table) - 1))
+    kept = sorted(on_paths(table, 0, [len(table) - 1]))
     if not kept:
         raise RequestError("no text that it allows can be written with this model's tokens")
-    numbers = np.full(len(table) + 1, -1, np.int32)
-    numbers[kept] = range(len(kept))
-    return numbers[table[kept]]
-
-
-def _reachable(edges: list[list[int]], start: int) -> set[int]:
-    seen, pending = {start}, [start]
-    while pending:
-        new = set(edges[pending.pop()]) - seen
-        seen |= new
-        pending += new
-    return seen
+    return renumbered(table, kept)

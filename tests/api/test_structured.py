@@ -143,11 +143,11 @@ def test_a_cut_output_says_length(tiny_llm):
 
 
 def test_a_bad_constraint_is_its_own_rows_error(tiny_llm):
-    bad, good = constrained(json={"type": "integer", "minimum": 3}), constrained(choice=["ok"])
-    with pytest.raises(UnsupportedError, match=r"prompt 1: .*'minimum'"):
+    bad, good = constrained(json={"type": "integer", "not": {"const": 3}}), constrained(choice=["ok"])
+    with pytest.raises(UnsupportedError, match=r"(?s)prompt 1: .*'not'"):
         outputs(tiny_llm, ["a", "b"], [good, bad])
     results = {result.request_id: result for result in tiny_llm.stream([("a", bad), ("b", good)])}
-    assert "'minimum'" in results["0"].error
+    assert "'not'" in results["0"].error
     assert results["1"].outputs[0].text == "ok"
     good.ignore_eos = True
     with pytest.raises(RequestError, match="ignore_eos"):

@@ -13,7 +13,7 @@ import pytest
 
 from accel import RequestError, UnsupportedError
 from accel import StructuredOutputsParams as Params
-from accel.text import load_tokenizer, structured, token_table
+from accel.text import building, load_tokenizer, structured, token_table
 from accel.text.structured import ConstraintCompiler
 from tests.tiny_models import save_tokenizer
 
@@ -199,19 +199,6 @@ def test_the_cache_is_bounded_and_follows_changes(byte_level, monkeypatch):
     assert compile_(Params(json={"enum": [1]})) is not first
 
 
-@pytest.mark.parametrize(
-    "keyword",
-    [
-        *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "uniqueItems", "contains"),
-        *("minProperties", "maxProperties", "patternProperties", "propertyNames", "dependentRequired", "not", "if"),
-        *("unevaluatedProperties", "additionalItems", "nullable", "$id", "$dynamicRef", "maxlength"),
-    ],
-)
-def test_a_keyword_that_is_not_enforced_is_refused(harness, keyword):
-    with pytest.raises(UnsupportedError, match=re.escape(f"at #/properties/a/items: the keyword '{keyword}'")):
-        harness.compile(Params(json={"properties": {"a": {"items": {"type": "integer", keyword: 1}}}}))
-
-
 def nested(depth, wrap):
     schema = INTEGER
     for _ in range(depth):
@@ -242,14 +229,22 @@ DOUBLING = {f"d{n}": {"prefixItems": [{"$ref": f"#/$defs/d{n + 1}"}] * 9} for n 
         ({"json": {"minItems": 3, "maxItems": 2}}, r"'minItems' \(3\) and 'maxItems' \(2\)"),
         ({"json": {"maxLength": "3"}}, "'maxLength' must be of type integer"),
         ({"json": {"required": ["a"], "additionalProperties": False}}, "'a' is required"),
-        ({"json": {"pattern": "a", "maxLength": 3}}, "'maxLength' cannot be enforced beside 'pattern'"),
-        ({"json": {"enum": ["abc"], "maxLength": 1}}, "'maxLength' cannot be enforced beside 'enum'"),
-        ({"json": {"anyOf": [STRING], "type": "null"}}, "'type' cannot be enforced beside 'anyOf'"),
-        ({"json": {"format": "duration"}}, "'format' 'duration'"),
-        ({"json": {"allOf": [STRING, STRING]}}, "'allOf' of several"),
-        ({"json": {"oneOf": [INTEGER, {"type": "number"}]}}, "'oneOf' needs"),
-        ({"json": {"oneOf": [tagged("a"), tagged("a")]}}, "'oneOf' needs"),
-        ({"json": {"items": {"$ref": "#"}}}, r"#/items: '\$ref' to # is recursive"),
+        ({"json": {"format": "colour"}}, "'format' at #: 'colour' is not a known format"),
+        ({"json": {"pattern": "a{5}", "maxLength": 3}}, "at # allows no string"),
+        ({"json": {"enum": ["abc"], "maxLength": 1}}, "leave no value"),
+        ({"json": {"anyOf": [STRING], "type": "null"}}, "allows no value"),
+        ({"json": {"properties": {"a": {"minimum": 2, "maximum": 1}}}}, "#/properties/a: no number has 'minimum' 2"),
+        ({"json": {"type": "integer", "minimum": 0.1, "maximum": 0.9}}, "no integer has"),
+        ({"json": {"minimum": "1"}}, "'minimum' must be a number"),
+        ({"json": {"maximum": 10**400}}, "past the range of a float"),
+        ({"json": {"multipleOf": 0}}, "must be above 0"),
+        ({"json": {"items": {"enum": [1]}, "uniqueItems": True, "minItems": 2}}, "only 1 different items"),
+        ({"json": {"anyOf": [{"minimum": n} for n in range(1001)]}}, "1,001 different ranges"),
+        ({"json": STRING, "ignore_keywords": "not"}, "a list of keywords"),
+        ({"json": STRING, "max_recursion": 17}, "from 0 to 16"),
+        ({"json": {"oneOf": [INTEGER, {"type": "number"}]}}, "'oneOf' at #: it needs"),
+        ({"json": {"oneOf": [tagged("a"), tagged("a")]}}, "'oneOf' at #: it needs"),
+        ({"json": {"items": {"$ref": "#"}, "minItems": 1}}, "#/items: every value needs more than 3 levels"),
         ({"json": {"$ref": "#/$defs/a"}}, "does not exist"),
         ({"json": {"$ref": "other.json#/a"}}, "must point into this schema"),
         ({"json": {"$ref": "#/$defs/d0", "$defs": DOUBLING}}, "too large: it expands to .* the most is 2,000,000"),
@@ -276,11 +271,11 @@ def test_refusals_say_why(harness, options, message):
 
 
 def test_an_exponential_automaton_is_stopped_once(harness, monkeypatch):
-    monkeypatch.setattr(structured, "COMPILE_SECONDS", 1)
+    monkeypatch.setattr(building, "COMPILE_SECONDS", 1)
     for _ in range(2):
         with pytest.raises(RequestError, match="takes over 1 s or 1,024 MiB"):
             harness.compile(Params(regex="[ab]*a[ab]{40}"))
-        monkeypatch.setattr(structured, "_in_subprocess", None)
+        monkeypatch.setattr(building, "_in_subprocess", None)
 
 
 @pytest.mark.parametrize("limit", ["MAX_TABLE_ENTRIES", "MAX_WORKING_ENTRIES"])
