@@ -2,7 +2,7 @@
 
     python benchmarks/labels.py [--rows 1000] [--parts 4]
 
-The rows are seeded support messages under one instruction. They run in parts, the two methods taking turns to go
+The rows are seeded support messages under an instruction. They run in parts, the two methods taking turns to go
 first, since a shared machine's speed drifts. Results go to benchmarks/results/labels.json.
 """
 
@@ -23,9 +23,15 @@ from accel.bench.generate import hardware
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LABELS = ["Billing", "Delivery", "Refund", "Technical", "Other"]
 INSTRUCTION = (
-    "You sort messages that customers send to a shop. Read the message and name the team that should answer it. "
+    "You sort messages that customers send to a small online shop. "
+    "Read the message with care, and name the team that should answer it. "
     f"The teams are {', '.join(LABELS)}. Reply with the name of one team and nothing else."
 )
+# Generation shares whole pages only, and labels every token. On a CPU the first of these just fills a page.
+INSTRUCTIONS = {
+    "ends_with_a_page": INSTRUCTION,
+    "ends_within_a_page": f"{INSTRUCTION} If several teams could answer, name the one that fits the message best.",
+}
 OPENINGS = ["Hello,", "Hi there,", "Good morning.", "Please help:", "To whom it may concern,", "Quick question:"]
 THINGS = ["kettle", "desk lamp", "pair of boots", "phone case", "garden chair", "coffee grinder", "rain jacket"]
 TROUBLES = [
@@ -39,13 +45,13 @@ TROUBLES = [
 Conversation = list[dict[str, str]]
 
 
-def draw_rows(count: int) -> list[Conversation]:
+def draw_rows(count: int, instruction: str) -> list[Conversation]:
     """Each message begins with its own number, so that only the instruction can be shared."""
     rng = random.Random(0)
     rows = []
     for number in rng.sample(range(10_000, 100_000), count):
         text = f"Order {number}. {rng.choice(OPENINGS)} {rng.choice(TROUBLES).format(rng.choice(THINGS))}"
-        rows.append([{"role": "system", "content": INSTRUCTION}, {"role": "user", "content": text}])
+        rows.append([{"role": "system", "content": instruction}, {"role": "user", "content": text}])
     return rows
 
 
@@ -88,14 +94,15 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / "labels.json")
     arguments = parser.parse_args()
     llm = LLM(arguments.model)
-    report = {
+    report: dict[str, Any] = {
         "model": arguments.model,
         "hardware": hardware(),
         "jax": version("jax"),
         "rows": arguments.rows,
         "labels": {label: len(llm.get_tokenizer().encode(label, False)) for label in LABELS},  # with their tokens
-        **measure(llm, draw_rows(arguments.rows), arguments.parts),
     }
+    for name, instruction in INSTRUCTIONS.items():
+        report[name] = measure(llm, draw_rows(arguments.rows, instruction), arguments.parts)
     text = json.dumps(report, indent=2)
     arguments.output.write_text(text + "\n")
     print(text)

@@ -279,7 +279,7 @@ class LLM:
         concurrency_limit: int | None = None,
         **unknown: Any,
     ) -> list[BeamSearchOutput]:
-        """The `beam_width` best continuations of each prompt. See docs/evaluation.md."""
+        """The `beam_width` best continuations of each prompt. See docs/beam-search.md."""
         refuse_options("beam_search", [name for name, value in unknown.items() if value is not None])
         return beam_search(self.runtime, _as_batch(prompts), params, use_tqdm, concurrency_limit)
 

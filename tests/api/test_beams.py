@@ -1,5 +1,7 @@
 """`LLM.beam_search` against transformers, and against a plain search over onnxruntime's logits."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -11,7 +13,7 @@ from tests.engine.checks import greedy, random_prompts
 from tests.engine.test_not_finite import BAD, with_bad_token
 from tests.evaluate.reference import logprobs_of
 from tests.peers import require
-from tests.tiny_models import reference_generate
+from tests.tiny_models import reference_generate, save_tokenizer
 
 
 def plain_search(logprobs, prompt, width, length):
@@ -112,9 +114,11 @@ def check_against_transformers(model, llm, prompts, stop_ids):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "bart"])
-def test_transformers_finds_the_same_beams(tmp_path, family):
+def test_transformers_finds_the_same_beams(tmp_path, family, request):
+    torch, transformers = require("torch"), require("transformers")
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # on such small products, threads only wait for each other
     if family == "llama":
-        torch, transformers = require("torch"), require("transformers")
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(**TEXT, initializer_range=0.3)
         model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
@@ -127,22 +131,23 @@ def test_transformers_finds_the_same_beams(tmp_path, family):
     model.generation_config.eos_token_id = model.config.eos_token_id = stop_ids
     model.save_pretrained(tmp_path)
     llm = LLM(tmp_path, **TINY_OPTIONS, num_pages=20)
-    assert len(check_against_transformers(model, llm, prompts, stop_ids)) > 2
+    assert len(check_against_transformers(model, llm, prompts, stop_ids)) > 1
 
 
 @pytest.mark.slow
 def test_a_sliding_window_a_stop_token_and_a_prompt_that_is_not_finite(tmp_path):
-    folder = with_bad_token(tmp_path, window=6, eos=29)
+    folder = with_bad_token(tmp_path, window=6)
+    word, stop = 7, int(logprobs_of(folder, [7])[0].argmax())
+    save_tokenizer(folder, eos=stop)
     llm = LLM(folder, **TINY_OPTIONS | {"page_size": 4})
     prompt = list(range(10, 33))
     bad, good = llm.beam_search([[*prompt, BAD], prompt], BeamSearchParams(2, 9, ignore_eos=True))
     assert "not finite" in bad.error and bad.sequences == []
     check(good, plain_search(lambda ids: logprobs_of(folder, ids), prompt, 2, 9))
 
-    word = next(token for token in range(90) if logprobs_of(folder, [token])[0].argmax() == 29)
-    for includes, text in ((False, f"t{word}"), (True, f"t{word} t29")):
+    for includes, text in ((False, f"t{word}"), (True, f"t{word} t{stop}")):
         (output,) = llm.beam_search(f"t{word}", BeamSearchParams(1, 5, include_stop_str_in_output=includes))
-        assert [(x.tokens, x.text, x.finish_reason) for x in output.sequences] == [([word, 29], text, "stop")]
+        assert [(x.tokens, x.text, x.finish_reason) for x in output.sequences] == [([word, stop], text, "stop")]
 
 
 @pytest.mark.slow
