@@ -84,6 +84,7 @@ def choose_head(package: Package, graph: Graph, config: PoolerConfig) -> Choice:
             "accel runs encoders that give hidden states, an embedding or one row of logits for a text"
         )
     normalize = normalize is not False
+    modes: tuple[str, ...]
     if config.mode is not None:
         modes, reason = (config.mode,), "pooler_config"
     elif pooling.modes:
@@ -104,7 +105,9 @@ def _outputs(package: Package, graph: Graph) -> tuple[list[str], list[str], list
     hidden_size = package.configs.model_setting("hidden_size", int)
     classifies = _architecture(package).endswith("ForSequenceClassification")
     lengths = {port.shape[1] for port in graph.inputs if port.shape and isinstance(port.shape[1], str)}
-    states, vectors, logits = [], [], []
+    states: list[str] = []
+    vectors: list[str] = []
+    logits: list[str] = []
     for port in filter(roles.is_float, graph.outputs):
         is_logits = "logit" in port.name.lower()
         width = port.shape[-1] if port.shape else None
