@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -46,10 +46,13 @@ def memory_ports(flow: Flow) -> list[Port]:
     return [port for rank, port in ranked if rank == 4 or (rank == 3 and is_projected(port))]
 
 
-def with_memory(package: Package, component: str, graph: Graph, first_call: Graph | None) -> Crossed:
-    """`graph` is a decoder with a past, and `first_call` the same without one, if it was merged in."""
+def with_memory(package: Package, component: str, graph: Graph, first_call: Graph | None, own: Set[str]) -> Crossed:
+    """`graph` is a decoder with a past, and `first_call` the same without one, if it was merged in.
+
+    Its inputs in `own` are no memory, however it spells their update.
+    """
     flow = Flow(graph)
-    ports = memory_ports(flow)
+    ports = [port for port in memory_ports(flow) if port.name not in own]
     named, fed = feeding_component(package, component, tuple(port.name for port in ports))
     if not ports or (named is None and "encoder" not in package.companions):
         if any("encoder" in port.name or "cross" in port.name for port in ports) and not package.has_loop:

@@ -74,7 +74,8 @@ def find_decoder(package: Package, component: str | None = None) -> Decoder:
     graph, embedding, values = _assembled(package, component)
     graph, constants, first_call = _without_first_call(graph)
     graph = without_empty_adapters(with_float_activations(with_plain_concats(graph)))
-    graph, memory, memory_mask, encoder = with_memory(package, component, graph, first_call)
+    own = _updated_inputs(workflow, component)
+    graph, memory, memory_mask, encoder = with_memory(package, component, graph, first_call, own)
     flow = Flow(graph)
     caches.check_wiring(flow)
     ports, declared = _declared(package, component, encoder.feeds if encoder else ())
@@ -192,6 +193,13 @@ def _without_first_call(graph: Graph) -> tuple[Graph, dict[str, np.ndarray], Gra
                 first_call = with_branch_taken(graph, node, node.attributes["else_branch" if value else "then_branch"])
                 graph = with_branch_taken(graph, node, node.attributes["then_branch" if value else "else_branch"])
     return graph, constants, first_call
+
+
+def _updated_inputs(workflow: Workflow, component: str) -> set[str]:
+    """The inputs that the manifest calls the component's own caches and states."""
+    kept = (group for group in workflow.groups.values() if group.kind in _KEPT)
+    ports = (port for group in kept for port in group.ports.get(component, {}).values())
+    return {port.input for port in ports if port.output is not None and port.access != "read_only"}
 
 
 def _declared(package: Package, component: str, encoded: tuple[str, ...]) -> tuple[dict[str, str], dict[str, Declared]]:

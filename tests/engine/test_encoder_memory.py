@@ -4,6 +4,7 @@ import shutil
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 from safetensors.numpy import save_file
 
@@ -14,6 +15,7 @@ from accel.api.loading import open_model
 from accel.api.prompts import parts_of
 from accel.errors import RequestError, UnsupportedError
 from accel.options import EngineOptions
+from accel.package import find_decoder
 from tests.engine.encoder_goldens import GREEDY, SMALL, assert_golden_logits, assert_golden_tokens, golden_cases
 
 SPEECH = "whisper-optimum", "whisper-builder", "whisper-mobius"
@@ -214,3 +216,18 @@ def test_inspect_reports_a_decoder_whose_image_encoder_is_damaged(shared, tmp_pa
     report = inspect_package(open_model(tmp_path / "model"), EngineOptions())
     assert (report["path"], report["encoder"]["path"]) == ("served", None)
     assert "Git LFS pointer" in report["encoder"]["reason"]
+
+
+def test_a_cache_that_a_setup_graph_makes_is_no_memory(shared, tmp_path):
+    """Even where its update cannot be seen from the first nodes that read it."""
+    shutil.copytree(shared / "conformance" / "decoder-gqa", tmp_path / "model", copy_function=shutil.copyfile)
+    path = tmp_path / "model" / "model.onnx.textproto"
+    model = onnx.load(path, format="textproto", load_external_data=False)
+    pasts = [port.name for port in model.graph.input if port.name.startswith("past_key_values")]
+    for node in model.graph.node:
+        node.input[:] = [f"{name}/moved" if name in pasts else name for name in node.input]
+    for name in pasts:
+        model.graph.node.insert(0, onnx.helper.make_node("Transpose", [name], [f"{name}/moved"], perm=[0, 1, 2, 3]))
+    onnx.save(model, path, format="textproto")
+    decoder = find_decoder(open_model(tmp_path / "model"))
+    assert ([port.input for port in decoder.caches], decoder.encoder) == (pasts, None)
