@@ -151,6 +151,10 @@ WRITTEN = {
         "item's contents",
     ),
     "cap": (with_scores(lambda g, s: g.Add(g.Tanh(s), e.padding(g))), "does more to attention's scores"),
+    "shape from ids": (
+        {"head": lambda g, x: g.Compress(x, g.Greater(g.Squeeze("input_ids", [0]), 1), axis=1)},
+        "decide a shape",
+    ),
     "own positions": ({"embed": rotary_from_an_offset}, "RotaryEmbedding"),
 }
 

@@ -61,7 +61,7 @@ class Call(NamedTuple):
 
 
 class Member(NamedTuple):
-    index: int
+    number: int  # among the items
     length: int
     inputs: Inputs
 
@@ -82,18 +82,12 @@ def _packed_call(texts: Sequence[Member], names: Sequence[str], budgets: Sequenc
     lengths = np.array([text.length for text in texts])
     ends = np.cumsum(lengths)
     size = next(budget for budget in budgets if budget >= max(ends[-1], len(texts) * ROWS_FOR_A_TEXT))
-    arrays = packed_arrays(names, size)
+    arrays = {name: np.zeros((size, 1, 1), np.int32) for name in names}
     for name in names:
         arrays[name][: ends[-1], 0] = np.concatenate([text.inputs[name] for text in texts], axis=1).T
-    arrays[STARTS][1:] = ends[-1]
-    arrays[STARTS][1 : len(texts)] = ends[:-1]
-    return Call(None, size, arrays, [text.index for text in texts], lengths)
-
-
-def packed_arrays(names: Sequence[str], size: int) -> dict[str, np.ndarray]:
-    """The arrays of a packed call with no texts."""
-    arrays = {name: np.zeros((size, 1, 1), np.int32) for name in names}
-    return arrays | {STARTS: np.zeros(size // ROWS_FOR_A_TEXT + 1, np.int32)}
+    arrays[STARTS] = np.full(size // ROWS_FOR_A_TEXT + 1, ends[-1], np.int32)
+    arrays[STARTS][: len(texts)] = ends - lengths
+    return Call(None, size, arrays, [text.number for text in texts], lengths)
 
 
 def stacked_calls(items: Sequence[tuple[Form, Member]], elements: int) -> Iterator[Call]:
@@ -107,4 +101,4 @@ def stacked_calls(items: Sequence[tuple[Form, Member]], elements: int) -> Iterat
             size = next(size for size in BATCH_SIZES if size == 1 or size <= min(len(members), elements // largest))
             batch, members = members[:size], members[size:]
             arrays: Any = {name: narrow(np.stack([x.inputs[name] for x in batch])) for name, _, _ in form.shapes}
-            yield Call(form, size, arrays, [x.index for x in batch], np.array([x.length for x in batch]))
+            yield Call(form, size, arrays, [x.number for x in batch], np.array([x.length for x in batch]))

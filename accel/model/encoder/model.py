@@ -54,7 +54,7 @@ class EncoderModel:
     path: str = WRITTEN
     reason: str = ""  # why it takes its path
     max_len: int | None = None  # the most tokens of a text; None if it takes no text, or text of any length
-    widths: Mapping[str, int] = field(default_factory=dict)  # of a row of each output
+    widths: Mapping[str, int] = field(default_factory=dict)  # of a row of each output, where planning can tell
     packed_len: int = 0  # the most tokens of a packed text
     programs: Mapping[Form | None, Program] = field(default_factory=dict)  # those that planning has made
 

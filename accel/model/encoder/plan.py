@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from accel.cache import keys
-from accel.errors import PackageError, UnsupportedError
+from accel.errors import PackageError
 from accel.model.encoder import ports
 from accel.model.encoder.attention import restate_attention
 from accel.model.encoder.calls import Form
@@ -27,7 +27,7 @@ from accel.model.program import Program
 from accel.model.saved import cached
 from accel.model.weights import FLOAT, HALVES
 from accel.package.graph import Graph, Port
-from accel.tracer import OperandError, check_supported
+from accel.tracer import OperandError, OperatorFault, check_supported, shape_deciding
 from accel_kernels.backend import Backend, on_cpu, resolve
 
 SHORT_LENGTHS = 5, 11  # of the probes, beside the longest
@@ -101,24 +101,26 @@ def _plan_media(model: EncoderModel, forms: list[Form]) -> EncoderModel:
     for form in forms:
         try:
             program, objections = model.plan_form(form)
-        except OperandError:  # the graph does not take this made-up item
+        except (OperandError, OperatorFault):  # the graph does not take this made-up item
             continue
         path, reason = (WRITTEN, objections[0]) if objections else (PACKED, _reason(program, "no item is padded"))
         widths = _widths(model, program.constants | program.weights | program.shapes)
         return replace(model, path=path, reason=reason, widths=widths, programs={form: program})
-    reason = "its items have no one shape, so each shape is planned when it is first seen"
+    reason = "its items have no one shape, so each shape is compiled apart, with our kernels wherever they fit"
     return replace(model, reason=reason, widths=_declared_widths(model))
 
 
 def _plan_text(model: EncoderModel, tokens: Port, max_len: int | None) -> EncoderModel:
     graph, memo = model.graph, dict[Hashable, Any]()
-    if fixed := ports.fixed_length(tokens):
-        widths = _widths(model, _probe(graph, fixed, memo).values)
+    fixed = ports.fixed_length(tokens)
+    model = replace(model, widths=_widths(model, _probe_known(graph, fixed or SHORT_LENGTHS[0], memo).values))
+    if fixed:
         reason = f"the graph takes only texts of {fixed} tokens"
-        return replace(model, reason=reason, max_len=min(fixed, max_len or fixed), widths=widths)
+        return replace(model, reason=reason, max_len=min(fixed, max_len or fixed))
+    if deciding := sorted(shape_deciding(graph).intersection(port.name for port in ports.contents(graph))):
+        return replace(model, reason=f"the values of '{deciding[0]}' decide a shape", max_len=max_len)
 
     short = _probe(graph, SHORT_LENGTHS[0], memo)
-    model = replace(model, widths=_widths(model, short.values))
     objections = restate_attention(short)
     biases = [short.values[node.inputs[3]] for node in short.steps if node.kind == PACKED_ATTENTION]
     bound = LONGEST_WITH_BIAS if objections or any(len(bias) > 1 for bias in biases) else LONGEST
@@ -152,12 +154,17 @@ def _probe(graph: Graph, length: int, memo: dict[Hashable, Any]) -> Probe:
     return run_probe(graph, inputs, memo, length)
 
 
+def _probe_known(graph: Graph, length: int, memo: dict[Hashable, Any]) -> Probe:
+    """Runs a text of one ordinary id, so that positions which are counted from the ids are checked too."""
+    return run_probe(graph, ports.text_inputs(graph, np.full((1, length), ports.ORDINARY_ID)), memo, length)
+
+
 def _longest(graph: Graph, limit: int, memo: dict[Hashable, Any]) -> int:
-    """The most tokens, up to `limit`, for which the graph's tables are long enough. Positions may come from ids."""
+    """The most tokens, up to `limit`, for which the graph's tables are long enough."""
 
     def attempt(length: int) -> None:
         with refusal_as(TooLong):
-            run_probe(graph, ports.text_inputs(graph, np.full((1, length), ports.ORDINARY_ID)), memo, length)
+            _probe_known(graph, length, memo)
 
     return longest_accepted(attempt, SHORT_LENGTHS[0], limit, "")[0]
 
@@ -172,15 +179,12 @@ def _widths(model: EncoderModel, values: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _declared_widths(model: EncoderModel) -> dict[str, int]:
+    """Leaves out an output whose width the graph does not declare."""
     widths = {}
     for port in model.graph.outputs:
-        shape = tuple(size if isinstance(size, int) else 0 for size in port.shape or (0, 0, 0, 0))
-        axis = model.outputs[port.name]
-        widths[port.name] = _width((1, *shape[1:]), axis)
-        if not widths[port.name]:
-            raise UnsupportedError(
-                f"{model.graph.source} declares neither its inputs' shapes nor that of '{port.name}'"
-            )
+        sizes = [size if isinstance(size, int) else 0 for size in port.shape or ()]
+        if sizes and (width := _width((1, *sizes[1:]), model.outputs[port.name])):
+            widths[port.name] = width
     return widths
 
 

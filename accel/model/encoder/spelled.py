@@ -22,7 +22,7 @@ PRIMITIVES = frozenset("Add Sub Mul Div Pow Sqrt Reciprocal Neg Erf Tanh Sigmoid
 SAMPLE = (np.linspace(-0.7, 1.3, 64) * np.logspace(-7, 4, 23)[:, None]).astype(np.float32)
 TOLERANCE = 1e-5
 _X = SAMPLE.astype(np.float64)
-ACTIVATIONS = (
+ACTIVATIONS: tuple[tuple[str, dict[str, str], np.ndarray], ...] = (
     ("Gelu", {}, _X * np.vectorize(math.erfc)(-_X / math.sqrt(2)) / 2),
     ("Gelu", {"approximate": "tanh"}, _X * (1 + np.tanh(math.sqrt(2 / math.pi) * (_X + 0.044715 * _X**3))) / 2),
     ("Swish", {}, _X * (1 + np.tanh(_X / 2)) / 2),
@@ -58,7 +58,7 @@ def _unfused(program: Program, node: Node) -> list[Node]:
     result = program.shapes.get(node.outputs[0])
     if node.domain != MICROSOFT or any(node.outputs[1:3]) or program.shapes.get(node.inputs[0]) != result:
         return [node]
-    x, *rest = (*node.inputs, "", "", "")
+    x, rest = node.inputs[0], [*node.inputs[1:], "", "", ""]
     if node.op in ("BiasGelu", "FastGelu"):
         terms = rest[:1]
         last = Node("Gelu", (), node.outputs, {"approximate": "tanh"} if node.op == "FastGelu" else {})
@@ -71,7 +71,7 @@ def _unfused(program: Program, node: Node) -> list[Node]:
         return [node]
     if result is None or result.dtype != np.float32:  # the operator sums in float32, and its parts would not
         return [node]
-    parts = []
+    parts: list[Node] = []
     for term in filter(None, terms):
         total = "".join(node.outputs[3:]) if term == terms[-1] else ""
         parts.append(Node("Add", (x, term), (total or f"{node.outputs[0]}/sum{len(parts)}",), name=node.name))

@@ -1,14 +1,13 @@
 """The program of one token of a text encoder, read off probes at several lengths, which must all agree on it.
 
-The token axis of a value is a stride, as in `probe/mixing.py`. A value that the graph computes from the length must be
-the same at every length, or else a table with a row for each position.
+The token axis of a value is a stride, as in `probe/mixing.py`.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,39 +15,23 @@ import numpy as np
 from accel.model.encoder import ports
 from accel.model.encoder.attention import RESHAPES
 from accel.model.encoder.probe import NotPackable, abstract_reads, from_tokens, live_steps, run_node
+from accel.model.encoder.reading import POSITIONS, Reading, length_dependents, one_shape, take_operands
 from accel.model.nodes import FIRST_TOKEN, PACKED_ATTENTION, POSITION, RUNNING_SUM, make_node
 from accel.model.probe.mixing import Mixes, follow, token_place
 from accel.model.probe.record import Probe
 from accel.model.probe.values import Traced, apply_to_reads, is_static, signature, trace_node
 from accel.package.graph import Graph, Node
-from accel.tracer import OperandError, static_inputs
+from accel.tracer import OperandError
 
-POSITIONS = "accel/positions"
 AXIS_AWARE = frozenset({"Trilu", "EyeLike"})  # treat each row differently without reading another
-Strides = tuple[int, ...]  # one for each probe
-
-
-@dataclass
-class _Reading:
-    probes: Sequence[Probe]  # the longest is last
-    one: Probe  # of one token, which is being made
-    from_length: set[str]
-    strides: dict[str, Strides] = field(default_factory=dict)  # of the values that have a row for each token
-
-    def values(self, name: str) -> list[Any]:
-        return [probe.values[name] for probe in self.probes]
-
-    def add(self, node: Node, result: Traced) -> None:
-        """Appends a node of accel's own."""
-        self.one.steps.append(node)
-        self.one.values[node.outputs[0]] = result
 
 
 def one_token(graph: Graph, outputs: Mapping[str, int | None], probes: Sequence[Probe]) -> Probe:
     """A probe whose steps compute one token's outputs, or one text's. Raises `NotPackable` with the reason."""
     one = Probe(0, 1, probes[0].memo, initializers=dict(graph.initializers))
-    reading = _Reading(probes, one, _from_length(graph, probes[0]))
-    reading.add(make_node(POSITION, "", (), (POSITIONS,), offset=0, shape=(), dtype=np.int32), _integers(()))
+    reading = Reading(probes, one, length_dependents(graph, probes[0]))
+    position = make_node(POSITION, "", (), (POSITIONS,), offset=0, shape=(), dtype=np.int32)
+    reading.add(position, Traced((), np.dtype(np.int32)))
     for port in ports.contents(graph):
         one.values[port.name] = Traced((1, 1), probes[0].values[port.name].dtype)
         reading.strides[port.name] = (1,) * len(probes)
@@ -68,25 +51,12 @@ def one_token(graph: Graph, outputs: Mapping[str, int | None], probes: Sequence[
     return one
 
 
-def _integers(shape: tuple[int, ...]) -> Traced:
-    return Traced(shape, np.dtype(np.int32))
-
-
-def _from_length(graph: Graph, probe: Probe) -> set[str]:
-    """The values that may differ from one text to another."""
-    found = {port.name for port in graph.inputs}
-    for node in (*graph.nodes, *probe.steps):
-        if not found.isdisjoint(node.reads):
-            found.update(filter(None, node.outputs))
-    return found
-
-
-def _read_step(reading: _Reading, nodes: tuple[Node, ...]) -> None:
+def _read_step(reading: Reading, nodes: tuple[Node, ...]) -> None:
     node, one = nodes[-1], reading.one
     results = [name for name in node.outputs if name]
     if not any(from_tokens(reading.probes[0].values[name]) for name in results):
         if reading.from_length.isdisjoint(results):  # else it is computed here, by the node that reads it
-            _take_operands(reading, node, node.reads)
+            take_operands(reading, node)
             run_node(one, node)
         return
     if node.kind == PACKED_ATTENTION:
@@ -94,7 +64,7 @@ def _read_step(reading: _Reading, nodes: tuple[Node, ...]) -> None:
     if node.inputs[0] in reading.strides and (node.op == "Expand" or _keeps_order(reading, node)):
         return _reshape(reading, node)
 
-    _take_operands(reading, node, node.reads)
+    take_operands(reading, node)
     with_tokens = [name for name in node.reads if name in reading.strides]
     if any(from_tokens(one.values[name]) for name in node.reads if name not in with_tokens) and with_tokens:
         raise NotPackable(f"{node} gives each token what was computed from the first")
@@ -111,81 +81,32 @@ def _read_step(reading: _Reading, nodes: tuple[Node, ...]) -> None:
             raise NotPackable(f"{node} depends on how many tokens the text has")
         reading.strides.update(zip(results, zip(*found, strict=True), strict=True))
     run_node(one, node)
-    if any(
-        not isinstance(one.values[name], Traced) or one.values[name].shape != _one_shape(reading, name)
-        for name in results
-    ):
-        raise NotPackable(f"{node} depends on how many tokens the text has")
+    for name in results:
+        if not isinstance(one.values[name], Traced) or one.values[name].shape != one_shape(reading, name):
+            raise NotPackable(f"{node} depends on how many tokens the text has")
 
 
-def _keeps_order(reading: _Reading, node: Node) -> bool:
+def _keeps_order(reading: Reading, node: Node) -> bool:
     """Whether the node gives all the elements of its first input, in their order."""
     if node.op != "Slice":
         return node.op in RESHAPES
     before, after = ([value.shape for value in reading.values(name)] for name in (node.inputs[0], node.outputs[0]))
-    return before == after and all(
-        (steps == 1).all() for name in node.inputs[4:] if name for steps in reading.values(name)
-    )
+    steps = [value for name in filter(None, node.inputs[4:]) for value in reading.values(name)]
+    return before == after and all((value == 1).all() for value in steps)
 
 
-def _reshape(reading: _Reading, node: Node) -> None:
+def _reshape(reading: Reading, node: Node) -> None:
     """Gives a node whose other inputs only state its result's shape the shape of one token."""
     (x, *_), (result,) = node.inputs, node.outputs
     reading.strides[result] = reading.strides[x]
     if node.op == "Expand":
         reading.strides[result] = tuple(_follow(reading, index, node)[0][0] for index in range(len(reading.probes)))
-    reading.one.values[f"{result}/one token"] = np.array(_one_shape(reading, result), np.int64)
+    reading.one.values[f"{result}/one token"] = np.array(one_shape(reading, result), np.int64)
     op = "Expand" if node.op == "Expand" else "Reshape"
     run_node(reading.one, Node(op, (x, f"{result}/one token"), node.outputs, name=node.name))
 
 
-def _one_shape(reading: _Reading, name: str) -> tuple[int, ...]:
-    """The shape of a value for one token, or of one that has no token axis."""
-    shapes = set()
-    for index, probe in enumerate(reading.probes):
-        shape = list(np.shape(probe.values[name]) if is_static(probe.values[name]) else probe.values[name].shape)
-        if name in reading.strides:
-            shape[token_place("reshape", tuple(shape), reading.strides[name][index], probe.chunk)[0]] //= probe.chunk
-        shapes.add(tuple(shape))
-    if len(shapes) > 1:
-        raise NotPackable(f"the shape of '{name}' changes with the length other than by a row for each token")
-    return shapes.pop()
-
-
-def _take_operands(reading: _Reading, node: Node, names: Sequence[str]) -> None:
-    """Gives the one token what the node reads that does not depend on the text's contents."""
-    one, longest = reading.one, reading.probes[-1]
-    for name in names:
-        if name in one.values:
-            continue
-        if name not in reading.from_length:
-            one.values[name] = longest.values[name]
-            continue
-        arrays = [probe.known(name, node) for probe in reading.probes]
-        if all(np.array_equal(array, arrays[0]) for array in arrays):
-            one.values[name] = arrays[0]
-        elif name in (node.inputs[position] for position in static_inputs(node)):
-            raise NotPackable(f"{node}: its input '{name}' decides a shape, and depends on the length")
-        else:
-            _look_up(reading, node, name, arrays)
-
-
-def _look_up(reading: _Reading, node: Node, name: str, arrays: list[np.ndarray]) -> None:
-    """Makes `name` the row of a table at the token's position."""
-    longest, lengths = arrays[-1], [probe.chunk for probe in reading.probes]
-    axes = [axis for axis in range(longest.ndim) if [array.shape[axis] for array in arrays] == lengths]
-    table = np.moveaxis(longest, axes[0], 0) if axes else longest
-    if len(axes) != 1 or not all(np.array_equal(np.moveaxis(x, axes[0], 0), table[: x.shape[axes[0]]]) for x in arrays):
-        raise NotPackable(f"{node}: its input '{name}' depends on the length, not on the token's position")
-    (axis,), one = axes, reading.one
-    one.values[f"{name}/table"] = np.ascontiguousarray(table).reshape(len(table), -1)
-    one.values[f"{name}/shape"] = np.array([*longest.shape[:axis], 1, *longest.shape[axis + 1 :]], np.int64)
-    run_node(one, Node("Gather", (f"{name}/table", POSITIONS), (f"{name}/row",), name=node.name))
-    run_node(one, Node("Reshape", (f"{name}/row", f"{name}/shape"), (name,), name=node.name))
-    reading.strides[name] = (math.prod(longest.shape[axis + 1 :]),) * len(arrays)
-
-
-def _follow(reading: _Reading, index: int, node: Node) -> tuple[list[int], tuple[Any, ...]]:
+def _follow(reading: Reading, index: int, node: Node) -> tuple[list[int], tuple[Any, ...]]:
     """The strides of the node's outputs in one probe, and the shapes of the constants that it makes for itself.
 
     Raises `Mixes` unless it treats all tokens alike and apart.
@@ -218,7 +139,7 @@ def _follow(reading: _Reading, index: int, node: Node) -> tuple[list[int], tuple
     return found, constants
 
 
-def _attention(reading: _Reading, nodes: tuple[Node, ...]) -> None:
+def _attention(reading: Reading, nodes: tuple[Node, ...]) -> None:
     node = nodes[-1]
     *qkv, bias = node.inputs
     width = node.attributes["heads"] * node.attributes["head_dim"]
@@ -228,12 +149,13 @@ def _attention(reading: _Reading, nodes: tuple[Node, ...]) -> None:
             raise NotPackable(f"{node}: its input '{name}' does not hold one row for each token")
     for probe, own in zip(reading.probes, nodes, strict=True):
         same = all(own.attributes[name] == node.attributes[name] for name in ("heads", "head_dim", "scale"))
-        same &= np.array_equal(*(_at_distances(x.values[bias], probe.chunk) for x in (probe, reading.probes[-1])))
+        own_bias, longest_bias = (_at_distances(x.values[bias], probe.chunk) for x in (probe, reading.probes[-1]))
+        same &= np.array_equal(own_bias, longest_bias)
         if not same or own.attributes["length"] != probe.chunk:
             raise NotPackable(f"{node} changes with the length of the text")
     reading.one.values[bias] = reading.probes[-1].values[bias]
     reading.strides[node.outputs[0]] = (width,) * len(nodes)
-    result = replace(reading.probes[0].values[node.outputs[0]], shape=_one_shape(reading, node.outputs[0]))
+    result = replace(reading.probes[0].values[node.outputs[0]], shape=one_shape(reading, node.outputs[0]))
     reading.add(node.with_attributes(length=None, shape=result.shape), result)
 
 
@@ -241,7 +163,7 @@ def _at_distances(table: np.ndarray, length: int) -> np.ndarray:
     return table.take(np.arange(1 - length, length) + table.shape[1] // 2, axis=1, mode="clip")
 
 
-def _takes_first_token(reading: _Reading, node: Node) -> bool:
+def _takes_first_token(reading: Reading, node: Node) -> bool:
     x = node.inputs[0]
     if node.op not in ("Slice", "Gather") or x not in reading.strides:
         return False
@@ -256,7 +178,7 @@ def _takes_first_token(reading: _Reading, node: Node) -> bool:
     return True
 
 
-def _counts_tokens(reading: _Reading, node: Node) -> bool:
+def _counts_tokens(reading: Reading, node: Node) -> bool:
     """Whether the node is a running sum of integers along the text, as of the tokens that are not padding."""
     if node.op != "CumSum" or any(node.attributes.values()) or node.inputs[0] not in reading.strides:
         return False
@@ -266,7 +188,7 @@ def _counts_tokens(reading: _Reading, node: Node) -> bool:
     )
 
 
-def _check_output(reading: _Reading, name: str, axis: int | None) -> None:
+def _check_output(reading: Reading, name: str, axis: int | None) -> None:
     probe = reading.probes[-1]
     shape = probe.values[name].shape
     if axis is None:

@@ -1,6 +1,6 @@
 """com.microsoft's Attention and MultiHeadAttention, over dense caches. Axis letters are those of `attention.py`."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -92,7 +92,11 @@ def Attention(
     projected = jnp.matmul(x, weights, **accumulation(x, weights))
     projected = convert(projected if bias is None else projected + bias, x.dtype)
     q, k, v = jnp.split(projected, np.cumsum(qkv_hidden_sizes[:2]).tolist() or 3, axis=2)
-    settings = {"mask_filter_value": mask_filter_value, "scale": scale, "unidirectional": unidirectional}
+    settings: dict[str, Any] = {
+        "mask_filter_value": mask_filter_value,
+        "scale": scale,
+        "unidirectional": unidirectional,
+    }
     return MultiHeadAttention(q, k, v, None, mask_index, attention_bias, num_heads=num_heads, node=node, **settings)[0]
 
 

@@ -262,7 +262,8 @@ struct Finish {
 
 // `x` has `live` rows of `depth` words.
 template <class Format>
-void multiply_all(Format format, const float* x, int64_t live, int64_t depth, Tensor matrix, Tensor out, Finish finish) {
+void multiply_all(
+    Format format, const float* x, int64_t live, int64_t depth, Tensor matrix, Tensor out, Finish finish) {
   const int64_t panels = matrix.shape[0], panel_bytes = (matrix.at(matrix.size) - matrix.data) / panels;
 
   // Few panels are also cut across, so that the threads finish together.
