@@ -125,6 +125,14 @@ def test_scan_along_other_axes_and_backwards():
     assert_matches_onnxruntime(model, {"start": normal(2), "a": normal(2, 4), "b": normal(4, 2), "k": normal()})
 
 
+def test_a_scan_of_known_values_may_take_shapes_from_them():
+    model = parse("""g (int64[3] counts) => (int64[3] sums) {
+        sums = Scan(counts) <num_scan_inputs = 1, body = f (int64 n) => (int64 total) {
+            one = Constant<value = int64 {1}>()  r = Range(one, n, one)  total = ReduceSum<keepdims = 0>(r) }>
+    }""")
+    assert_matches_onnxruntime(model, {"counts": np.array([2, 5, 4])}, ["counts"])
+
+
 def test_sequences_and_optionals():
     model = parse("""g (float[4, 3] x) => (float[?, ?] joined, float[?, ?] stacked, float[3] last, int64 count) {
         one = Constant<value = int64 {1}>()

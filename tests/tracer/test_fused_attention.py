@@ -1,4 +1,4 @@
-"""GroupQueryAttention and MultiHeadAttention against onnxruntime."""
+"""com.microsoft's attention operators against onnxruntime."""
 
 import numpy as np
 import pytest
@@ -169,6 +169,18 @@ MULTI_HEAD = {
 @pytest.mark.parametrize("case", MULTI_HEAD)
 def test_multi_head_attention(case):
     assert_matches_onnxruntime(*MULTI_HEAD[case]())
+
+
+@pytest.mark.parametrize(
+    ("inputs", "attributes"),
+    [
+        ({"mask": np.array([3, 1], np.int32)}, {"scale": 0.2}),
+        ({"past": None, "added": normal(2, 4, 3, 3)}, {"qkv_hidden_sizes": [16, 16, 64], "unidirectional": 1}),
+    ],
+)
+def test_attention_with_its_own_projection(inputs, attributes):
+    given = {"x": normal(2, 3, 8), "weights": normal(8, 96) / 3, "bias": normal(96), "mask": None} | inputs
+    assert_matches_onnxruntime(*one_node("Attention", given, ("y",), MICROSOFT, num_heads=4, **attributes))
 
 
 def test_packed_inputs_equal_separate_ones():
