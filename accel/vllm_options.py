@@ -86,11 +86,14 @@ _ALTERNATIVES = {
     ("speculative_model", "num_speculative_tokens", "ngram_prompt_lookup_max"): "use speculative_config",
     ("enable_prompt_embeds", "prompt_embeds"): "llm.sequence takes embeddings",
     ("chat_template",): "pass it to llm.chat",
-    ("reasoning_parser", "tool_call_parser", "enable_auto_tool_choice"): "llm.chat reads the format from the template",
+    ("reasoning_config", "tool_call_parser", "enable_auto_tool_choice"): "llm.chat reads the format from the template",
     ("guided_decoding", "guided_options_request", "structured_outputs_config"): (
         "use SamplingParams(structured_outputs=StructuredOutputsParams(...))"
     ),
     ("logits_processors",): "use logit_bias, bad_words, allowed_token_ids or structured_outputs, or step llm.sequence",
+    ("extra_args", "flat_logprobs"): "leave it out; docs/generation.md lists what SamplingParams takes",
+    ("do_sample",): "temperature=0 is greedy, and any other samples",
+    ("num_return_sequences",): "use n",
     ("logprobs_mode",): "log-probabilities are the model's own; llm.sequence gives logits",
     ("best_of",): "use n with logprobs=0, and keep the highest cumulative_logprob",
     ("use_beam_search", "length_penalty", "early_stopping"): "use llm.beam_search",

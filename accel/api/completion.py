@@ -68,7 +68,7 @@ class Completion:
             output.finish_reason = "length" if len(output.token_ids) >= self._max_tokens else "stop"
         if output.finished() and self._text is not None:
             output.text = self._text.text
-            output.reasoning = None if self._reasoning is None else self._reasoning.reasoning
+            output.reasoning = self._reasoning_text()
             if use := tool_use(params):
                 self._find_calls(use, len(output.token_ids) - (stopped and kept is None))
         return output.finished()
@@ -80,11 +80,19 @@ class Completion:
         return Detokenizer(
             self._tokenizer,
             [*prompt, *earlier] if earlier else prompt,
-            stop=params.stop or () if stops else (),
+            stop=(params.stop or ()) if stops else (),
             include_stop=params.include_stop_str_in_output,
             skip_special_tokens=params.skip_special_tokens,
             min_tokens=params.min_tokens - len(earlier),
         )
+
+    def _reasoning_text(self) -> str | None:
+        """What a constraint has bound from the first token is no reasoning, though the prompt opened one."""
+        reader = self._reasoning
+        if reader is None:
+            return None
+        is_bound = reader is not self._text and self._params.structured_outputs is not None
+        return None if is_bound and reader.phase == "thinking" else reader.reasoning
 
     def _find_calls(self, use: ToolUse, end: int) -> None:
         """Parses the answer among the first `end` tokens. A call inside the reasoning is only thought of."""

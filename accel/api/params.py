@@ -9,7 +9,7 @@ from functools import wraps
 from numbers import Real
 from typing import Any, TypeVar
 
-from accel.api.foreign_params import check_foreign
+from accel.api.foreign_params import asking
 from accel.errors import RequestError
 from accel.options import check_number, refuse_options
 from accel.package.facts import GenerationDefaults
@@ -17,6 +17,7 @@ from accel.text.constraint import StructuredOutputsParams
 
 COMMAND_LINE_TOKENS = 256
 FILTERS = ("top_k", "top_p", "min_p")
+# What the host does for a request, before or beside the loop.
 HOST_FIELDS = ("bad_words", "allowed_token_ids", "thinking_token_budget", "truncate_prompt_tokens", "prompt_logprobs")
 
 Class = TypeVar("Class", bound=type)
@@ -29,7 +30,7 @@ def _taking_foreign_options(cls: Class) -> Class:
     @wraps(init)
     def lenient(self: Any, **options: Any) -> None:
         own = {name: options.pop(name) for name in self.__dataclass_fields__ if name in options}
-        check_foreign(options, own.get("n") or 1)
+        refuse_options("SamplingParams", asking(options, own.get("n") or 1), list(self.__dataclass_fields__))
         init(self, **own)
 
     cls.__init__ = lenient  # type: ignore[misc]
@@ -63,14 +64,14 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     prompt_logprobs: int | None = None  # alternatives to report beside each token of the prompt
     thinking_token_budget: int | None = None  # the most tokens of reasoning, after which its end marker is forced
-    bad_words: list[str] | None = None
+    bad_words: list[str] | None = None  # the last token of each may not follow its others
     allowed_token_ids: list[int] | None = None
     truncate_prompt_tokens: int | None = None  # keeps the prompt's last tokens; -1 for as many as fit
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Refuses a field that does not exist, if it asks for anything. A subclass may add its own."""
         if type(self) is SamplingParams and name not in self.__dataclass_fields__ and not name.startswith("_"):
-            check_foreign({name: value}, self.n)
+            refuse_options("SamplingParams", asking({name: value}, self.n), list(self.__dataclass_fields__))
         object.__setattr__(self, name, value)
 
     def __post_init__(self) -> None:

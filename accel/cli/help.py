@@ -40,7 +40,9 @@ class Command(TyperCommand):
 
 class Group(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
-        rows = [(_topic(x, "Commands"), (name, x.get_short_help_str(SUMMARY_LENGTH))) for name, x in self.commands.items()]
+        rows = [
+            (_topic(x, "Commands"), (name, x.get_short_help_str(SUMMARY_LENGTH))) for name, x in self.commands.items()
+        ]
         _write_topics(formatter, rows)
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:

@@ -86,7 +86,7 @@ class ReasoningDetokenizer:
     ) -> None:
         self._tokenizer, self._make = tokenizer, make
         self._openings, self._end = markers.openings, markers.end.encode()
-        self._phase = phase
+        self.phase = phase
         self._ids: list[int] = []
         self._seen = b""  # of the opening
         self._thought = bytearray() if phase == "thinking" else None
@@ -118,18 +118,18 @@ class ReasoningDetokenizer:
     def _is_reasoning(self, token: int) -> bool:
         """Takes a token, and tells whether it belongs to the reasoning or its markers."""
         spelling = self._tokenizer.token_bytes(token)
-        if self._phase == "opening":
+        if self.phase == "opening":
             self._open(spelling)
             if self._thought is None:
                 return False
-        elif self._phase == "thinking":
+        elif self.phase == "thinking":
             self._think(spelling)
         elif self._gap and spelling and is_gap(spelling):
             self._gap -= 1
         else:
             self._gap = 0
             return False
-        if self._phase == "answer" or not self.answer_start:  # the first time, to drop the start marker's text
+        if self.phase == "answer" or not self.answer_start:  # the first time, to drop the start marker's text
             self._answer = self._make(self._ids)
         self.answer_start = len(self._ids)
         return True
@@ -138,10 +138,10 @@ class ReasoningDetokenizer:
         self._seen += spelling
         for opening in self._openings:
             if self._seen.startswith(opening):
-                self._phase, self._thought = "thinking", bytearray(self._seen.removeprefix(opening))
+                self.phase, self._thought = "thinking", bytearray(self._seen.removeprefix(opening))
                 return
         if not any(opening.startswith(self._seen) for opening in self._openings):
-            self._phase = "answer"
+            self.phase = "answer"
 
     def _think(self, spelling: bytes) -> None:
         assert self._thought is not None
@@ -150,4 +150,4 @@ class ReasoningDetokenizer:
         if (at := self._thought.find(self._end, searched)) >= 0:
             self.head = self._thought[at + len(self._end) :].decode(errors="replace").lstrip("\n")
             del self._thought[at:]
-            self._phase, self._gap = "answer", GAP_TOKENS
+            self.phase, self._gap = "answer", GAP_TOKENS

@@ -71,5 +71,5 @@ def test_options_that_ask_for_nothing_are_accepted():
     [({"best_of": 3}, "use n"), ({"use_beam_search": True}, "beam_search"), ({"max_new_tokens": 3}, "max_tokens")],
 )
 def test_other_options_name_the_alternative(option, advice):
-    with pytest.raises(UnsupportedError, match=rf"no option {next(iter(option))} \(.*{advice}"):
+    with pytest.raises(UnsupportedError, match=f"no option {next(iter(option))}. For .*{advice}"):
         SamplingParams(**option)

@@ -40,10 +40,11 @@ def llm(request):
         (replying("", "[THINK]{{ m.thinking }}[/THINK]"), ("[THINK]", "[/THINK]")),
         (replying("", "<c>thought\n{{ m.reasoning }}<e><c>final\n"), ("<c>thought", "<e><c>final")),
         (replying("", "", "<think>"), ("<think>", "</think>")),
+        (replying("[THINK]{{ m.reasoning }}[/THINK]<call>"), ("[THINK]", "[/THINK]")),
         (CALLS["tags"], None),
         (PASS_THROUGH, None),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_markers_come_from_the_template(tiny_llm, caplog, template, expected):
     markers = find_markers(tiny_llm.get_tokenizer(), template)
@@ -104,6 +105,7 @@ def test_without_asking_the_text_stays_whole(tiny_llm, caplog):
     output = chat(tiny_llm, structured_outputs={"choice": [text]})
     assert (output.text, output.reasoning) == (text, "Hm.")
     assert "reasoning_parser" in caplog.text
+    assert chat(tiny_llm, structured_outputs=DIGITS).reasoning is None
 
 
 def test_reasoning_parser_lets_the_model_end_its_own_reasoning(tiny, marked):
