@@ -13,6 +13,7 @@ from accel.errors import RequestError
 from accel.text.keywords import Schema
 
 _DECIMAL_PATTERN = r"^(?!^[-+.]*$)[+-]?0*"  # how some releases begin the pattern of a Decimal's string
+_SHORT_EMAIL = r"^[\w.+-]{1,64}@(?:[a-z0-9-]{1,40}\.){1,4}[a-z]{2,24}$"  # within 254 characters
 
 
 def model_schema(model: Any) -> Schema:
@@ -28,6 +29,10 @@ def model_schema(model: Any) -> Schema:
 
 def _stricter(generator: Any) -> type:
     class Stricter(generator):
+        def generate_inner(self, schema: Schema) -> Schema:
+            own = super().generate_inner(schema)
+            return {"pattern": _SHORT_EMAIL} | own if own.get("format") == "email" else own
+
         def decimal_schema(self, schema: Schema) -> Schema:
             """Only a number, since the other spelling is a string with no rules."""
             own = super().decimal_schema(schema)

@@ -153,4 +153,5 @@ def _distinct(values: list[bytes]) -> Automaton:
         for byte, matching in by_byte.items():
             yield byte, (free if any_order else (), tuple(matching), read + 1)
 
-    return explore((tuple(values), (), 0), edges, lambda state: not state[2])
+    start: _Picking = tuple(values), (), 0
+    return explore(start, edges, lambda state: not state[2])

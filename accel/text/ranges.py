@@ -10,6 +10,7 @@ from typing import NamedTuple
 from accel.text.automata import Automaton, explore, intersection
 
 _DIGITS = [(str(digit).encode(), digit) for digit in range(10)]
+_Remainder = tuple[int, int | None]
 
 
 def number_automaton(low: str | None, high: str | None, step: str | None, whole: bool) -> Automaton:
@@ -95,7 +96,7 @@ def _multiples(step: Decimal) -> Automaton:
     if units % 10 == 0:
         return _round_multiples(units)
 
-    def edges(state: tuple[int, int | None]) -> Iterator[tuple[bytes, tuple[int, int | None]]]:
+    def edges(state: _Remainder) -> Iterator[tuple[bytes, _Remainder]]:
         remainder, read = state
         if read == places:
             yield b"0", state
@@ -105,11 +106,12 @@ def _multiples(step: Decimal) -> Automaton:
         for label, digit in _DIGITS:
             yield label, ((remainder * 10 + digit) % units, None if read is None else read + 1)
 
-    def accepts(state: tuple[int, int | None]) -> bool:
+    def accepts(state: _Remainder) -> bool:
         remainder, read = state
         return remainder * 10 ** (places - (read or 0)) % units == 0
 
-    return explore((0, None), edges, accepts)
+    start: _Remainder = 0, None
+    return explore(start, edges, accepts)
 
 
 def _round_multiples(step: int) -> Automaton:
@@ -120,10 +122,10 @@ def _round_multiples(step: int) -> Automaton:
     core = int(str(step).rstrip("0"))
     zeros = len(str(step)) - len(str(core))
 
-    def accepts(state: tuple[int, int | None]) -> bool:
+    def accepts(state: _Remainder) -> bool:
         return state in ((0, None), (0, zeros))
 
-    def edges(state: tuple[int, int | None]) -> Iterator[tuple[bytes, tuple[int, int | None]]]:
+    def edges(state: _Remainder) -> Iterator[tuple[bytes, _Remainder]]:
         remainder, held = state
         if held is None:
             yield b"0", state
@@ -134,7 +136,8 @@ def _round_multiples(step: int) -> Automaton:
         for label, digit in _DIGITS[1:]:
             yield label, ((remainder * 10 ** (held + 1) + digit) % core, 0)
 
-    return explore((0, zeros), edges, accepts)
+    start: _Remainder = 0, zeros
+    return explore(start, edges, accepts)
 
 
 def _sign(number: int) -> int:

@@ -58,7 +58,7 @@ def schema_expression(schema: Any, space: str, closed: bool, ignored: Set[str], 
 class _Path(NamedTuple):
     """How a schema was reached."""
 
-    targets: frozenset[str] = frozenset("#")  # of the references on the way
+    targets: frozenset[str] = frozenset({"#"})  # of the references on the way
     recursions: int = 0  # how many of them led to a schema from inside it
     depth: int = 0  # since the last of those
 

@@ -76,6 +76,8 @@ def tags_to_require(root: Any, members: list[Any], place: str) -> list[str] | No
     if len(members) > MAX_MEMBERS:
         return None
     outlines = [_outlines(root, member, place, look_inside=True) for member in members]
+    if sum(map(len, outlines)) > 4 * MAX_MEMBERS:  # every pair is compared
+        return None
     objects = [outline for member in outlines for outline in member if outline.properties]
     shared = [name for name in objects[0].properties if all(name in x.properties for x in objects)] if objects else []
     for tags in ([], *([name] for name in shared)):

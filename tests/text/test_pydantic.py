@@ -1,6 +1,7 @@
 """Everyday Pydantic fields. Pydantic itself judges what is written."""
 
 import datetime
+import email.headerregistry
 import enum
 import ipaddress
 import json
@@ -47,6 +48,17 @@ def field(kind, **rules):
     return Annotated[kind, Field(**rules)]
 
 
+def check_email(text):
+    """The lengths of RFC 5321, in place of `EmailStr`, which needs one more package."""
+    address = email.headerregistry.Address(addr_spec=text)
+    assert len(text) <= 254
+    assert len(address.username) <= 64
+    assert all(1 <= len(label) <= 63 for label in address.domain.split("."))
+    return text
+
+
+Email = Annotated[str, pydantic.AfterValidator(check_email), pydantic.WithJsonSchema({"format": "email"})]
+
 # Each type, with the JSON of a value that it must be able to write.
 FIELDS = {
     "str": (str, "a"),
@@ -76,6 +88,7 @@ FIELDS = {
     "code": (field(str, pattern=r"^[A-Z]+\d*$", min_length=3, max_length=6), "AB1234"),
     "http url": (pydantic.HttpUrl, "https://example.org/a?b=1"),
     "any url": (pydantic.AnyUrl, "http://example.org"),
+    "email": (Email, "a.b+c@mail.example.org"),
     "uuid": (uuid.UUID, "123e4567-e89b-12d3-a456-426614174000"),
     "uuid4": (pydantic.UUID4, "123e4567-e89b-42d3-a456-426614174000"),
     "date": (datetime.date, "2024-02-29"),

@@ -146,10 +146,8 @@ def test_recursion_goes_to_the_stated_depth(depth):
 
 
 def test_keywords_that_assert_nothing_are_ignored():
-    void = {
-        **{"$id": "a.json", "$anchor": "a", "example": 1, "nullable": True, "unit": "kg", "format": "int32"},
-        **{"contentMediaType": "text/plain", "maxLength": 1, "if": STRING, "additionalItems": False, "minContains": 1},
-    }
+    void = {"$id": "a.json", "$anchor": "a", "example": 1, "nullable": True, "unit": "kg", "format": "int32"}
+    void |= {"contentMediaType": "text/plain", "maxLength": 1, "if": STRING, "additionalItems": False, "minContains": 1}
     with_them, without = (StructuredOutputsParams(json=record(a=schema)) for schema in (INTEGER | void, INTEGER))
     assert expression(with_them) == expression(without)
 
