@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import threading
 import time
@@ -160,7 +161,8 @@ class _Batch:
 
 
 def _as_batch(audios: Any) -> list[Any]:
-    is_one = isinstance(audios, str | bytes | bytearray | memoryview | Mapping | np.ndarray) or is_pair(audios)
+    no_batch = str | bytes | bytearray | memoryview | Mapping | np.ndarray | io.IOBase
+    is_one = isinstance(audios, no_batch) or is_pair(audios)
     return [audios] if is_one or not isinstance(audios, Iterable) else list(audios)
 
 

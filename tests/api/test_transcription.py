@@ -129,6 +129,8 @@ def test_a_bad_option_is_refused(llm, clips, options, message):
 
 
 def test_bad_audio_and_a_model_of_text_are_refused(llm, tiny_llm, clips):
+    with clips[0].open("rb") as file, pytest.raises(RequestError, match=r"audio 0: it must be a path.* BufferedReader"):
+        llm.transcribe(file)
     with pytest.raises(RequestError, match="audio 1: it is damaged or cut short"):
         llm.transcribe([clips[0], clips[2].read_bytes()[:20_000]])
     with pytest.raises(RequestError, match="cannot transcribe"):
