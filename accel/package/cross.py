@@ -61,8 +61,6 @@ def with_memory(package: Package, component: str, graph: Graph, first_call: Grap
     encoder = with_float_activations(package.companion("encoder") if named is None else package.graph(named))
     if first_call is None and "first_call" in package.companions:
         first_call = package.companion("first_call")
-    lengths = (port.shape[-2] for port in encoder.outputs if port.shape and len(port.shape) > 2)
-    rows = next((length for length in lengths if isinstance(length, int)), None)
     mask = _memory_mask(graph, ports)
     feeds = tuple(filter(None, [*(port.name for port in ports), mask]))
 
@@ -90,7 +88,12 @@ def with_memory(package: Package, component: str, graph: Graph, first_call: Grap
     unread = {port.name for port in ports} - {port.input for port in memory}
     graph = replace(graph, inputs=tuple(port for port in graph.inputs if port.name not in unread))
     encoder = encoder.pruned(dict.fromkeys(port.output for port in memory if port.output))
-    return Crossed(graph, tuple(memory), mask, memory_encoder(package, named, encoder, feeds, rows))
+    return Crossed(graph, tuple(memory), mask, memory_encoder(package, named, encoder, feeds, _fixed_rows(encoder)))
+
+
+def _fixed_rows(encoder: Graph) -> int | None:
+    lengths = (port.shape[-2] for port in encoder.outputs if port.shape and len(port.shape) > 2)
+    return next((length for length in lengths if isinstance(length, int)), None)
 
 
 def _memory_mask(graph: Graph, ports: list[Port]) -> str | None:
@@ -174,7 +177,8 @@ def _with_projections(
 ) -> Graph:
     """`encoder`, followed by the nodes of `decoder` that make `memory` from its states."""
     widths = {port: math.prod(filter(None, port.shape)) // (port.shape[port.sequence_axis] or 1) for port in memory}
-    ports = tuple(Port(port.output, port.dtype, ("batch", "rows", width)) for port, width in widths.items())
+    rows = _fixed_rows(encoder) or "rows"
+    ports = tuple(Port(port.output, port.dtype, ("batch", rows, width)) for port, width in widths.items())
     projections = replace(decoder.pruned(port.name for port in ports), outputs=ports)
     states = [port.name for port in encoder.outputs if roles.is_embedding(port)]
     if hidden.name not in fed and not states:
