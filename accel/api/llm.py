@@ -11,6 +11,7 @@ from dataclasses import fields, replace
 from functools import cached_property
 from itertools import chain
 from numbers import Integral
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -30,6 +31,7 @@ from accel.api.prompt_logprobs import PromptScores, ScoredRuns, check_prompt_log
 from accel.api.prompts import Parts, parts_of
 from accel.api.requests import Prompt, RequestMaker
 from accel.api.runtime import Runtime, load_runtime, open_for_running
+from accel.api.weights import load_weights, save
 from accel.engine import Engine, Request, Stats, run_requests
 from accel.engine.turns import CLOSED, refuse_fork
 from accel.errors import AccelError, RequestError, UnsupportedError, naming
@@ -150,6 +152,14 @@ class LLM:
         if self.pooler is None:
             with self._engine.turn:
                 self._engine.reset_prefix_cache()
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        """Runs from now on with these weights, in the form that `accel.functional` gives. See docs/evaluation.md."""
+        load_weights(self.runtime, weights)
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes the model, with any loaded weights, as an ONNX package in a new folder."""
+        return save(self.runtime, folder)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The model's generation config. As in transformers, it is greedy unless it asks to sample."""

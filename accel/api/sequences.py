@@ -187,6 +187,13 @@ def advance_rows(runtime: Runtime, rows: Any, activations: str | Iterable[str]) 
     return store.run(histories, counts, activations)
 
 
+def drop_store(runtime: Runtime, purpose: str) -> None:
+    """Has the next sequence begin a new store. Raises while any is open."""
+    if isinstance(runtime.sequences, _Store) and runtime.sequences.is_in_use:
+        raise RequestError(f"{purpose} would leave the open sequences with a stale cache; close them first")
+    runtime.sequences = None
+
+
 def _store(runtime: Runtime) -> _Store:
     if not isinstance(runtime.sequences, _Store):
         runtime.sequences = _Store(runtime)
@@ -207,7 +214,11 @@ class _Store(Sequences):
 
     @cached_property
     def fingerprint(self) -> str:
-        return model_fingerprint(self.runtime.package)
+        return model_fingerprint(self.runtime.package, self.model.edits)
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._histories)
 
     def run(self, rows: dict[Sequence, History], counts: list[int], activations: Any) -> np.ndarray:
         """Returns each row's logits. `counts` are its new tokens; with `activations` None, it keeps those it has."""

@@ -21,7 +21,7 @@ from accel.convert.sources import Contents, read_source
 from accel.convert.weights import FLOAT_TYPES, LazyTensor
 from accel.errors import PackageError, RequestError
 
-_ALIGNMENT = 4096  # a page, as ONNX advises for tensors that are to be mapped
+ALIGNMENT = 4096  # a page, as ONNX advises for tensors that are to be mapped
 
 
 def convert(
@@ -35,10 +35,16 @@ def convert(
     """
     if dtype != "auto" and dtype not in FLOAT_TYPES:
         raise RequestError(f"dtype is '{dtype}'; choose from auto, {', '.join(FLOAT_TYPES)}")
-    out = Path(os.path.expanduser(out))
+    out = new_folder(out)
+    write_package(read_source(source, seed, revision), out, FLOAT_TYPES.get(dtype))
+    return out
+
+
+def new_folder(name: str | os.PathLike[str]) -> Path:
+    """The path of a package that is to be written. Raises if that would replace anything."""
+    out = Path(os.path.expanduser(name))
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise RequestError(f"{out}: exists and is not an empty folder; remove it or choose another")
-    write_package(read_source(source, seed, revision), out, FLOAT_TYPES.get(dtype))
     return out
 
 
@@ -52,17 +58,13 @@ def outline(shape: str) -> Iterator[Path]:
 
 def write_package(contents: Contents, out: Path, dtype: np.dtype | None, hollow: bool = False) -> None:
     graphs, files = contents.build(dtype)
-    try:
-        with _staged(out.resolve()) as folder:
-            _write_weights(graphs, folder, hollow)
-            # The graphs go last: what a killed process leaves behind cannot be loaded even under its hidden name.
-            files |= {name: graph.model.SerializeToString() for name, graph in graphs.items()}
-            for name, content in files.items():
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                with _durable(folder / name) as file:
-                    file.write(content)
-    except OSError as error:
-        raise PackageError(f"{out}: the package cannot be written: {error.strerror or error}") from None
+    with staged(out) as folder:
+        _write_weights(graphs, folder, hollow)
+        # The graphs go last: what a killed process leaves behind cannot be loaded even under its hidden name.
+        files |= {name: graph.model.SerializeToString() for name, graph in graphs.items()}
+        for name, content in files.items():
+            with durable(folder / name) as file:
+                file.write(content)
 
 
 def remove_unfinished(out: Path) -> None:
@@ -83,9 +85,9 @@ def _write_weights(graphs: Mapping[str, Built], folder: Path, hollow: bool) -> N
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False, disable=hollow) as progress:
         task = progress.add_task("", total=total)
         for graph, (model, weights) in graphs.items():
-            with _durable(folder / data_file(graph)) as file:
+            with durable(folder / data_file(graph)) as file:
                 for name, tensor in weights.items():
-                    file.write(bytes(-file.tell() % _ALIGNMENT))
+                    file.write(bytes(-file.tell() % ALIGNMENT))
                     model.graph.initializer.append(_initializer(name, tensor, data_file(graph), file.tell()))
                     if hollow:
                         file.truncate(file.seek(tensor.nbytes, os.SEEK_CUR))
@@ -106,21 +108,26 @@ def _initializer(name: str, tensor: LazyTensor, location: str, offset: int) -> o
 
 
 @contextmanager
-def _staged(out: Path) -> Iterator[Path]:
-    folder = out.with_name(f".{out.name}.partial-{uuid.uuid4().hex[:8]}")
-    folder.mkdir(parents=True)
+def staged(out: Path) -> Iterator[Path]:
+    """A hidden folder to write in, which becomes `out` if the block ends well."""
+    target = out.resolve()
+    folder = target.with_name(f".{target.name}.partial-{uuid.uuid4().hex[:8]}")
     try:
+        folder.mkdir(parents=True)
         yield folder
-        if out.is_dir():
-            out.rmdir()
-        folder.rename(out)
+        if target.is_dir():
+            target.rmdir()
+        folder.rename(target)
+    except OSError as error:
+        raise PackageError(f"{out}: the package cannot be written: {error.strerror or error}") from None
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
-def _durable(path: Path) -> Iterator[BinaryIO]:
+def durable(path: Path) -> Iterator[BinaryIO]:
     """A new file that is on the disk when the block ends, so that a power cut cannot leave a named, hollow package."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         yield file
         file.flush()

@@ -231,6 +231,14 @@ class Engine:
         self.give_back(state.cache, pages)
         self.memory.reset(self.sizes)
 
+    def replace_model(self, model: Model) -> None:
+        """Takes the same model with other weights. The loop is compiled again only if their layout differs."""
+        self.reset_prefix_cache()
+        if model.weight_shapes() != self.model.weight_shapes():
+            self._compiled = self._identity = None
+        self.model, self._weights = model, None
+        self._adapters = LoadedAdapters(model.adapters)  # their slots are among the weights
+
     def close(self) -> None:
         """Ends the device's thread once its call has returned, and lets go of the pools, weights and programs."""
         self.turn.close()

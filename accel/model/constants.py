@@ -34,9 +34,9 @@ def constant_weights(decoder: Decoder, model: Model, weights: Mapping[str, jax.A
     """
     graph = decoder.graph
     nodes = model.source.nodes if isinstance(model, PagedModel) else graph.nodes
-    from_tokens = _dependents(nodes, [decoder.tokens, *(port.input for port in decoder.carried)])
+    from_tokens = dependents(nodes, [decoder.tokens, *(port.input for port in decoder.carried)])
     lengths = [name for node in nodes if node.op in ("Position", "Shape", "Size") for name in node.outputs]
-    from_positions = _dependents(nodes, [*lengths, *(port.name for port in graph.inputs)]) - from_tokens
+    from_positions = dependents(nodes, [*lengths, *(port.name for port in graph.inputs)]) - from_tokens
 
     flat = Graph(tuple(nodes), (), ())
     factors = [name for node in nodes for name in _position_factors(node, from_positions)]
@@ -46,7 +46,7 @@ def constant_weights(decoder: Decoder, model: Model, weights: Mapping[str, jax.A
     constants |= {name for name, x in weights.items() if x.dtype == np.int32 and x.ndim <= 1}
 
     stored = [name for name, x in graph.initializers.items() if x.size > 1 and x.dtype not in (np.int64, np.bool_)]
-    constants |= {name for node in graph.nodes for name in node.outputs} - _dependents(graph.nodes, stored)
+    constants |= {name for node in graph.nodes for name in node.outputs} - dependents(graph.nodes, stored)
 
     constants.update(model.adapters.stacks if model.adapters else ())
     if isinstance(model, PagedModel):
@@ -59,7 +59,7 @@ def _is_float(array: jax.Array) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)
 
 
-def _dependents(nodes: Iterable[Node], names: Iterable[str]) -> set[str]:
+def dependents(nodes: Iterable[Node], names: Iterable[str]) -> set[str]:
     """`names` and the values that are computed from their contents."""
     found = set(names)
     for node in nodes:

@@ -38,7 +38,7 @@ class DenseModel(Model):
         return _weight_shapes(self.decoder)
 
     def load_weights(self) -> dict[str, jax.Array]:
-        return load_weights(split_weights(self.decoder.graph))
+        return load_weights({**split_weights(self.decoder.graph), **self.edits})
 
     def trunk(self, weights: Weights, cache: Any, batch: Batch, decoding: bool = False) -> tuple[Any, Any]:
         (rows,) = cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -72,6 +72,7 @@ class Model(ABC):
     caveats: tuple[str, ...] = ()  # layers that run on a slower path, and why
     adapters: AdapterSlots | None = None
     draft: Model | None = None  # a smaller model that guesses this one's tokens
+    edits: Mapping[str, np.ndarray] = field(default_factory=dict)  # a caller's arrays in place of the files'
     key: str | None = None  # under which its plan is cached, and from which its loop's key is made
 
     @property
@@ -157,6 +158,10 @@ class Model(ABC):
     def embedding_size(self) -> int:
         """The width of the embeddings that may stand in for token ids. Raises if none may."""
         raise UnsupportedError(f"a model on the {self.path} path takes no embeddings")
+
+    def with_edits(self, arrays: Mapping[str, np.ndarray]) -> Model:
+        """The same model with these arrays for weights. Their names and types are those of `without_panels`."""
+        return replace(self, edits={**self.edits, **arrays})
 
     def without_panels(self) -> Model:
         """The same model over plain matrices, which have gradients, and types that do not follow their values."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -33,12 +34,12 @@ from accel.model.ops import OPS
 from accel.model.ops.base import ForwardPass
 from accel.model.passes import adapters, experts, fuse, pointwise, precision, repack, shard, spelled_experts
 from accel.model.passes.latent import absorb_expansions
-from accel.model.passes.layers import roll_layers
+from accel.model.passes.layers import roll_layers, unstacked
 from accel.model.passes.quantised import restate_quantised
 from accel.model.probe.tape import Tape, read_tape
 from accel.model.program import Program, from_tape
 from accel.model.stores import CrossKV, Features, PagedKV, RecurrentState, SlotStore
-from accel.model.weights import FLOAT, HALVES
+from accel.model.weights import FLOAT, HALVES, Weight
 from accel.package import Decoder
 from accel_kernels.backend import TRITON, Backend, on_cpu
 
@@ -57,7 +58,17 @@ class PagedModel(Model):
     def without_panels(self) -> PagedModel:
         if self.int8_activations:
             raise UnsupportedError("pure functions need activation_dtype='auto': they use no packed weights")
-        return replace(self, program=roll_layers(self.source)) if uses_panels(self.backend, self.mesh) else self
+        return replace(self, program=roll_layers(self._edited)) if uses_panels(self.backend, self.mesh) else self
+
+    def with_edits(self, arrays: Mapping[str, np.ndarray]) -> PagedModel:
+        model = replace(self, edits={**self.edits, **unstacked(self.without_panels().program, arrays)})
+        return replace(model, program=_laid_out(model._edited, self.backend, self.mesh))
+
+    @property
+    def _edited(self) -> Program:
+        """`source` with the edits. Their types are never narrowed, so the next edits fit the same compiled program."""
+        edits = {name: Weight.of(array) for name, array in self.edits.items()}
+        return replace(self.source, weights=self.source.weights | edits)
 
     def with_cache_dtype(self, dtype: np.dtype | None) -> PagedModel:
         """The same model over pages of an 8-bit type, or with None of its own."""
@@ -66,6 +77,8 @@ class PagedModel(Model):
         return replace(self, groups=tuple(replace(group, narrow_dtype=dtype) for group in self.groups))
 
     def with_outputs(self, names: tuple[str, ...], weights: Weights) -> tuple[PagedModel, Weights]:
+        if self.edits:
+            raise UnsupportedError("activations come from the graph's own weights: save the model, and open that")
         tape = read_tape(self.decoder, self.max_len, self.max_len_reason, names)
         model = build_paged(self.decoder, tape, self.backend, self.dtype, self.mesh, self.deterministic)
         model = model.with_cache_dtype(next((group.narrow_dtype for group in self.groups), None))
@@ -208,9 +221,7 @@ def build_paged(
         program, slots = adapters.add_updates(program, projections, *lora, FLOAT if on_cpu() else dtype)
         slots = replace(slots, has_encoder=bool(decoder.memory))
     source, stores = _with_stores(program, decoder, dtype)
-    program = fuse.in_panels(source) if uses_panels(backend, mesh) else source
-    if on_cpu() and mesh is None:
-        program = roll_layers(program)
+    program = _laid_out(source, backend, mesh)
     computed = jax.tree.leaves([program.shapes.get(name) for node in program.trunk for name in node.outputs])
     quantised = [node for node in source.nodes if node.kind == QUANTISED_LINEAR]
     return PagedModel(
@@ -244,6 +255,11 @@ def build_paged(
 def uses_panels(backend: Backend, mesh: Mesh | None) -> bool:
     """Whether the native kernels do the products. Over several devices those are left to XLA, which partitions them."""
     return backend == "native" and mesh is None
+
+
+def _laid_out(source: Program, backend: Backend, mesh: Mesh | None) -> Program:
+    program = fuse.in_panels(source) if uses_panels(backend, mesh) else source
+    return roll_layers(program) if on_cpu() and mesh is None else program
 
 
 def _with_features(program: Program, decoder: Decoder) -> Program:

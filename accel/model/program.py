@@ -79,7 +79,7 @@ def from_tape(tape: Tape) -> Program:
     """Lifts the tape's tensors to weights, and computes at load what depends on nothing else."""
     static = shape_deciding(Graph(tuple(node for node in tape.nodes if node.domain != DOMAIN), (), ()))
     weights = {
-        name: Weight.of(value)
+        name: Weight.of(value).named(name, value.dtype)
         for name, value in tape.constants.items()
         if isinstance(value, Tensor) and value.size > 1 and name not in static
     }
@@ -108,18 +108,22 @@ def _fold(
     source = sources[0]
     name, result = next(iter(results.items()))
     if node.op == "Identity" or (node.op == "Cast" and result.dtype == source.dtype):
-        return {name: source}
+        # An exporter may store equal norms once. A matrix stays the same object, which shows a tied embedding.
+        return {name: source.named(name, result.dtype) if len(source.shape) == 1 else source}
     if node.op == "Transpose" and node.attributes.get("perm", (1, 0)) == (1, 0) and len(source.shape) == 2:
         return {name: source.transposed()}
     if node.op == "Cast" and source.dtype in HALVES and result.dtype == FLOAT:
-        return {name: source.cast(FLOAT)}
+        return {name: source.cast(FLOAT).named(name, FLOAT)}
     index = constants.get(node.inputs[-1]) if node.op == "Gather" and not node.attributes.get("axis") else None
     if index is not None and index.size == 1 and (entry := _entry(source, index.item(), result.shape)):
-        return {name: entry}
+        return {name: entry.named(name, result.dtype)}
     if sum(math.prod(x.shape) * x.dtype.itemsize for x in results.values()) > sum(x.nbytes for x in sources):
         return None
     reads = [weights.get(name, constants.get(name)) for name in node.reads]
-    return {name: Weight.like(x, "operator", node, node.outputs.index(name), *reads) for name, x in results.items()}
+    return {
+        name: Weight.like(x, "operator", node, node.outputs.index(name), *reads).named(name, x.dtype)
+        for name, x in results.items()
+    }
 
 
 def _entry(stack: Weight, index: int, shape: tuple[int, ...]) -> Weight | None:

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,13 @@ STEPS: dict[str, Callable[..., np.ndarray]] = {
 }
 
 
+class Origin(NamedTuple):
+    """A value of the graph."""
+
+    name: str
+    dtype: np.dtype
+
+
 @dataclass(frozen=True, eq=False)
 class Weight:
     """An argument of the compiled program."""
@@ -47,6 +54,7 @@ class Weight:
     stored: np.dtype  # a type that holds its values exactly
     step: str
     arguments: tuple[Any, ...]
+    origin: Origin | None = None  # the value that it is, where a change to it would be saved
 
     @classmethod
     def of(cls, tensor: Tensor) -> Weight:
@@ -75,6 +83,9 @@ class Weight:
     @property
     def transpose_of(self) -> Weight | None:
         return self.arguments[0] if self.step == "transpose" else None
+
+    def named(self, name: str, dtype: np.dtype) -> Weight:
+        return replace(self, origin=Origin(name, dtype))
 
     def then(self, step: str, shape: tuple[int, ...], *arguments: Any) -> Weight:
         """The weight after one more step, which only moves its elements."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -40,13 +40,14 @@ def check_same_model(package: Package, expected: ModelIdentity) -> None:
         raise FileChangedError(f"{package.root}: the model's graph or weights changed while the job was starting")
 
 
-def model_fingerprint(package: Package) -> str:
+def model_fingerprint(package: Package, edits: Mapping[str, np.ndarray] | None = None) -> str:
     """32 hex digits over the nodes and weights of the package's graphs. File names and the tokenizer are no part of it.
 
     Every byte counts, since a fine-tune may change a few rows of one table. The weights are hashed a block at a time
-    and on all cores, which costs about as much as reading them.
+    and on all cores, which costs about as much as reading them. `edits` are arrays that stand in for some.
     """
     parts = [part for graph in _graphs(package) for part in ([graph] if isinstance(graph, bytes) else _parts(graph))]
+    parts += [part for edit in sorted((edits or {}).items()) for part in _parts(edit)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         large = {index: pool.submit(_digest, part) for index, part in enumerate(parts) if not isinstance(part, bytes)}
         digests = [large[index].result() if index in large else _digest([part]) for index, part in enumerate(parts)]

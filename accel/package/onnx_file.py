@@ -88,6 +88,11 @@ def read_model(path: Path) -> onnx.ModelProto:
 
 def external_files(model: onnx.ModelProto) -> list[str]:
     """The data files that a model names, relative to its folder."""
+    return sorted({external_location(tensor) or "" for tensor in all_tensors(model)} - {""})
+
+
+def all_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    """A model's initializers and the tensors in its attributes, in subgraphs and functions too."""
 
     def tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
         for attribute in (attribute for node in nodes for attribute in node.attribute):
@@ -95,7 +100,7 @@ def external_files(model: onnx.ModelProto) -> list[str]:
             yield from tensors(attribute.g.node)
 
     nodes = itertools.chain(model.graph.node, *(function.node for function in model.functions))
-    return sorted({external_location(tensor) or "" for tensor in (*model.graph.initializer, *tensors(nodes))} - {""})
+    return [*model.graph.initializer, *tensors(nodes)]
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,13 @@ Only for a CPU, where a loop costs nothing to run. On a GPU each turn would wait
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 
+import numpy as np
+
+from accel.errors import RequestError
 from accel.model.nodes import REPEAT, is_attention, is_recurrent, make_node
 from accel.model.probe.values import fingerprint
 from accel.model.program import Program
@@ -33,6 +36,7 @@ class Repeat:
     count: int
     carried: dict[str, str]  # a value that the body reads -> the value of the turn before that takes its place
     stacked: dict[str, str]  # a small weight -> the stack of it over the layers
+    members: dict[str, tuple[str, ...]]  # a stack -> the weights in it
     chosen: dict[str, tuple[str, ...]]  # a large weight -> its counterpart in each layer
     results: tuple[str, ...]  # the node's outputs: keys of `carried`, and the attention's output
 
@@ -58,6 +62,19 @@ def roll_layers(program: Program) -> Program:
         nodes += [rolled, *layers[last][1:]] if rolled else layers[first]
         first = last + 1 if rolled else first + 1
     return program.rewritten(nodes, added)
+
+
+def unstacked(program: Program, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Arrays for weights of a rolled `program`, under the names that those had before it was rolled."""
+    loops = [node.attributes["loop"] for node in program.nodes if node.kind == REPEAT]
+    members = {stack: names for loop in loops for stack, names in loop.members.items()}
+    found: dict[str, np.ndarray] = {}
+    for name, array in arrays.items():
+        for member, part in zip(members[name], array, strict=True) if name in members else [(name, array)]:
+            if member in found and not np.array_equal(found[member], part):
+                raise RequestError(f"layers share the weight '{member}', and were given different values for it")
+            found[member] = part
+    return found
 
 
 def _made(layer: Layer) -> list[str]:
@@ -96,7 +113,7 @@ def _roll(program: Program, layers: list[Layer], rest: Layer, added: dict[str, W
     """One node for `layers`, of which the last is an attention call alone. None if they are not wired alike."""
     body, made = layers[0], [_made(layer) for layer in layers]
     stacked: dict[str, str] = {}
-    carried, chosen, stacks = {}, {}, {}
+    carried, chosen, stacks, members = {}, {}, {}, {}
     results = {made[-1][0]: made[0][0]}
     beside_states = {name for node in filter(is_recurrent, body) for name in node.inputs}  # a switch would copy those
     for uses in zip_longest(*map(_taken, layers)):
@@ -109,6 +126,7 @@ def _roll(program: Program, layers: list[Layer], rest: Layer, added: dict[str, W
                 if stacked.setdefault(name, stack := f"{name}/stack{len(parts)}") != stack:
                     return None
                 stacks[stacked[name]] = joined("stack", parts, (len(parts), *parts[0].shape))
+                members[stack] = names
             elif name in body[0].inputs:  # attention under a switch would copy the pool
                 return None
             else:
@@ -126,5 +144,5 @@ def _roll(program: Program, layers: list[Layer], rest: Layer, added: dict[str, W
     added.update(stacks)
     invariant = [name for name in _taken(body) if name not in stacked and name not in chosen]
     inputs = dict.fromkeys([*invariant, *stacks, *(name for names in chosen.values() for name in names)])
-    repeat = Repeat(body, len(layers), carried, stacked, chosen, tuple(results.values()))
+    repeat = Repeat(body, len(layers), carried, stacked, members, chosen, tuple(results.values()))
     return make_node(REPEAT, body[0].name, tuple(inputs), tuple(results), loop=repeat)
