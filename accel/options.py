@@ -177,9 +177,9 @@ def options_that_matter(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def refuse_options(owner: str, names: Iterable[str], known: Sequence[str] = ()) -> None:
-    """Raises if there are any `names`, with what to use instead. Of a dict, those whose value is None do not count."""
+    """Raises if there are any `names`, with what to use instead. Of a dict, those that ask for nothing do not count."""
     if isinstance(names, Mapping):
-        names = [name for name, value in names.items() if value is not None]
+        names = [name for name, value in names.items() if not asks_nothing(name, value)]
     if names := sorted(names):
         advice = [f". For {name}: {text}" for name in names if (text := _alternative(name, known))]
         raise UnsupportedError(f"{owner} has no option {', '.join(names)}{''.join(advice)}")

@@ -39,6 +39,7 @@ WITHOUT_EFFECT = frozenset(
 
 # The values at which an option asks for what accel does anyway.
 USUAL_VALUES: dict[str, tuple[Any, ...]] = {
+    "chat_template_content_format": ("auto",),
     "config_format": ("auto", "hf"),
     "convert": ("auto", "none"),
     "cpu_offload_gb": (0,),
@@ -85,9 +86,10 @@ _ALTERNATIVES = {
     ("override_pooler_config",): "use pooler_config",
     ("speculative_model", "num_speculative_tokens", "ngram_prompt_lookup_max"): "use speculative_config",
     ("enable_prompt_embeds", "prompt_embeds"): "llm.sequence takes embeddings",
+    ("chat_template_content_format",): "accel gives a template the form that it reads",
     ("chat_template",): "pass it to llm.chat",
     ("reasoning_config", "tool_call_parser", "enable_auto_tool_choice"): "llm.chat reads the format from the template",
-    ("guided_decoding", "guided_options_request", "structured_outputs_config"): (
+    ("guided_options_request", "structured_outputs_config"): (
         "use SamplingParams(structured_outputs=StructuredOutputsParams(...))"
     ),
     ("logits_processors",): "use logit_bias, bad_words, allowed_token_ids or structured_outputs, or step llm.sequence",
@@ -95,8 +97,6 @@ _ALTERNATIVES = {
     ("do_sample",): "temperature=0 is greedy, and any other samples",
     ("num_return_sequences",): "use n",
     ("logprobs_mode",): "log-probabilities are the model's own; llm.sequence gives logits",
-    ("best_of",): "use n with logprobs=0, and keep the highest cumulative_logprob",
-    ("use_beam_search", "length_penalty", "early_stopping"): "use llm.beam_search",
     ("priority", "scheduling_policy"): "requests start in the order given",
     ("prompt_token_ids",): "give each prompt as {'prompt_token_ids': ids}",
     ("kv_transfer_config",): "a sequence can be saved and loaded with its cache; see llm.sequence",
@@ -106,5 +106,5 @@ ALTERNATIVES = {name: advice for names, advice in _ALTERNATIVES.items() for name
 
 
 def asks_nothing(name: str, value: Any) -> bool:
-    """Whether an option of `LLM` can be left out without changing what was asked for."""
+    """Whether an option can be left out without changing what was asked for."""
     return value is None or name in WITHOUT_EFFECT or value in USUAL_VALUES.get(name, ())

@@ -14,7 +14,7 @@ from accel.options import EngineOptions
 
 ROOT = Path(__file__).parents[1]
 LAYERS = (  # noqa: SIM905
-    "cli doctor jobs evaluate bench api engine workflow model tracer media text convert cache package "
+    "lora cli doctor jobs evaluate bench api engine workflow model tracer media text convert cache package "
     "reader configs options speculation errors"
 ).split()
 

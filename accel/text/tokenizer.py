@@ -17,6 +17,7 @@ from accel.text.tokenizer_files import TokenizerFiles, read_tokenizer_files
 from accel.text.vocabulary import spelled_bytes, token_bytes
 
 _MAX_TEMPLATES = 64
+NO_LIMIT = int(1e30)  # as transformers spells it
 
 
 class Encoded(dict[str, Any]):
@@ -34,6 +35,8 @@ class Encoded(dict[str, Any]):
 class Tokenizer:
     """Made by `load_tokenizer`. It never truncates or pads, whatever its file says."""
 
+    is_fast = True
+
     def __init__(self, path: Path, files: TokenizerFiles) -> None:
         self._path = path
         self._backend, self._encode_options = load_backend(path, files)
@@ -46,10 +49,37 @@ class Tokenizer:
         self.eos_token, self.eos_token_id = self._special("eos_token")
         self.pad_token, self.pad_token_id = self._special("pad_token")
         self.unk_token, self.unk_token_id = self._special("unk_token")
+        self.sep_token, self.sep_token_id = self._special("sep_token")
+        self.cls_token, self.cls_token_id = self._special("cls_token")
+        self.mask_token, self.mask_token_id = self._special("mask_token")
+        self.additional_special_tokens = list(dict.fromkeys(token.content for token in files.unnamed_tokens))
+        self.all_special_tokens = list(dict.fromkeys([*self._named_tokens.values(), *self.additional_special_tokens]))
+        self.name_or_path = str(path.parent)
+        self.model_max_length = files.model_max_length or NO_LIMIT
         self._token_bytes: dict[int, bytes] = {}
 
     def __len__(self) -> int:
         return self._backend.get_vocab_size()
+
+    @property
+    def vocab_size(self) -> int:
+        """The size of the vocabulary before tokens were added to it. `len` counts those too."""
+        return self._backend.get_vocab_size(with_added_tokens=False)
+
+    @property
+    def vocab(self) -> dict[str, int]:
+        return self.get_vocab()
+
+    @property
+    def all_special_ids(self) -> list[int]:
+        return self.convert_tokens_to_ids(self.all_special_tokens)
+
+    @property
+    def added_tokens_decoder(self) -> dict[int, Any]:
+        return dict(sorted(added_tokens(self._backend).items()))
+
+    def get_added_vocab(self) -> dict[str, int]:
+        return {token.content: token_id for token_id, token in self.added_tokens_decoder.items()}
 
     @cached_property
     def skipped_tokens(self) -> dict[int, str]:
@@ -80,7 +110,11 @@ class Tokenizer:
         rows = self.encode_batch(text, add_special_tokens)
         return Encoded(input_ids=rows, attention_mask=[[1] * len(row) for row in rows])
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str]:
+        return self.convert_ids_to_tokens(self.encode(text, add_special_tokens))
+
+    def encode(self, text: str, add_special_tokens: bool = True, **options: Any) -> list[int]:
+        _refuse_options(options)
         check_text(text, "the text")
         return list(self._backend.encode(text, add_special_tokens=add_special_tokens, **self._encode_options).ids)
 
@@ -102,8 +136,9 @@ class Tokenizer:
         encodings = self._backend.encode_batch(inputs, add_special_tokens=add_special_tokens, **self._encode_options)
         return [(encoding.ids, encoding.type_ids) for encoding in encodings]
 
-    def decode(self, ids: Any, skip_special_tokens: bool = False) -> str:
+    def decode(self, ids: Any, skip_special_tokens: bool = False, **options: Any) -> str:
         """The text of one id or several. Ids in the padding of a model's vocabulary have no text."""
+        _refuse_options(options)
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
         try:
             ids = [ids] if isinstance(ids, int) else list(ids)
@@ -111,8 +146,11 @@ class Tokenizer:
         except (TypeError, OverflowError, ValueError):
             raise RequestError(f"token ids are non-negative integers, got {ids!r:.80}") from None
 
-    def batch_decode(self, sequences: Iterable[Any], skip_special_tokens: bool = False) -> list[str]:
-        return [self.decode(ids, skip_special_tokens) for ids in sequences]
+    def batch_decode(self, sequences: Iterable[Any], skip_special_tokens: bool = False, **options: Any) -> list[str]:
+        return [self.decode(ids, skip_special_tokens, **options) for ids in sequences]
+
+    def convert_tokens_to_string(self, tokens: Iterable[str]) -> str:
+        return self.decode(self.convert_tokens_to_ids(tokens))
 
     def token_bytes(self, token_id: int) -> bytes:
         """The bytes that a token adds to running text: with its leading space, and even if they are half a character.
@@ -134,9 +172,12 @@ class Tokenizer:
         found = self._backend.token_to_id(tokens)
         return self.unk_token_id if found is None else found
 
-    def convert_ids_to_tokens(self, ids: Any) -> Any:
+    def convert_ids_to_tokens(self, ids: Any, skip_special_tokens: bool = False) -> Any:
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
-        return self._backend.id_to_token(ids) if isinstance(ids, int) else [self.convert_ids_to_tokens(i) for i in ids]
+        if isinstance(ids, int):
+            return self._backend.id_to_token(ids)
+        skipped = self.all_special_ids if skip_special_tokens else ()
+        return [self.convert_ids_to_tokens(token_id) for token_id in ids if token_id not in skipped]
 
     def get_vocab(self) -> dict[str, int]:
         return self._backend.get_vocab()
@@ -225,4 +266,4 @@ def check_text(text: object, name: str) -> None:
 
 def _refuse_options(options: Mapping[str, Any]) -> None:
     if used := [name for name, value in options.items() if value]:
-        raise UnsupportedError(f"this tokenizer gives plain lists of ids, and has no option {', '.join(used)}")
+        raise UnsupportedError(f"this tokenizer gives plain lists of ids or text, and has no option {', '.join(used)}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ class TokenizerFiles:
     declared_tokens: list[AddedToken]  # in the order of their ids; their flags overrule those of tokenizer.json
     legacy_tokens: list[AddedToken]  # in the order of their ids; the flags of tokenizer.json overrule theirs
     split_special_tokens: bool
+    model_max_length: int | None  # what the config advises; it limits nothing here
 
 
 def read_tokenizer_files(folder: Path) -> TokenizerFiles:
@@ -55,6 +57,7 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
     declared = config.get("added_tokens_decoder") or {}
     declared = _typed(declared, dict[int, AddedToken], f"{folder / 'tokenizer_config.json'}: added_tokens_decoder")
 
+    length = config.get("model_max_length")
     additional = {path.stem: _read_text(path) for path in sorted(folder.glob(f"{TEMPLATE_FOLDER}/*.jinja"))}
     return TokenizerFiles(
         special_tokens_map={name: token.content for name, token in stated.items() if name in _ROLES},
@@ -65,6 +68,7 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
         declared_tokens=[declared[token_id] for token_id in sorted(declared)],
         legacy_tokens=[AddedToken(text, text in special) for text in sorted(legacy_ids, key=legacy_ids.__getitem__)],
         split_special_tokens=bool(config.get("split_special_tokens")),
+        model_max_length=int(length) if isinstance(length, int | float) and 0 < length < math.inf else None,
     )
 
 

@@ -11,10 +11,12 @@ from accel.options import EngineOptions
 
 
 def test_every_public_name_can_be_imported():
-    from accel import inputs, sampling_params
+    from accel import inputs, outputs, sampling_params
+    from accel.lora import request
 
     assert all(getattr(accel, name).__name__ == name for name in accel.__all__)
-    assert all(getattr(sampling_params, name) is getattr(accel, name) for name in sampling_params.__all__)
+    for module in (sampling_params, outputs, request):
+        assert all(getattr(module, name) is getattr(accel, name) for name in module.__all__)
     assert inputs.ExplicitEncoderDecoderPrompt is accel.ExplicitEncoderDecoderPrompt
 
 

@@ -38,7 +38,7 @@ FILES = {
         "tokenizer_config.json": {"eos_token": "</s>"},
         "special_tokens_map.json": {"eos_token": {"content": "<pad>"}},
     },
-    "split special tokens": {"tokenizer_config.json": {"split_special_tokens": True}},
+    "split special tokens": {"tokenizer_config.json": {"split_special_tokens": True, "model_max_length": 77}},
 }
 
 
@@ -56,6 +56,12 @@ def checkpoint(tiny, tmp_path):
 
 
 def assert_same_tokens(ours, theirs):
+    for name in ("vocab_size", "vocab", "model_max_length", "sep_token_id", "mask_token"):
+        assert getattr(ours, name) == getattr(theirs, name), name
+    assert sorted(ours.all_special_ids) == sorted(theirs.all_special_ids)
+    assert ours.get_added_vocab() == theirs.get_added_vocab()
+    assert (tokens := ours.tokenize(TEXTS[0])) == theirs.tokenize(TEXTS[0])
+    assert ours.convert_tokens_to_string(tokens) == theirs.convert_tokens_to_string(tokens)
     for text in TEXTS:
         ids = theirs.encode(text)
         assert ours.encode(text) == ours.encode_batch([text])[0] == ids

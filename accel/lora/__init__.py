@@ -1,0 +1,1 @@
+"""Where a vLLM script imports `LoRARequest` from."""

@@ -1,0 +1,5 @@
+"""Names a request's adapter."""
+
+from accel.api.lora import LoRARequest
+
+__all__ = ["LoRARequest"]
