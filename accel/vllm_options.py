@@ -93,7 +93,6 @@ _ALTERNATIVES = {
         "use SamplingParams(structured_outputs=StructuredOutputsParams(...))"
     ),
     ("logits_processors",): "use logit_bias, bad_words, allowed_token_ids or structured_outputs, or step llm.sequence",
-    ("extra_args", "flat_logprobs"): "leave it out; docs/generation.md lists what SamplingParams takes",
     ("do_sample",): "temperature=0 is greedy, and any other samples",
     ("num_return_sequences",): "use n",
     ("logprobs_mode",): "log-probabilities are the model's own; llm.sequence gives logits",

@@ -319,9 +319,11 @@ class LLM:
         return self._pooler_for("rerank").rerank(query, documents, **options)
 
     def score(
-        self, pairs: Any, *, truncate: bool = False, use_tqdm: bool = True, **unknown: Any
+        self, pairs: Any, *documents: Any, truncate: bool = False, use_tqdm: bool = True, **unknown: Any
     ) -> list[scoring.ScoreOutput]:
         """The log-likelihood of each (context, continuation) pair, either side text or ids. See docs/evaluation.md."""
+        if documents:
+            raise RequestError("score takes one list of (context, continuation) pairs; vLLM's score is llm.rerank")
         refuse_options("score", unknown)
         with self.runtime.turn():
             scorer = scoring.Scorer(self.runtime)

@@ -13,7 +13,10 @@ EXAMPLES = {
         f'accel generate {MODEL} "Name a colour." --chat',
         'accel generate MODEL "Is the sky blue?" --chat --choice Yes --choice No',
     ],
-    "batch": ['accel batch MODEL reviews.csv -o results.jsonl --chat --template "Summarize: {text}"'],
+    "batch": [
+        'accel batch MODEL reviews.csv -o results.jsonl --chat --template "Summarize: {text}"',
+        'accel batch MODEL reviews.csv -o labelled.csv --chat --template "Tone of: {text}" --label good --label bad',
+    ],
     "transcribe": ["accel transcribe openai/whisper-tiny talk.mp3 -o talk.srt"],
     "run": ["accel run my-package --inputs inputs.json"],
     "score": ["accel score MODEL book.txt", "accel score MODEL book.txt --against REFERENCE"],

@@ -51,3 +51,8 @@ def test_the_others_name_an_alternative(options, advice):
 def test_the_tables_leave_our_own_options_alone():
     listed = {*vllm_options.WITHOUT_EFFECT, *vllm_options.USUAL_VALUES, *vllm_options.ALTERNATIVES}
     assert listed.isdisjoint(option.name for option in (*fields(EngineOptions), *fields(SamplingParams)))
+
+
+def test_vllms_score_points_to_rerank(tiny_llm):
+    with pytest.raises(accel.RequestError, match=r"vLLM's score is llm\.rerank"):
+        tiny_llm.score("query", ["document"])
