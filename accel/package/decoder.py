@@ -123,8 +123,11 @@ def find_decoder(package: Package, component: str | None = None) -> Decoder:
     )
     pages = tuple(port for port in described if isinstance(port, CachePort))
     states = tuple(port for port in described if isinstance(port, StatePort))
-    decoder = Decoder(component, graph, caches=pages, constants=constants, states=states, **ports)
-    decoder = replace(decoder, encoder=encoder, memory=memory, memory_mask=memory_mask)
+    if memory_mask is not None:
+        ports["memory_mask"] = memory_mask
+    decoder = Decoder(
+        component, graph, caches=pages, constants=constants, states=states, encoder=encoder, memory=memory, **ports
+    )
     if embedding is None:
         return decoder
     takes_images = encoder is None and embedding.value is not None
