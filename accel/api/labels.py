@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from accel.api.scoring import counting_bar
 from accel.engine import Stats
 from accel.engine.planned.scoring import score_choices
 from accel.engine.step import not_finite_message
-from accel.errors import AccelError, naming
+from accel.errors import AccelError, RequestError, naming
 from accel.options import refuse_options
 
 WINDOW_SLOTS = 8  # a window, which is planned as one tree, has up to this many prompts for each of the engine's slots
@@ -80,6 +81,8 @@ def _template_options(
     **unknown: Any,
 ) -> dict[str, Any]:
     refuse_options("label", unknown)
+    if not isinstance(chat_template_kwargs, Mapping | None):
+        raise RequestError(f"chat_template_kwargs must be a dict, not {chat_template_kwargs!r:.60}")
     return {
         "add_generation_prompt": not continue_final_message,
         "continue_final_message": continue_final_message,
@@ -107,7 +110,7 @@ def _windows(runtime: Runtime, maker: RowMaker, prompts: Iterable[Any]) -> Itera
             window.append(error)
         else:
             window.append(content)
-            size += len(content.value) * len(maker.labels) if isinstance(content.value, Sized) else 0
+            size += length_hint(content.value) * len(maker.labels)
         if len(window) == WINDOW_SLOTS * runtime.engine.sizes.slots or size >= WINDOW_SIZE:
             yield window
             window, size = [], 0

@@ -377,7 +377,7 @@ def test_bad_files_are_refused(llm, folder, tmp_path):
         (b"", "cannot be read"),
         (data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
         (safetensors.numpy.save(tensors), "not a saved sequence"),
-        (safetensors.numpy.save(tensors, metadata | {"version": "2"}), "format version 2"),
+        (safetensors.numpy.save(tensors, metadata | {"version": "3"}), "format version 3"),
         (safetensors.numpy.save(tensors | {"logits": tensors["logits"][None]}, metadata), "tensor 'logits'"),
     ]:
         path.write_bytes(content)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from accel import LLM, SamplingParams, StructuredOutputsParams
+from accel import LLM, BeamSearchParams, SamplingParams, StructuredOutputsParams
 from tests import mock_cuda
 from tests.api.test_architectures import assert_expected_tokens
 from tests.engine.checks import assert_greedy, greedy, ids, output_logits, random_prompts
@@ -104,6 +104,17 @@ def test_scoring(llm, reference):
     for choice, scored in zip(choices, llm.score([(context, choice) for choice in choices]), strict=True):
         expected = log_softmax(reference(context + choice[:-1])[0][len(context) - 1 :])
         np.testing.assert_allclose(scored.token_logprobs, expected[np.arange(len(choice)), choice], atol=1e-4)
+
+
+def test_labels_and_beams(llm, reference):
+    expected = log_softmax(reference(PROMPT)[0])[-1]
+    (result,) = llm.label(PROMPT, ["t4", "t7"])
+    assert result.probabilities["t4"] == pytest.approx(1 / (1 + np.exp(expected[7] - expected[4])), rel=1e-3)
+    (output,) = llm.beam_search(PROMPT, BeamSearchParams(2, 2, ignore_eos=True))
+    for beam in output.sequences:
+        rows = log_softmax(reference(beam.tokens[:-1])[0])[-2:]
+        assert beam.cum_logprob == pytest.approx(rows[[0, 1], beam.tokens[-2:]].sum(), abs=1e-3)
+    assert len({tuple(beam.tokens) for beam in output.sequences}) == 2
 
 
 def test_a_sequence_its_fork_and_its_file(llm, reference, tmp_path):
