@@ -102,7 +102,7 @@ def _can_end(table: np.ndarray, eos_classes: np.ndarray) -> np.ndarray:
     for state, row in enumerate(table):
         for target in np.unique(row[row >= 0]).tolist():
             sources[target].append(state)
-    found = (table[:, eos_classes] >= 0).any(1)
+    found = table[:, eos_classes].max(1) >= 0
     pending = np.flatnonzero(found).tolist()
     while pending:
         new = [state for state in sources[pending.pop()] if not found[state]]

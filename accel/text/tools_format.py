@@ -20,7 +20,8 @@ from accel.text.tokenizer import Tokenizer
 
 # What stands for the parts of a call, in a format.
 NAME, ARGUMENTS, CALL_ID = "look_up_" + mark(20), mark(21), "a7301b037"
-_PROBE_ARGUMENTS = {"word": mark(22), "count": 2}
+_WORD = mark(22)
+_PROBE_ARGUMENTS = {"word": _WORD, "count": 2}
 _ARGUMENT_KEYS = "arguments", "parameters"  # models mix them up
 _DECODER = json.JSONDecoder()
 
@@ -65,7 +66,7 @@ def find_format(
     spans, pair = list(_call_spans(one)), list(_call_spans(two))
     opening = one[: spans[0].start] if spans else ""
     if one.count(NAME) != 1 or not spans or not (TAG.match(opening) or opening[:1] in "[`"):
-        shown = one.replace(NAME, "look_up").replace(_PROBE_ARGUMENTS["word"], "tide")
+        shown = one.replace(NAME, "look_up").replace(_WORD, "tide")
         raise UnsupportedError(
             f"the chat template writes a call as {shown!r:.240}, and accel parses only JSON calls, or a name and "
             "then JSON arguments after a tag"
@@ -151,6 +152,7 @@ def _series(text: str, at: int, form: CallFormat, names: Collection[str], parall
 
 
 def _call_at(text: str, at: int, form: CallFormat) -> tuple[Call, int] | None:
+    arguments: Any
     if form.keys is None:
         head = _loosely(form.call.removesuffix(ARGUMENTS)).match(text, at)
         if head is None or (found := _json_at(text, _skip_space(text, head.end()))) is None:

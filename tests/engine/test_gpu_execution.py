@@ -92,11 +92,18 @@ def test_seeded_samples_are_those_of_the_cpu(llm, folder):
     assert len(set(map(tuple, expected))) > 1
 
 
-def test_a_constraint(tiny):
+def test_a_constraint_alone_and_after_a_thinking_budget(tiny):
     pytest.importorskip("outlines_core")
     params = SamplingParams(temperature=0, structured_outputs=StructuredOutputsParams(choice=["yes", "no"]))
-    (result,) = LLM(tiny, **SMALL).generate("Well?", params)
+    llm = LLM(tiny, **SMALL)
+    (result,) = llm.generate("Well?", params)
     assert result.outputs[0].text in ("yes", "no")
+
+    params = SamplingParams(temperature=0, thinking_token_budget=2, structured_outputs={"choice": ["y", "n"]})
+    template = "{{ messages[0].content }}<think>"
+    output = llm.chat([{"role": "user", "content": "Well?"}], params, chat_template=template)[0].outputs[0]
+    assert llm.get_tokenizer().decode(output.token_ids[2:]).startswith("</think>")
+    assert output.text in ("y", "n")
 
 
 def test_scoring(llm, reference):
