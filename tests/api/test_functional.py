@@ -145,5 +145,5 @@ def test_bad_arguments(pure):
         pure.generate(pure.weights, TOKENS, SamplingParams(), seeds=3)
     with pytest.raises(RequestError, match=r"6 JAX keys or one key, not key<fry>\[2\]"):
         pure.generate(pure.weights, TOKENS, SamplingParams(), seeds=jax.random.split(jax.random.key(0)))
-    with pytest.raises(UnsupportedError, match="stop, n"):
-        pure.generate(pure.weights, TOKENS, SamplingParams(stop="a", n=2))
+    with pytest.raises(UnsupportedError, match="stop, n, bad_words"):
+        pure.generate(pure.weights, TOKENS, SamplingParams(stop="a", n=2, bad_words=["b"]))

@@ -12,8 +12,8 @@ from tests.text.templates import CALLS, OPENS_THINKING, PASS_THROUGH, PYTHON_CAL
 
 TIDE = {
     "type": "object",
-    "properties": {"port": {"type": "string", "maxLength": 4}, "high": {"type": "boolean"}},
-    "required": ["port", "high"],
+    "properties": {"port": {"type": "string", "maxLength": 4}, "day": {"type": "integer", "minimum": 1, "maximum": 31}},
+    "required": ["port", "day"],
 }
 TOOLS = [
     {"type": "function", "function": {"name": "tide", "parameters": TIDE}},
