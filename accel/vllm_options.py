@@ -89,10 +89,14 @@ _ALTERNATIVES = {
     ("chat_template_content_format",): "accel gives a template the form that it reads",
     ("chat_template",): "pass it to llm.chat",
     ("reasoning_config", "tool_call_parser", "enable_auto_tool_choice"): "llm.chat reads the format from the template",
-    ("guided_options_request", "structured_outputs_config"): (
+    ("guided_decoding", "guided_options_request", "structured_outputs_config"): (
         "use SamplingParams(structured_outputs=StructuredOutputsParams(...))"
     ),
     ("logits_processors",): "use logit_bias, bad_words, allowed_token_ids or structured_outputs, or step llm.sequence",
+    ("best_of",): "use n with logprobs=0, and keep the highest cumulative_logprob",
+    ("use_beam_search", "length_penalty", "early_stopping", "num_beams"): "use llm.beam_search",
+    ("extra_args",): "there are no custom logits processors; use structured_outputs, or step llm.sequence",
+    ("flat_logprobs",): "logprobs gives a list with a dict for each token",
     ("do_sample",): "temperature=0 is greedy, and any other samples",
     ("num_return_sequences",): "use n",
     ("logprobs_mode",): "log-probabilities are the model's own; llm.sequence gives logits",

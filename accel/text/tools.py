@@ -16,7 +16,7 @@ from accel.text.tokenizer import Tokenizer
 from accel.text.tools_format import ARGUMENTS, CALL_ID, NAME, Call, CallFormat, parse_calls
 
 Mode = Literal["none", "auto", "required", "named"]
-_STAND_IN = "\x01"  # no JSON text has it
+_STAND_IN = "\x1f"  # no JSON text has it, and the compiler has no use of its own for it
 
 
 @dataclass(frozen=True, eq=False)
