@@ -33,8 +33,8 @@ def copy_package(package: Package, values: Mapping[str, Values], out: Path) -> N
             with path.open("rb") as source, durable(inside(folder, name, named_by=str(package.root))) as file:
                 shutil.copyfileobj(source, file)
         for graph in package_graphs(package):
-            name = Path(graph.source).relative_to(package.root)
-            _copy_graph(graph, values.get(graph.source, {}), package.source.top or package.root, folder / name)
+            target = folder / Path(graph.source).relative_to(package.root)
+            _copy_graph(graph, values.get(graph.source, {}), package.source.top or package.root, target)
 
 
 def package_graphs(package: Package) -> list[Graph]:
