@@ -22,6 +22,7 @@ from accel.api.completion import Completion
 from accel.api.descriptor import Descriptor, describe, describe_encoder
 from accel.api.labels import LabelOutput, label
 from accel.api.lora import LoRARequest
+from accel.api.machine import release_memory
 from accel.api.outputs import CompletionOutput, RequestOutput, Seq2SeqOutput, warn_of_errors
 from accel.api.params import SamplingParams, from_config
 from accel.api.pooling import Pooler, is_encoder_only, load_pooler
@@ -95,7 +96,8 @@ class LLM:
         """Frees the pools, weights and threads, once a call in another thread has ended. Later calls are refused."""
         if loaded := self.pooler or self._runtime:
             loaded.close()
-        self.pooler = self._runtime = None
+        self.pooler = self._runtime = loaded = None
+        release_memory()
 
     def __enter__(self) -> Self:
         return self

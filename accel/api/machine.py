@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import functools
+import gc
 import logging
 import math
 import os
+import platform
 from pathlib import Path
 
 import jax
@@ -62,3 +65,10 @@ def warn_of_unused_gpu() -> None:
             "This machine has an NVIDIA GPU, but the installed JAX runs on the CPU only. "
             'To use the GPU, install the cuda extra: run  pip install ".[cuda]"  in the accel checkout.'
         )
+
+
+def release_memory() -> None:
+    """Returns freed memory to the system. glibc would keep that of a model's weights, which lies in its heaps."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
