@@ -1,4 +1,3 @@
-import json
 import logging
 import os
 import re
@@ -8,12 +7,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from accel.cli import options
+from accel.cli.constraints import CONSTRAINT, structured_outputs
 from accel.cli.transcribe import SPEECH
 from accel.errors import AccelError, RequestError, naming
 from accel.jobs.streams import is_stream
@@ -32,23 +31,27 @@ READING = options.READING | {
 # For a speech or an embedding model. A row's own `prompt` is a field, and the other sampling flags are shared.
 SETTINGS = {name: flag for name, flag in SPEECH.items() if name != "prompt" and name not in options.SAMPLING}
 SETTINGS["dimensions"] = (int, "Keep only this many of an embedding's dimensions.")
+INPUT_HELP = "Files, folders or globs of JSON Lines, JSON, CSV, TSV, Parquet or text; - is standard input."
+OUTPUT_HELP = "A .csv, .tsv or .parquet table, or else JSON Lines; - is standard output."
+LABEL_HELP = "Give each row the likeliest of these labels, with its confidence; repeat it for each."
+LIMIT_HELP = "Run only the first N rows. Without it, the same command goes on from those."
 LORA_HELP = "An adapter for the rows whose `model` is NAME; may be repeated."
 FOLDER_HELP = "The folder of the audio and image files that rows name. No file outside it is read."
 POOLER_HELP = 'For an encoder whose files state no pooling, as in {"pooling_type": "CLS"}.'
 ENGINE = {name: flag for name, flag in options.LLM.items() if name != "allowed_local_media_path"}
-CONSTRAINT = {
-    "json_schema": (Path, "A file with a JSON schema that outputs must follow."),
-    "regex": (str, "A regular expression that outputs must match."),
-    "choice": (list[str], "One of the outputs allowed; may be repeated."),
-}
 SAMPLING = options.SAMPLING | {"seed": (int, "The job's seed, from which each row draws its own; 0 by default.")}
+SAMPLING["thinking_token_budget"] = (int, "The most tokens that a thinking model may reason for.")
+SAMPLING["bad_words"] = (list[str], "A word that no output may have; may be repeated.")
 
 
 @options.flag_groups(reading=READING, constraint=CONSTRAINT, sampling=SAMPLING, settings=SETTINGS, engine=ENGINE)
 def batch(
     model: options.Model,
-    input: Annotated[str, typer.Argument(help="JSON Lines, JSON, CSV, TSV, Parquet or text; - is standard input.")],
-    output: Annotated[str, typer.Option("--output", "-o", help="A JSON Lines file of results; - is standard output.")],
+    input: Annotated[list[str], typer.Argument(help=INPUT_HELP)],
+    output: Annotated[str, typer.Option("--output", "-o", help=OUTPUT_HELP)],
+    label: Annotated[list[str] | None, typer.Option(help=LABEL_HELP)] = None,
+    expand: Annotated[bool, typer.Option("--expand", help="Give each field of a JSON result a column.")] = False,
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help=LIMIT_HELP)] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send each prompt as a user's message.")] = False,
     truncate: Annotated[bool, typer.Option("--truncate", help="Shorten a row's longest fields to fit.")] = False,
     retry_errors: Annotated[bool, typer.Option("--retry-errors", help="Run the rows that failed again.")] = False,
@@ -75,20 +78,19 @@ def batch(
     from accel.reader import parse_json
 
     with _stopping_cleanly(output):
-        sampling |= _structured_outputs(constraint)
+        sampling |= structured_outputs(constraint)
         if folder:
             engine["allowed_local_media_path"] = folder
         if pooler_config is not None:
             with naming("--pooler-config"):
                 engine["pooler_config"] = parse_json(pooler_config)
         switches: dict[str, Any] = {"chat": chat, "truncate": truncate, "retry_errors": retry_errors}
-        switches |= {"lora": lora or (), "settings": settings}
+        switches |= {"lora": lora or (), "expand": expand, "limit": limit}
+        switches["settings"] = settings | ({"label": label} if label else {})
         job = Job(model, input, output, shard=_shard(shard), sampling=sampling, engine=engine, **reading | switches)
         local = partial(run_in_processes, data_parallel) if data_parallel and data_parallel > 1 else run_here
-        rows, failed = run_job(job, partial(run_on_ray, data_parallel) if ray else local)
-    advice = f"; {failed:,} failed, and --retry-errors runs those again" if failed else ""
-    log.info("%s has all %s rows%s", "the output" if output == "-" else output, f"{rows:,}", advice)
-    if failed:
+        tally = run_job(job, partial(run_on_ray, data_parallel) if ray else local)
+    if tally.failed:
         raise typer.Exit(SOME_ROWS_FAILED)
 
 
@@ -97,21 +99,6 @@ def _shard(text: str) -> tuple[int, int]:
     if match is None or int(match[1]) >= int(match[2]):
         raise RequestError(f"--shard is I/N with I from 0 to N-1, as in 0/4, not {text!r}")
     return int(match[1]), int(match[2])
-
-
-def _structured_outputs(flags: dict[str, Any]) -> dict[str, Any]:
-    from accel.reader import parse_json
-    from accel.text.constraint import StructuredOutputsParams
-
-    if len(flags) > 1:
-        raise RequestError("give only one of --json-schema, --regex and --choice")
-    if path := flags.pop("json_schema", None):
-        data = path.read_bytes()
-        try:
-            flags["json"] = parse_json(data.decode(json.detect_encoding(data)))
-        except (RequestError, UnicodeError) as error:
-            raise RequestError(f"{path}: {error}") from None
-    return {"structured_outputs": StructuredOutputsParams(**flags)} if flags else {}
 
 
 @contextmanager
@@ -141,7 +128,7 @@ def _stopping_cleanly(output: str) -> Iterator[None]:
         log.warning("stopped%s", advice)
         os._exit(128 + (caught[0] if caught else signal.SIGINT))  # a normal exit would wait for the device
     except OSError as error:
-        if isinstance(error, ChildProcessError) or error.filename == output:
+        if isinstance(error, ChildProcessError) or str(error.filename).startswith((output, os.path.realpath(output))):
             raise OSError(f"{error}{advice}") from None
         raise
     except AccelError:

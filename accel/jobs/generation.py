@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from datetime import datetime
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from accel.api.runtime import Runtime
 from accel.engine.loop.automata import MAX_AUTOMATA
 from accel.errors import AccelError, RequestError
 from accel.jobs import prompts
-from accel.jobs.completions import COLUMNS, completion
+from accel.jobs.completions import COLUMNS, Notes, completion
 from accel.jobs.defaults import Defaults
 from accel.jobs.images import Vision
 from accel.jobs.logprobs import LogprobWriter
@@ -39,8 +38,7 @@ class _Task(NamedTuple):
     row: Row
     ids: list[int]
     params: SamplingParams
-    truncated: bool = False
-    gave_ids: bool = False
+    notes: Notes = Notes()
     constraint: int | None = None  # a hash of the row's own
     error: str | None = None
     lora: LoRARequest | None = None
@@ -65,7 +63,6 @@ class GenerationService:
         else:
             work.check_flags(_FLAGS, "a model of text alone")
         self._encoder_limit = _encoder_limit(llm.runtime)
-        self._clock = {"strftime_now": datetime.fromtimestamp(work.began).strftime}  # stopped, for chat templates
         self._logprobs = LogprobWriter(_tokenizer_if_any(llm))
         self._defaults = Defaults(llm, work.version)
         self._flags = self._defaults.under(work.sampling)
@@ -73,8 +70,7 @@ class GenerationService:
         for lora in work.adapters.requests.values():  # and so does an adapter that does not fit
             llm.runtime.adapters.adapter(lora)
         if work.recipe.chat or work.recipe.system is not None:
-            greeting = prompts.conversation([{"role": "user", "content": "Hello"}], work.recipe.system)
-            llm.get_tokenizer().apply_chat_template(greeting(None))
+            prompts.check_chat(llm.get_tokenizer(), work.recipe.system)
 
     def setting_fields(self, fields: Mapping[str, Any]) -> list[str]:
         return self._work.recipe.fields_named(fields, ROW_SETTINGS)
@@ -94,9 +90,8 @@ class GenerationService:
             if error := task.error or result.error:
                 yield failure(task.row, error, COLUMNS)
             else:
-                facts = {"truncated": task.truncated, "gave_ids": task.gave_ids}
                 stamp = self._work.stamp._replace(model=task.lora.lora_name) if task.lora else self._work.stamp
-                yield completion(task.row, result, task.params, stamp, self._logprobs, **facts)
+                yield completion(task.row, result, task.params, stamp, self._logprobs, task.notes)
 
     def summary(self, served: int, seconds: float) -> str | None:
         is_whole = served <= self._llm.stats.admitted  # each stream, and a flood of refusals, restarts the counts
@@ -109,27 +104,47 @@ class GenerationService:
             if ask.processor_options is not None and self._vision is None:
                 raise RequestError("mm_processor_kwargs is for images, and the model takes only text")
             params = self._defaults.under({**work.sampling, "seed": work.seed(row), **ask.sampling}, ask.url)
-            own = ask.sampling.get("structured_outputs")
+            if ask.tools is not None:
+                params = self._llm.runtime.maker.replies.chat_params(params, **ask.tools)
+            own = ask.sampling.get("structured_outputs") or ask.tools
             constraint = None if own is None else hash(repr(own))
             lora = work.adapters.named(model_field(row, work.recipe), work.name)
-            ids, truncated = self._encode(ask, self._prompt_room(params, row) if work.truncate else None)
+            if (kept := self._llm.runtime.maker.kept_tokens(params)) is not None and not ask.images:
+                ids, truncated = self._last_tokens(ask, kept)
+            else:
+                ids, truncated = self._encode(ask, self._prompt_room(params, row) if work.truncate else None)
         except AccelError as error:
             return _Task(row, [], self._flags, error=str(error))
-        gave_ids = isinstance(ask.prompt, list)
-        return _Task(row, ids, params, truncated, gave_ids, constraint, None, lora, ask.images, ask.processor_options)
+        names_tool = ask.tools is not None and isinstance(ask.tools["tool_choice"], dict)
+        notes = Notes(truncated, isinstance(ask.prompt, list), names_tool, ask.hides_reasoning)
+        return _Task(row, ids, params, notes, constraint, None, lora, ask.images, ask.processor_options)
+
+    def _last_tokens(self, ask: Ask, kept: int) -> tuple[list[int], bool]:
+        """The ids that `truncate_prompt_tokens` leaves, and whether it cut any."""
+        ids = ask.prompt
+        if not isinstance(ids, list):
+            tokenizer = self._llm.get_tokenizer()
+            text, add_special_tokens = prompts.render(self._with_clock(ids), tokenizer, None)
+            most_chars = prompts.MAX_CHARS_PER_TOKEN * (self._encoder_limit or self._llm.max_model_len)
+            ids = tokenizer.encode(text[-most_chars:], add_special_tokens)
+        return ids[-kept:], len(ids) > kept
+
+    def _with_clock(self, prompt: prompts.Prompt) -> prompts.Prompt:
+        return replace(prompt, options={**self._work.clock, **prompt.options})
 
     def _encode(self, ask: Ask, room: int | None) -> tuple[list[int], bool]:
         """The prompt's ids, with a placeholder for each image, and whether they were cut to fit `room`."""
         if isinstance(ask.prompt, list):
             ids = ask.prompt if ask.images else ask.prompt[:room]
             return ids, len(ids) < len(ask.prompt)
-        prompt = replace(ask.prompt, options={**self._clock, **ask.prompt.options})
+        prompt = self._with_clock(ask.prompt)
         if room is not None and ask.images:
             room -= self._image_tokens(prompt, ask)
             if room < 1:
                 raise RequestError("the images alone take more tokens than max_tokens leaves the prompt")
         max_len = self._encoder_limit or self._llm.max_model_len
-        return prompts.encode(prompt, self._llm.get_tokenizer(), max_len, room, self._encoder_limit is not None)
+        ids, cap = prompts.fit(prompt, self._llm.get_tokenizer(), max_len, room, self._encoder_limit is not None)
+        return ids, cap is not None
 
     def _image_tokens(self, prompt: prompts.Prompt, ask: Ask) -> int:
         """How many tokens the prompt gains when its placeholders are expanded. This decodes the images."""

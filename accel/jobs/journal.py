@@ -33,7 +33,7 @@ RESUME = "run the same command again to resume"
 AFRESH = "or remove the output to start afresh"
 _DIGEST_BYTES = 6
 _DIGEST_LINE = 2 * _DIGEST_BYTES + 1
-_NOT_JSON_LINES = (".csv", ".tsv", ".parquet", ".xlsx", ".gz", ".zip", ".zst")
+_NOT_WRITTEN = (".xlsx", ".gz", ".zip", ".zst")
 
 
 class State(msgspec.Struct, omit_defaults=True):
@@ -56,8 +56,8 @@ class Journal:
     It works from a nameless `copy` of the resume file, and can so put that file back if something else changes it.
     """
 
-    def __init__(self, name: str, path: Path, copy: IO[bytes]) -> None:
-        self.folder = path.parent
+    def __init__(self, name: str, path: Path, copy: IO[bytes], afresh: str) -> None:
+        self.folder, self.afresh = path.parent, afresh  # the advice that ends a refusal
         self.has_output = path.exists()  # or has had, during this run
         self.size = self.checksum = 0  # of the output's whole lines, in bytes and as a CRC-32
         self._name, self._path, self._copy = name, path, copy
@@ -82,7 +82,7 @@ class Journal:
             if header.get("format") == FORMAT and header.get("version") not in range(1, VERSION + 1):
                 raise RequestError(
                     f"{self._state_path} has format version {header.get('version')}, and this accel reads up to "
-                    f"{VERSION}; finish the job with the accel that began it, {AFRESH} along with this file"
+                    f"{VERSION}; finish the job with the accel that began it, {self.afresh} along with this file"
                 )
             if header.get("format") == FORMAT:
                 return msgspec.convert(header, State)
@@ -96,7 +96,7 @@ class Journal:
         if state.rows not in (None, count):
             raise RequestError(
                 f"{self._state_path} is damaged: it lists {count:,} of the job's {state.rows:,} rows. "
-                f"Restore it, {AFRESH}"
+                f"Restore it, {self.afresh}"
             )
 
     def digests(self) -> Iterator[bytes]:
@@ -116,7 +116,7 @@ class Journal:
                 number, failed = read_result(line) or (0, False)
                 if not 0 < number <= len(statuses):
                     raise RequestError(
-                        f"{self._name}, line {place}: not a result of this job; remove the line, {AFRESH}"
+                        f"{self._name}, line {place}: not a result of this job; remove the line, {self.afresh}"
                     )
                 if statuses[number - 1] != PENDING:
                     raise RequestError(f"{self._name}, line {place}: a second result of row {number}; remove the line")
@@ -130,8 +130,14 @@ class Journal:
         if self._path.stat().st_size > self.size:
             os.truncate(self._path, self.size)
         if drop_errors:
-            with _replacing(self._path) as new, self._path.open("rb") as old:
+            with replacing(self._path) as new, self._path.open("rb") as old:
                 new.writelines(line for line in old if not (read_result(line) or (0, False))[1])
+
+    def forget(self) -> None:
+        """Removes the results, so that another job can begin."""
+        self._path.unlink()
+        self.state, self.has_output = None, False
+        self.size = self.checksum = 0
 
     def save(self, state: State, digests: Iterable[bytes]) -> None:
         with tempfile.TemporaryFile(dir=self.folder) as body:
@@ -167,7 +173,7 @@ class Journal:
 
     def _write_state(self) -> None:
         self._copy.seek(0)
-        with _replacing(self._state_path) as file:
+        with replacing(self._state_path) as file:
             shutil.copyfileobj(self._copy, file)
 
     def discard_if_unused(self) -> None:
@@ -178,14 +184,29 @@ class Journal:
 
 @contextmanager
 def open_journal(name: str) -> Iterator[Journal]:
-    """Holds the output's lock, which the system frees however the process ends."""
+    """That of an output of JSON Lines, under its lock."""
+    with locked(name) as path, read_journal(name, path, AFRESH) as journal:
+        yield journal
+
+
+@contextmanager
+def read_journal(name: str, path: Path, afresh: str) -> Iterator[Journal]:
+    with tempfile.TemporaryFile(dir=path.parent) as copy:
+        journal = Journal(name, path, copy, afresh)
+        try:
+            yield journal
+        finally:
+            journal.discard_if_unused()
+
+
+@contextmanager
+def locked(name: str) -> Iterator[Path]:
+    """Gives an output's path and holds its lock, which the system frees however the process ends."""
     path = Path(os.path.realpath(name))
     if path.is_dir():
         raise RequestError(f"{name} is a folder; give the output a file's name")
-    if path.suffix.lower() in _NOT_JSON_LINES:
-        raise RequestError(
-            f"{name}: results are written as JSON Lines; name the output {path.stem.split('.')[0]}.jsonl"
-        )
+    if path.suffix.lower() in _NOT_WRITTEN:
+        raise RequestError(f"{name}: results are written as .jsonl (JSON Lines), .csv, .tsv or .parquet")
     if not path.parent.is_dir():
         raise RequestError(f"{name}: there is no folder {path.parent}")
     lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
@@ -194,12 +215,7 @@ def open_journal(name: str) -> Iterator[Journal]:
     except filelock.Timeout:
         raise RequestError(f"another job is writing {name}") from None
     try:
-        with tempfile.TemporaryFile(dir=path.parent) as copy:
-            journal = Journal(name, path, copy)
-            try:
-                yield journal
-            finally:
-                journal.discard_if_unused()
+        yield path
     finally:
         lock.release()
 
@@ -211,7 +227,7 @@ def _is_torn(line: bytes) -> bool:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path) -> Iterator[IO[bytes]]:
     """After a kill or a power cut, the file is either the old one or the new one."""
     partial = path.with_name(f".{path.name}.partial")
     try:

@@ -68,6 +68,15 @@ class LogprobWriter:
         return tokenizer is not None and tokenizer.decode(token, skip_special_tokens=True) != tokenizer.decode(token)
 
 
+def for_prompt(steps: list[dict[int, Logprob] | None]) -> list[Any]:
+    """vLLM's `prompt_logprobs`: null for the first token, and for each other its id and the alternatives'."""
+
+    def entry(logprob: Logprob) -> dict[str, Any]:
+        return {"logprob": _finite(logprob), "rank": logprob.rank, "decoded_token": logprob.decoded_token}
+
+    return [step and {str(token): entry(logprob) for token, logprob in step.items()} for step in steps]
+
+
 def _offsets(pieces: list[bytes], text: str) -> list[int]:
     """The character of `text` in which each piece begins. One that a stop cut off begins at the end."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")

@@ -11,12 +11,11 @@ import msgspec
 from accel.api.pooling import is_encoder_only
 from accel.errors import AccelError
 from accel.package import Package
+from accel.package.identity import graph_fingerprint
 from accel.package.pooling import MODEL_CONFIG, MODULES, TEXT_CONFIG
-from accel.package.stored import blocks
 
 IMAGE_ENCODER, ENCODER_CONFIGS = "the model's image encoder", "the model's settings for its encoder"
 
-_BLOCK_ELEMENTS = 1 << 20
 _CONFIGS = ("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json")
 _POOLING_CONFIGS = (MODULES, TEXT_CONFIG, MODEL_CONFIG, "tokenizer_config.json")
 
@@ -50,9 +49,4 @@ def _image_encoder_digest(package: Package) -> str:
         graph = package.companion("vision")
     except AccelError:  # rows of text alone still run
         return ""
-    with open(graph.source, "rb") as file:
-        digest = hashlib.file_digest(file, "sha256")
-    for name in sorted(graph.initializers):  # they may lie in another file
-        for block in blocks(graph.initializers[name], _BLOCK_ELEMENTS):
-            digest.update(block.tobytes())
-    return digest.hexdigest()[:32]
+    return graph_fingerprint(graph)

@@ -104,10 +104,15 @@ def render(prompt: Prompt, tokenizer: Tokenizer, cap: int | None) -> tuple[str, 
     return text, is_text if prompt.add_special_tokens is None else prompt.add_special_tokens  # a template has its own
 
 
-def encode(
+def check_chat(tokenizer: Tokenizer, system: str | None) -> None:
+    """Raises if the model has no chat template, or one that refuses the system message."""
+    tokenizer.apply_chat_template(conversation([{"role": "user", "content": "Hello"}], system)(None))
+
+
+def fit(
     prompt: Prompt, tokenizer: Tokenizer, max_len: int, room: int | None, for_encoder: bool = False
-) -> tuple[list[int], bool]:
-    """The ids, and whether the longest pieces of data lost their ends to bring them within `room` tokens.
+) -> tuple[list[int], int | None]:
+    """The ids, and the cap on the pieces of data that brings them within `room` tokens, if they need one.
 
     A prompt `for_encoder` has all of `max_len` to itself, while a decoder's must leave a token for the output.
     """
@@ -125,9 +130,9 @@ def encode(
             if for_encoder:
                 limit = f"the encoder's limit is {max_len}"
             raise RequestError(f"the prompt has {size}, but {limit}; --truncate would shorten it")
-        return whole, False
+        return whole, None
     if whole is not None and len(whole) <= room:
-        return whole, False
+        return whole, None
 
     def too_long(cap: int) -> bool:
         tokens = ids(cap)
@@ -138,5 +143,5 @@ def encode(
         high *= 2
     cap = bisect_left(range(high), True, key=too_long) - 1  # one that was tried and fits, though length is not monotone
     if cap < 1:
-        raise RequestError(f"the instructions alone take more than the {room} tokens that max_tokens leaves the prompt")
-    return ids(cap) or [], True
+        raise RequestError(f"the instructions alone take more than the {room} tokens that the output leaves the prompt")
+    return ids(cap) or [], cap

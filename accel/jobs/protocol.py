@@ -22,9 +22,9 @@ _WITHOUT_EFFECT = {
     *("model", "user", "metadata", "safety_identifier", "request_id", "store"),  # labels and logging
     *("service_tier", "priority", "prediction"),  # how soon it comes
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_salt"),
-    *("parallel_tool_calls", "stream_options"),  # of `tools` and `stream`, which are refused themselves
+    *("parallel_tool_calls", "stream_options"),  # without `tools` or `stream`
 }
-# Not implemented, each with the values that ask for nothing. Null never asks for anything.
+# The values of a field that ask for nothing, whether or not it is implemented. Nor does null.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "stream": (False,),
     "echo": (False,),
@@ -40,7 +40,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "bad_words": ([],),
     "detokenize": (True,),
     "documents": ([],),
-    "include_reasoning": (True,),
     "logits_processors": ([],),
     "mm_processor_kwargs": ({},),
     "return_token_ids": (False,),

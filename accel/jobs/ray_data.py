@@ -15,11 +15,13 @@ from accel.api.params import SamplingParams
 from accel.errors import AccelError, RequestError, UnsupportedError
 from accel.jobs.journal import row_digest
 from accel.jobs.recipe import make_recipe
-from accel.jobs.results import Result
+from accel.jobs.requests import ROW_SETTINGS
+from accel.jobs.results import Result, output_name
 from accel.jobs.rows import Row, take
+from accel.jobs.sampling import with_plain_schema
 from accel.jobs.work import Work
 from accel.jobs.worker import Worker, engine_arguments
-from accel.reader import arrow_records, kept_name
+from accel.reader import arrow_records, kept_name, plain_name
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +65,7 @@ def generate_dataset(
     engine = engine_arguments(model, options)
     work = Work(
         engine,
-        sampling,
+        with_plain_schema(sampling),
         make_recipe(column, template, system, chat, data_columns, media_columns, query_column),
         truncate,
         engine["model"],
@@ -125,22 +127,34 @@ class _ColumnStage:
     """Adds the fields of a plain row's result as columns, with the same types in every batch."""
 
     def __init__(self, work: Work) -> None:
-        self._worker = Worker(work)
+        self._work, self._worker = work, Worker(work)
 
     def __call__(self, batch: Any) -> Any:
         import pyarrow
 
-        own = self._worker.service.columns
+        names = batch.column_names
+        own = {**self._worker.service.columns, **_asked_columns(self._work, names)}
         outcomes = {result.number: _outcome(result, own) for result in self._worker.run(_dataset_rows(batch))}
         lines = [outcomes[number] for number in sorted(outcomes)]
         types = {int: pyarrow.int64(), float: pyarrow.float64(), bool: pyarrow.bool_()}
         types[list[float]] = pyarrow.list_(pyarrow.float32())
         columns = {name: types.get(kind, pyarrow.string()) for name, kind in {**own, "error": str}.items()}
-        names = batch.column_names
         batch = batch.rename_columns([kept_name(name, names, columns) for name in names])
         for name, kind in columns.items():
             batch = batch.append_column(name, pyarrow.array([line[name] for line in lines], kind))
         return batch
+
+
+def _asked_columns(work: Work, names: Sequence[str]) -> dict[str, Any]:
+    """The columns that only some jobs have, by the settings and the fields that ask for them."""
+    asked = {name for name, value in (work.engine | work.sampling).items() if value is not None}
+    asked |= set(map(plain_name, work.recipe.fields_named(dict.fromkeys(names), ROW_SETTINGS)))
+    columns = {
+        "reasoning": (str, {"reasoning_parser", "thinking_token_budget", "tools"}),
+        "tool_calls": (list, {"tools"}),
+        "prompt_logprobs": (list, {"prompt_logprobs"}),
+    }
+    return {output_name(name, names): kind for name, (kind, causes) in columns.items() if causes & asked}
 
 
 def _dataset_rows(batch: Any) -> Iterator[Row]:

@@ -18,14 +18,14 @@ from accel.jobs.rows import PROMPT_FIELDS, Row
 from accel.jobs.sampling import SAMPLING_FIELDS, read_sampling
 from accel.reader import find_field, is_null, plain_name
 
-_CHAT = ("chat_template_kwargs", "add_generation_prompt", "continue_final_message")
-_PROMPT = (*_CHAT, "add_special_tokens", "mm_processor_kwargs")
-_SETTINGS = {*SAMPLING_FIELDS, *_PROMPT}
+CHAT_SETTINGS = ("chat_template_kwargs", "add_generation_prompt", "continue_final_message")
+_PROMPT = (*CHAT_SETTINGS, "add_special_tokens", "mm_processor_kwargs")
+_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
+_SETTINGS = {*SAMPLING_FIELDS, *_PROMPT, *_TOOLS}
 # Request fields that are not implemented, and that are so unlikely to be data that a plain row is refused for them.
 _NEVER_DATA = {
-    *("best_of", "use_beam_search", "length_penalty", "tools", "tool_choice", "function_call", "bad_words"),
-    *("detokenize", "reasoning_effort", "guided_grammar", "prompt_logprobs", "allowed_token_ids"),
-    "truncate_prompt_tokens",
+    *("best_of", "use_beam_search", "length_penalty", "function_call"),
+    *("detokenize", "reasoning_effort", "guided_grammar"),
 }
 ROW_SETTINGS = frozenset({*_SETTINGS, *_NEVER_DATA, "system", "sampling_params"})
 _RESERVED_VARIABLES = {"messages", "tokenize", "tools", "chat_template", "return_dict", "self"}
@@ -38,6 +38,8 @@ class Ask:
     url: str | None = None  # of an OpenAI request
     images: Sequence[bytes | Path] = ()
     processor_options: Any = None  # for the images
+    tools: Mapping[str, Any] | None = None  # `tools`, `tool_choice` and `parallel_tool_calls`, if it has any
+    hides_reasoning: bool = False
 
 
 def read_request(row: Row, recipe: Recipe, vision: Vision | None = None) -> Ask:
@@ -47,7 +49,9 @@ def read_request(row: Row, recipe: Recipe, vision: Vision | None = None) -> Ask:
     if not row.openai:
         return _plain(row.content, recipe, vision)
     url, body = open_request(row, recipe, (CHAT_URL, COMPLETION_URL), "one that generates text")
-    return dataclasses.replace(_openai(url, body, recipe, vision), url=url)
+    if not isinstance(includes_reasoning := body.pop("include_reasoning", True), bool):
+        raise RequestError(f"include_reasoning must be true or false, not {includes_reasoning!r:.60}")
+    return dataclasses.replace(_openai(url, body, recipe, vision), url=url, hides_reasoning=not includes_reasoning)
 
 
 def model_field(row: Row, recipe: Recipe) -> Any:
@@ -141,12 +145,13 @@ def _token_ids(ids: Any) -> list[int]:
 
 
 def _ask(make: Any, given: dict[str, Any], images: Sequence[bytes | Path], chat: bool) -> Ask:
+    tools = {"tool_choice": "auto"} | {name: given[name] for name in _TOOLS if name in given}
     given = what_is_asked(given, _SETTINGS)
     processor_options = given.get("mm_processor_kwargs")
     for name in ("add_generation_prompt", "continue_final_message", "add_special_tokens"):
         if not isinstance(given.get(name, False), bool):
             raise RequestError(f"{name} must be true or false, not {given[name]!r:.60}")
-    if not chat and (misplaced := [name for name in _CHAT if name in given]):
+    if not chat and (misplaced := [name for name in (*CHAT_SETTINGS, *_TOOLS) if name in given]):
         raise RequestError(f"{misplaced[0]} is for messages, and this row has a prompt")
     if isinstance(make, list):
         if given.get("add_special_tokens"):
@@ -157,5 +162,8 @@ def _ask(make: Any, given: dict[str, Any], images: Sequence[bytes | Path], chat:
         raise RequestError(f"chat_template_kwargs must be an object of the template's variables: {variables!r:.60}")
     continues = given.get("continue_final_message", False)
     options = {"add_generation_prompt": given.get("add_generation_prompt", not continues), **variables}
+    if "tools" in given:
+        options["tools"] = given["tools"]
     prompt = Prompt(make, {"continue_final_message": continues, **options}, given.get("add_special_tokens"))
-    return Ask(prompt, read_sampling(given), None, images, processor_options)
+    has_tools = bool(given.keys() & _TOOLS)
+    return Ask(prompt, read_sampling(given), None, images, processor_options, tools if has_tools else None)

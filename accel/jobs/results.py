@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,6 +13,9 @@ from accel.reader import kept_name
 
 OPENINGS = b'{"row":', b'{"id":"batch_req_'  # how every line starts; its row's number comes next
 _NUMBER = re.compile(b"(?:%s)([1-9][0-9]{0,17})\\b" % b"|".join(map(re.escape, OPENINGS)))
+FILE_FIELD = "source_file"  # of a row from a folder or a glob
+# Results that few rows have. A row's own field of such a name keeps it, and the result's gets another.
+YIELDING = ("reasoning", "tool_calls", "prompt_logprobs")
 
 
 class Result(NamedTuple):
@@ -39,7 +42,19 @@ def read_result(line: bytes) -> tuple[int, bool] | None:
         failed = msgspec.json.decode(line, type=_Outcome).error is not None
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return None
-    return (int(match[1]), failed) if (match := _NUMBER.match(line)) else None
+    return (number, failed) if (number := line_number(line)) else None
+
+
+def line_number(line: bytes) -> int:
+    """The number of the row that a line opens with, or 0."""
+    return int(match[1]) if (match := _NUMBER.match(line)) else 0
+
+
+def output_name(name: str, taken: Container[str]) -> str:
+    """The name of a result's field that gives way to those that are `taken`."""
+    while name in taken:
+        name = f"output_{name}"
+    return name
 
 
 def failure(row: Row, cause: str, columns: Collection[str]) -> Result:
@@ -62,8 +77,9 @@ def response(row: Row, body: dict[str, Any], output_tokens: int = 0, truncated: 
 
 
 def extended_row(row: Row, added: dict[str, Any], columns: Collection[str], output_tokens: int = 0) -> Result:
-    """The answer to a plain row. `added` has some of the `columns`."""
-    return _success(row, _kept_fields(row, columns) | added, output_tokens)
+    """The answer to a plain row. `added` has some of the `columns` and of `YIELDING`."""
+    kept = _kept_fields(row, columns)
+    return _success(row, kept | {output_name(name, kept): value for name, value in added.items()}, output_tokens)
 
 
 def _success(row: Row, record: dict[str, Any], output_tokens: int) -> Result:
@@ -75,5 +91,10 @@ def _envelope(row: Row) -> dict[str, Any]:
 
 
 def _kept_fields(row: Row, columns: Collection[str]) -> dict[str, Any]:
-    taken = {"row", *columns, "error"}
-    return {"row": row.number} | {kept_name(name, row.fields, taken): value for name, value in row.fields.items()}
+    place: dict[str, Any] = {"row": row.number}
+    if not row.is_echoed:
+        return place
+    if row.file is not None:
+        place[FILE_FIELD] = row.file
+    taken = {*place, *columns, "error"}
+    return place | {kept_name(name, row.fields, taken): value for name, value in row.fields.items()}

@@ -10,7 +10,7 @@ from typing import Any
 
 from accel.errors import RequestError
 from accel.jobs.protocol import URLS
-from accel.reader import Record, Source, Wanted
+from accel.reader import Record, Source, Sources, Wanted
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 AUDIO_FIELD = "audio"
@@ -22,10 +22,11 @@ CHUNK_BYTES = 1 << 24  # of the rows that are sent to a worker together
 class Row(Record):
     openai: bool = False  # whether it is in the OpenAI batch format, and so is its result
     identity: str | None = None  # what its seed is drawn from, if not its number
+    is_echoed: bool = True  # whether its result line repeats its fields
 
     @classmethod
     def of(cls, record: Record) -> Row:
-        return cls(record.line, record.fields, record.error, record.number, record.size, record.stated)
+        return cls(*(getattr(record, name) for name in Record.__dataclass_fields__))
 
 
 def prompt_columns(chosen: Sequence[str], with_audio: bool = False) -> Wanted:
@@ -42,14 +43,15 @@ def prompt_columns(chosen: Sequence[str], with_audio: bool = False) -> Wanted:
 class Rows:
     """Each iteration starts at the first row, and ends any earlier one."""
 
-    def __init__(self, source: Source) -> None:
-        self.name, self._source = source.name, source
+    def __init__(self, source: Source | Sources, are_echoed: bool = True) -> None:
+        self.name, self.source, self._are_echoed = source.name, source, are_echoed
         self._is_batch_file = next((_is_openai(record.fields) for record in source if record.error is None), False)
 
     def __iter__(self) -> Iterator[Row]:
         with closing(sqlite3.connect("")) as seen:  # on disk, so that memory stays flat
             seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, place TEXT) WITHOUT ROWID")
-            for row in map(Row.of, self._source):
+            for row in map(Row.of, self.source):
+                row.is_echoed = self._are_echoed
                 has_prompt = bool(row.fields.keys() & {"prompt", "messages", AUDIO_FIELD})
                 row.openai = _is_openai(row.fields) or (self._is_batch_file and not has_prompt)
                 if row.openai and isinstance(key := row.fields.get("custom_id"), str):

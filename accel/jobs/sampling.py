@@ -9,6 +9,7 @@ from typing import Any
 from accel.api.params import SamplingParams
 from accel.errors import RequestError, UnsupportedError
 from accel.text.constraint import StructuredOutputsParams
+from accel.text.structured import json_schema
 
 MAX_SAMPLES = 1024
 
@@ -39,6 +40,14 @@ def read_sampling(given: Mapping[str, Any]) -> dict[str, Any]:
         if name != "seed" and isinstance(value, int | float) and value > most:
             raise RequestError(f"{name} must be at most {most:,}, not {value!r:.60}")
     return sampling
+
+
+def with_plain_schema(sampling: dict[str, Any]) -> dict[str, Any]:
+    """Replaces a Pydantic class by its schema, which can be stored and sent to a worker."""
+    constraint = sampling.get("structured_outputs")
+    if not isinstance(constraint, StructuredOutputsParams) or not isinstance(constraint.json, type):
+        return sampling
+    return sampling | {"structured_outputs": dataclasses.replace(constraint, json=json_schema(constraint.json))}
 
 
 def _constraint(name: str, value: Any) -> StructuredOutputsParams | None:

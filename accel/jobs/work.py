@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -33,11 +35,16 @@ class Work:
     version: int = VERSION  # of the job's resume state
     model: ModelIdentity | None = None  # what that state was checked against
     adapters: JobAdapters = field(default_factory=JobAdapters)
-    settings: dict[str, Any] = field(default_factory=dict)  # defaults for the rows of a speech or an embedding model
+    settings: dict[str, Any] = field(default_factory=dict)  # labels, or defaults for a speech or an embedding model
 
     @property
     def stamp(self) -> Stamp:
         return Stamp(self.name, 0 if self.engine.get("deterministic") else self.began)
+
+    @cached_property
+    def clock(self) -> dict[str, Any]:
+        """The variable from which a chat template takes the date. It is stopped at the job's start."""
+        return {"strftime_now": datetime.fromtimestamp(self.began).strftime}
 
     @property
     def media_folder(self) -> Path | None:
@@ -64,7 +71,7 @@ class Work:
 
 
 class Service(Protocol):
-    """One kind of work: generation, transcription or pooling. The model decides which a worker has."""
+    """One kind of work: generation, labelling, transcription or pooling."""
 
     @property
     def columns(self) -> Mapping[str, Any]:

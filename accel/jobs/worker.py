@@ -13,6 +13,7 @@ import msgspec
 
 from accel.api.llm import LLM
 from accel.jobs.generation import GenerationService
+from accel.jobs.labelling import LabelService
 from accel.jobs.pooling import PoolingService
 from accel.jobs.results import Result
 from accel.jobs.rows import Row
@@ -98,4 +99,6 @@ def _service(work: Work, llm: LLM) -> Service:
         return PoolingService(work, llm.pooler)
     if llm.runtime.media_kind == "audio":
         return TranscriptionService(work, llm.runtime)
+    if "label" in work.settings:
+        return LabelService(work, llm.runtime)
     return GenerationService(work, llm)

@@ -48,6 +48,15 @@ def model_fingerprint(package: Package, edits: Mapping[str, np.ndarray] | None =
     """
     parts = [part for graph in _graphs(package) for part in ([graph] if isinstance(graph, bytes) else _parts(graph))]
     parts += [part for edit in sorted((edits or {}).items()) for part in _parts(edit)]
+    return _fingerprint(parts)
+
+
+def graph_fingerprint(graph: Graph) -> str:
+    """As `model_fingerprint`, of one graph."""
+    return _fingerprint(list(_parts(graph)))
+
+
+def _fingerprint(parts: list[Any]) -> str:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         large = {index: pool.submit(_digest, part) for index, part in enumerate(parts) if not isinstance(part, bytes)}
         digests = [large[index].result() if index in large else _digest([part]) for index, part in enumerate(parts)]

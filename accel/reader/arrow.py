@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 import msgspec
@@ -14,19 +14,33 @@ from accel.reader.records import MAX_ROW_CHARS, TOO_LONG, Record, Wanted
 BATCH_ROWS = 16  # turned into Python objects at a time; few, since a row may be large
 
 
-def parquet_records(file: IO[bytes], wanted: Wanted) -> Iterator[Record]:
+def import_pyarrow() -> Any:
     try:
         import pyarrow
         import pyarrow.parquet
     except ImportError:
         raise UnsupportedError('Parquet needs pyarrow: run  pip install ".[parquet]"  in the accel checkout') from None
-    try:
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    return pyarrow
+
+
+def parquet_records(file: IO[bytes], wanted: Wanted) -> Iterator[Record]:
+    with open_parquet(file) as table:
         names = table.schema_arrow.names
         if not wanted.among(names):
             raise wanted.missing(f"it has {', '.join(names)}")
-        for batch in table.iter_batches(batch_size=BATCH_ROWS, use_threads=False):
+        for batch in parquet_batches(table):
             yield from arrow_records(batch)
+
+
+def parquet_batches(table: Any) -> Iterator[Any]:
+    return table.iter_batches(batch_size=BATCH_ROWS, use_threads=False)
+
+
+@contextmanager
+def open_parquet(file: IO[bytes]) -> Iterator[Any]:
+    pyarrow = import_pyarrow()
+    try:
+        yield pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     except RequestError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:

@@ -30,10 +30,14 @@ class Record:
     number: int = 0  # from 1, over the whole input; blank lines and headers have none
     size: int = 0  # the length of its text
     stated: dict[str, Any] | None = None  # the fields before Arrow stored them, where that changed them
+    is_delimited: bool = False  # from CSV or TSV, so its fields are text as it was typed
+    file: str | None = None  # in an input of several
+    number_in_file: int = 0
 
     @property
     def place(self) -> str:
-        return f"row {self.number}" if self.line is None else f"line {self.line}"
+        place = f"row {self.number_in_file or self.number}" if self.line is None else f"line {self.line}"
+        return place if self.file is None else f"{self.file}, {place}"
 
     @property
     def content(self) -> dict[str, Any]:

@@ -59,24 +59,33 @@ def open_source(
     name: str, form: str | None, encoding: str | None, wanted: Wanted, scratch: Path | None = None
 ) -> Iterator[Source]:
     """Opens a file, or standard input for `-`. A pipe is first copied to a nameless file in `scratch`."""
-    if form not in (None, *FORMATS):
-        raise RequestError(f"--format must be one of {', '.join(FORMATS)}, not {form!r}")
     with ExitStack() as stack:
-        try:
-            file: IO[bytes] = sys.stdin.buffer if name == "-" else stack.enter_context(open(name, "rb"))
-        except OSError as error:
-            raise RequestError(f"{name}: {error.strerror}") from None
+        file: IO[bytes] = sys.stdin.buffer if name == "-" else stack.enter_context(open_file(name))
         if name == "-" or not file.seekable():
             pipe, file = file, stack.enter_context(tempfile.TemporaryFile(dir=scratch))
             shutil.copyfileobj(pipe, file)
         yield Source("standard input" if name == "-" else name, file, form, encoding, wanted)
 
 
+def open_file(name: str) -> IO[bytes]:
+    try:
+        return open(name, "rb")
+    except OSError as error:
+        raise RequestError(f"{name}: {error.strerror}") from None
+
+
+def named_format(name: str) -> str | None:
+    """The format that a file's name claims."""
+    return _SUFFIXES.get(Path(name.lower().removesuffix(".gz")).suffix)
+
+
 class Source:
     """The records of an open file. Each iteration starts at the first, and ends any earlier one."""
 
     def __init__(self, name: str, file: IO[bytes], form: str | None, encoding: str | None, wanted: Wanted) -> None:
-        self.name, self._file, self._wanted = name, file, wanted
+        if form not in (None, *FORMATS):
+            raise RequestError(f"--format must be one of {', '.join(FORMATS)}, not {form!r}")
+        self.name, self.file, self._wanted = name, file, wanted
         self._was_read = False
         with self._naming():
             head = self._bytes().read(_CHUNK)
@@ -99,6 +108,20 @@ class Source:
             for kind, count in skipped.items():
                 log.info("%s: %s skipped: %s", self.name, kind, f"{count:,}")
         self._was_read = True
+
+    @property
+    def formats(self) -> set[str]:
+        return {self.format}
+
+    def arrow_schemas(self) -> list[Any]:
+        """That of a Parquet file."""
+        with self._naming(), arrow.open_parquet(self._bytes()) as table:
+            return [table.schema_arrow]
+
+    def arrow_batches(self) -> Iterator[Any]:
+        """A Parquet file's records as Arrow has them."""
+        with self._naming(), arrow.open_parquet(self._bytes()) as table:
+            yield from arrow.parquet_batches(table)
 
     def read_text(self) -> str:
         """The whole file as one text. Line ends become \\n, so that it is the same wherever it was saved."""
@@ -123,7 +146,7 @@ class Source:
     def _detect_format(self) -> str:
         """The format by the file's name and its first lines. JSON is told by content, since names often mislead."""
         wanted = self._wanted
-        named = _SUFFIXES.get(Path(self.name.lower().removesuffix(".gz")).suffix)
+        named = named_format(self.name)
         if named in ("csv", "tsv", "parquet"):
             return named
         lines = list(islice((line.strip()[:_CHUNK] for _, line in self._lines() if line.strip()), 2))
@@ -141,10 +164,10 @@ class Source:
         return "csv" if tables.has_header(self._lines, wanted, may_be_prose) else "text"
 
     def _bytes(self) -> Any:
-        self._file.seek(0)
-        compressed = self._file.read(2) == b"\x1f\x8b"
-        self._file.seek(0)
-        return gzip.GzipFile(fileobj=self._file, mode="rb") if compressed else self._file
+        self.file.seek(0)
+        compressed = self.file.read(2) == b"\x1f\x8b"
+        self.file.seek(0)
+        return gzip.GzipFile(fileobj=self.file, mode="rb") if compressed else self.file
 
     def _text(self) -> IO[str]:
         return _BorrowedText(self._bytes(), self._encoding, errors="accel.mark")

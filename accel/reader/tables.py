@@ -115,7 +115,7 @@ def delimited_records(lines: Lines, header: Header, skipped: Counter[str]) -> It
         else:
             named = enumerate(zip(header.names, cells, strict=False), 1)
             fields = {name or f"column_{index}": cell for index, (name, cell) in named if name or cell}
-            yield Record(line, fields, size=len(text))
+            yield Record(line, fields, size=len(text), is_delimited=True)
 
 
 def _records(lines: Lines, header: Header) -> Iterator[tuple[int, str, Any]]:

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from accel import RequestError
-from accel.cli.batch import _structured_outputs
+from accel.cli.constraints import structured_outputs
 from accel.jobs.job import Job, run_job
 from accel.jobs.parallel import assign_devices, visible_gpus
 from tests.conftest import TINY_OPTIONS
@@ -96,7 +96,7 @@ def test_a_descriptor_is_a_stream_whatever_it_is_open_on(tiny, run, on_tiny, tmp
 
 def test_a_schema_file_may_be_in_any_form_of_unicode(tmp_path):
     (tmp_path / "schema.json").write_text('{"const": "é"}', "utf-16")
-    assert _structured_outputs({"json_schema": tmp_path / "schema.json"})["structured_outputs"].json == {"const": "é"}
+    assert structured_outputs({"json_schema": tmp_path / "schema.json"})["structured_outputs"].json == {"const": "é"}
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_every_field_of_the_sdk_may_be_null_and_is_taken_or_refused_by_name(run)
     ]
     assert [len(choices(line)) for line in run(nulls, "nulls.jsonl")] == [1, 1]
 
-    asking = {"tools": [{"type": "function"}], "tool_choice": "required", "functions": [{"name": "f"}], "stream": True}
+    asking = {"functions": [{"name": "f"}], "stream": True}
     asking |= {"function_call": {"name": "f"}, "audio": {"voice": "x"}, "modalities": ["audio"], "verbosity": "low"}
     asking |= {"web_search_options": {}, "moderation": {"model": "m"}, "reasoning_effort": "low"}
     asking |= {"echo": True, "suffix": "end", "best_of": 2}

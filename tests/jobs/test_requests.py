@@ -186,7 +186,7 @@ def test_what_is_not_implemented_or_wrong_is_that_rows_error(run):
         (['"a"'], {"template": 'As {"a": 1}: {prompt}'}, "a brace as"),
         (['"a"'], {"template": "constant"}, "uses no field"),
         (['"a"'], {"sampling": {"logprobs": 99}}, "99 logprobs"),
-        (['"a"'], {"output": "out.csv"}, "JSON Lines"),
+        (['"a"'], {"output": "out.xlsx"}, "JSON Lines"),
     ],
 )
 def test_a_wrong_flag_or_file_fails_the_job_and_leaves_no_output(run, tmp_path, rows, flags, cause):
