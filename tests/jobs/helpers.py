@@ -1,7 +1,9 @@
 import base64
+import itertools
 import json
 import multiprocessing
 import os
+import pkgutil
 import re
 import signal
 import sys
@@ -81,10 +83,13 @@ def run_command(arguments, folder, **faults):
     return process.exitcode, log.read_text()
 
 
-def _command(arguments, log, send=signal.SIGKILL, at_byte=None, at_second=None, to_worker=False, disk_bytes=None):
-    """Sends the signal once, after a time or when so many bytes of results are out, which is mostly in mid-line."""
+def _command(
+    arguments, log, send=signal.SIGKILL, at_byte=None, at_second=None, at_call=None, to_worker=False, disk_bytes=None
+):
+    """Sends the signal once: after a time, when so many bytes of results are out, or at a (function, nth call)."""
     from accel.cli import main
 
+    os.chdir(log.parent)
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a test run in the background inherits it ignored
     write = os.write
@@ -105,6 +110,11 @@ def _command(arguments, log, send=signal.SIGKILL, at_byte=None, at_second=None, 
 
     if at_byte is not None:
         os.write = write_until_fault
+    if at_call is not None:
+        owner, _, name = at_call[0].rpartition(".")
+        owner, calls = pkgutil.resolve_name(owner), itertools.count(1)
+        function = getattr(owner, name)
+        setattr(owner, name, lambda *given: fire() if next(calls) == at_call[1] else function(*given))
     if at_second is not None:
         threading.Timer(at_second, fire).start()
     if disk_bytes is not None:

@@ -152,7 +152,7 @@ def test_structured_output_in_each_spelling(run):
 
 def test_what_is_not_implemented_or_wrong_is_that_rows_error(run):
     cases = [
-        (request("a", messages=USER, tools=[{"type": "function"}]), "tools is not implemented"),
+        (request("a", messages=USER, tools=[{"type": "function"}]), "tool 0 needs a function"),
         (request("b", prompt="a", echo=True), "echo is not implemented"),
         (request("c", prompt="a", temprature=0), "temprature is not implemented"),
         (request("d", prompt=["a", "b"]), "several prompts"),
