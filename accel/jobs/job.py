@@ -5,10 +5,9 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
 from accel.api.label_prompts import check_labels
@@ -17,13 +16,12 @@ from accel.errors import RequestError, naming
 from accel.jobs import resume
 from accel.jobs.adapters import read_flags
 from accel.jobs.images import IMAGE_FIELDS
-from accel.jobs.journal import DONE, FAILED, FORMAT, PENDING, VERSION, Journal, State, open_journal, row_digest
+from accel.jobs.journal import FAILED, FORMAT, VERSION, Journal, State, open_journal, row_digest
 from accel.jobs.model_files import ENCODER_CONFIGS
-from accel.jobs.output import FileOutput, StreamOutput
-from accel.jobs.progress import reporting
 from accel.jobs.recipe import make_recipe
 from accel.jobs.results import Result
 from accel.jobs.rows import COLUMN_ADVICE, Row, Rows, prompt_columns
+from accel.jobs.running import Runner, run_rows, statuses_of
 from accel.jobs.sampling import with_plain_schema
 from accel.jobs.streams import is_stream
 from accel.jobs.table import Table, open_table, write_table
@@ -34,9 +32,6 @@ from accel.reader import Wanted, open_inputs
 from accel.text.structured import json_schema
 
 log = logging.getLogger(__name__)
-
-# Given the work, the rows and how many there are, gives a result for each row in any order.
-Runner = Callable[[Work, Iterable[Row], int], Generator[Result, None, None]]
 
 
 @dataclass(frozen=True)
@@ -105,7 +100,8 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
         if journal is None:
             statuses = bytearray(sum(1 for _ in source))
         else:
-            settings, identity = _settings(job, engine, version, journal.state.settings if journal.state else {})
+            stored = journal.state.settings if journal.state and table is None else {}  # no old job has a table
+            settings, identity = _settings(job, engine, version, stored)
             settings |= {f"the adapter {name}": lora.digest.hex() for name, lora in adapters.requests.items()}
             state = State(FORMAT, version, began, settings)
             statuses = _begin(job, journal, source, state, may_replace=table is not None and table.was_discarded)
@@ -118,8 +114,8 @@ def run_job(job: Job, runner: Runner = run_here) -> Tally:
         )
         shard = range(job.shard[0] + 1, len(statuses) + 1, job.shard[1])
         numbers = shard[: job.limit]
-        _run_rows(job.output, work, runner, source, statuses, numbers, journal, table)
-        failed = errors = _of(statuses, numbers).count(FAILED)
+        run_rows(job.output, work, runner, source, statuses, numbers, journal, table)
+        failed = errors = statuses_of(statuses, numbers).count(FAILED)
         if table is not None and journal is not None:
             errors = write_table(table, journal, source, statuses, numbers, _schema_to_expand(job))
     _log_outcome(job.output, len(numbers), len(shard), failed, errors - failed)
@@ -150,48 +146,6 @@ def _open_output(name: str, stack: ExitStack) -> tuple[Table | None, Journal | N
     if Table.is_named(name):
         return stack.enter_context(open_table(name))
     return None, stack.enter_context(open_journal(name))
-
-
-def _run_rows(
-    name: str,
-    work: Work,
-    runner: Runner,
-    source: Rows,
-    statuses: bytearray,
-    numbers: range,
-    journal: Journal | None,
-    table: Table | None,
-) -> None:
-    """Runs the rows of these `numbers` that are pending, and updates their `statuses`."""
-    total, remaining = len(numbers), _of(statuses, numbers).count(PENDING)
-    if remaining < total:
-        log.info("%s has %s of %s rows already", name, f"{total - remaining:,}", f"{total:,}")
-    if remaining and work.version < VERSION:
-        log.info("An earlier version of accel began this job, so it keeps that version's sampling defaults")
-    with ExitStack() as stack:
-        results: Iterator[Result] = iter(())
-        if remaining:
-            rows = iter(source) if journal is None else resume.unchanged(source, journal)
-            rows = takewhile(lambda row: row.number < numbers.stop, rows)
-            pending = (row for row in rows if row.number in numbers and statuses[row.number - 1] == PENDING)
-            results = stack.enter_context(closing(runner(work, pending, remaining)))
-            results = chain([next(results)], results)  # so that an engine that cannot start leaves no file
-            if table is not None:
-                table.withdraw()
-
-        output = StreamOutput(name) if journal is None else FileOutput(str(table.lines) if table else name, journal)
-        with closing(output), reporting(total, total - remaining) as report:
-            for result in results:
-                assert statuses[result.number - 1] == PENDING, "a row was run twice"
-                output.write(result.line)
-                statuses[result.number - 1] = FAILED if result.error else DONE
-                report(result)
-            output.verify()
-    assert PENDING not in _of(statuses, numbers), "a row was lost"
-
-
-def _of(statuses: bytearray, numbers: range) -> bytearray:
-    return statuses[numbers.start - 1 : numbers.stop - 1 : numbers.step]
 
 
 def _schema_to_expand(job: Job) -> dict[str, Any] | None:

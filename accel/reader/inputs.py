@@ -12,7 +12,7 @@ from typing import Any
 
 from accel.errors import RequestError
 from accel.reader.records import Record, Wanted
-from accel.reader.source import Source, named_format, open_file, open_source
+from accel.reader.source import Source, check_format, named_format, open_file, open_source
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +33,10 @@ class Sources:
     def __iter__(self) -> Iterator[Record]:
         number = 0
         for source in self._opened():
+            name = os.fsencode(source.name).decode(errors="backslashreplace")  # a file's name may not be Unicode
             for record in source:
                 number += 1
-                record.file, record.number_in_file, record.number = source.name, record.number, number
+                record.file, record.number_in_file, record.number = name, record.number, number
                 yield record
 
     def arrow_schemas(self) -> list[Any]:
@@ -65,6 +66,7 @@ def open_inputs(
         with open_source(names[0], form, encoding, wanted, scratch) as source:
             yield source
         return
+    check_format(form)
     own = [Path(os.path.realpath(name)) for name in left_out]
     paths = [path for name in names for path in _find(name, form, own)]
     whole = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"

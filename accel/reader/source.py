@@ -59,12 +59,18 @@ def open_source(
     name: str, form: str | None, encoding: str | None, wanted: Wanted, scratch: Path | None = None
 ) -> Iterator[Source]:
     """Opens a file, or standard input for `-`. A pipe is first copied to a nameless file in `scratch`."""
+    check_format(form)
     with ExitStack() as stack:
         file: IO[bytes] = sys.stdin.buffer if name == "-" else stack.enter_context(open_file(name))
         if name == "-" or not file.seekable():
             pipe, file = file, stack.enter_context(tempfile.TemporaryFile(dir=scratch))
             shutil.copyfileobj(pipe, file)
         yield Source("standard input" if name == "-" else name, file, form, encoding, wanted)
+
+
+def check_format(form: str | None) -> None:
+    if form not in (None, *FORMATS):
+        raise RequestError(f"--format must be one of {', '.join(FORMATS)}, not {form!r}")
 
 
 def open_file(name: str) -> IO[bytes]:
@@ -83,8 +89,6 @@ class Source:
     """The records of an open file. Each iteration starts at the first, and ends any earlier one."""
 
     def __init__(self, name: str, file: IO[bytes], form: str | None, encoding: str | None, wanted: Wanted) -> None:
-        if form not in (None, *FORMATS):
-            raise RequestError(f"--format must be one of {', '.join(FORMATS)}, not {form!r}")
         self.name, self.file, self._wanted = name, file, wanted
         self._was_read = False
         with self._naming():

@@ -37,7 +37,7 @@ def job_of(tmp_path):
             engine = {"deterministic": True, "allowed_local_media_path": folder}
             job = Job(str(model), str(source), str(tmp_path / output), engine=engine, **flags)
             run_job(job, lambda work, rows, count: Worker(work, llm).run(rows))
-            return read_results(tmp_path / output)
+            return read_results(tmp_path / output) if output.endswith(".jsonl") else tmp_path / output
 
         return run
 

@@ -224,3 +224,18 @@ def test_a_killed_job_is_finished_by_two_workers(embedder, tmp_path):
     assert results.pop(700)["response"] is None
     for line in results:
         assert line["response"]["body"]["data"][0]["embedding"] == vectors[int(line["custom_id"]) % 3]
+
+
+def test_embeddings_and_labels_as_tables(job_of, embed, embedder, classifier):
+    parquet = pytest.importorskip("pyarrow.parquet")
+    rows = [{"prompt": text} for text in ("", *TEXTS)]
+    vectors = parquet.read_table(embed(rows, "vectors.parquet"))["embedding"]
+    assert vectors.type.value_type == "float32"
+    assert vectors.to_pylist() == [None, *(embedding(embedder, text) for text in TEXTS)]
+    classify = job_of(*classifier)
+    found = parquet.read_table(classify(rows, "labels.parquet", expand=True)).to_pylist()
+    for row, line in zip(found[1:], classify(rows)[1:], strict=True):
+        assert (row["label"], row["probabilities"]) == (line["label"], line["probabilities"])
+        assert row["probabilities.fair"] == line["probabilities"]["fair"]
+    with pytest.raises(RequestError, match="--label does not apply"):
+        classify(rows, "refused.csv", settings={"label": ["a", "b"]})

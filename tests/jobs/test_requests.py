@@ -210,11 +210,11 @@ def test_truncation_shortens_the_long_field_and_keeps_the_instructions(run, tiny
 def test_truncation_spares_the_system_message_or_says_why_not(tiny):
     tokenizer = load_tokenizer(tiny)
     prompt = prompts.Prompt(prompts.conversation([{"role": "user", "content": "abcdefghij"}], "S" * 40))
-    whole, _ = prompts.encode(prompt, tokenizer, 2048, None)
-    ids, truncated = prompts.encode(prompt, tokenizer, 2048, len(whole) - 7)
-    assert truncated and tokenizer.decode(ids) == tokenizer.decode(whole).replace("defghij", "")
+    whole, _ = prompts.fit(prompt, tokenizer, 2048, None)
+    ids, cap = prompts.fit(prompt, tokenizer, 2048, len(whole) - 7)
+    assert cap == 3 and tokenizer.decode(ids) == tokenizer.decode(whole).replace("defghij", "")
     with pytest.raises(RequestError, match="the instructions alone"):
-        prompts.encode(prompt, tokenizer, 2048, 40)
+        prompts.fit(prompt, tokenizer, 2048, 40)
 
 
 def test_a_chat_has_only_the_bos_that_its_template_writes(tiny, tmp_path):
@@ -227,7 +227,7 @@ def test_a_chat_has_only_the_bos_that_its_template_writes(tiny, tmp_path):
     description["post_processor"]["special_tokens"] = {"<s>": {"id": "<s>", "ids": [bos], "tokens": ["<s>"]}}
     (folder / "tokenizer.json").write_text(json.dumps(description))
     for make in (lambda cap: "text", lambda cap: USER):
-        ids, _ = prompts.encode(prompts.Prompt(make), load_tokenizer(folder), 2048, None)
+        ids, _ = prompts.fit(prompts.Prompt(make), load_tokenizer(folder), 2048, None)
         assert ids[0] == bos != ids[1]
 
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from accel import RequestError
+from accel import RequestError, StructuredOutputsParams
 from accel.jobs.journal import open_journal
 from tests.jobs.helpers import as_released, write_lines
 
@@ -165,3 +165,11 @@ def test_a_job_of_version_one_goes_on_when_its_model_shows_more_templates(run, t
         run([{"prompt": "a"}], model=model)
     as_released(tmp_path / "out.jsonl")
     assert run([{"prompt": "a"}], model=model) == whole
+
+
+def test_a_constraint_is_stored_without_the_options_that_older_jobs_lack(run, tmp_path):
+    run(ROWS, sampling={"structured_outputs": StructuredOutputsParams(choice=["a"])})
+    header = json.loads((tmp_path / "out.jsonl.resume").read_text().splitlines()[0])
+    unset = dict.fromkeys(["json", "regex", "json_object", "whitespace_pattern"])
+    switches = {"disable_any_whitespace": False, "disable_additional_properties": False}
+    assert header["settings"]["--structured-outputs"] == {"choice": ["a"], **unset, **switches}

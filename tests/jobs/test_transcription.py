@@ -194,3 +194,10 @@ def test_a_killed_job_ends_as_a_whole_one(model, media, texts, tmp_path):
     status, log = run_command(arguments, tmp_path)
     assert status == 1 and "of 13 rows already" in log
     assert [line["generated_text"] for line in read_results(output)] == [*texts * 4, None]
+
+
+def test_transcripts_as_a_table(run, media, texts):
+    path = run([{"audio": clip} for clip in ("missing.wav", *CLIPS)], "out.parquet", media, sampling=AS_GOLDEN)
+    found = pytest.importorskip("pyarrow.parquet").read_table(path).to_pydict()
+    assert found["generated_text"] == [None, *texts] and "missing.wav" in found["error"][0]
+    assert all(seconds > 0 for seconds in found["duration"][1:])

@@ -1,4 +1,4 @@
-"""A table's columns: their names, their order and their kinds, from one pass over its rows."""
+"""A table's columns: their names, their order and their kinds."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from accel.errors import RequestError
 from accel.jobs.results import FILE_FIELD, YIELDING, output_name
+from accel.jobs.rows import Row
 from accel.jobs.table import kinds
 from accel.jobs.table.entries import Entry
 from accel.jobs.table.kinds import Kind
@@ -51,9 +52,19 @@ class Layout:
     errors: int  # rows that have one
 
 
-def find_layout(entries: Iterable[Entry], known: Mapping[str, Kind]) -> Layout:
-    """`known` are the expanded fields that a schema names, with their kinds."""
+def input_kinds(rows: Iterable[Row]) -> dict[str, Kind]:
+    """The input's columns. They are found from all its rows, so that every shard and every limit has the same."""
     inputs: dict[str, Kind] = {}
+    for row in rows:
+        for name, cell in row.fields.items():
+            if (kind := inputs.get(name)) != kinds.TEXT:
+                inputs[name] = kinds.widened(kind, kinds.from_text(cell) if row.is_delimited else cell)
+        _check_width(len(inputs), row, "write JSON Lines")
+    return inputs
+
+
+def find_layout(inputs: dict[str, Kind], entries: Iterable[Entry], known: Mapping[str, Kind]) -> Layout:
+    """`known` are the expanded fields that a schema names, with their kinds."""
     results: dict[str, Kind] = {}
     fields = dict(known)
     places: dict[str, Kind] = {"row": kinds.INT}
@@ -63,17 +74,18 @@ def find_layout(entries: Iterable[Entry], known: Mapping[str, Kind]) -> Layout:
         errors += entry.error is not None
         if row.file is not None:
             places[FILE_FIELD] = kinds.TEXT
-        for name, cell in row.fields.items():
-            inputs[name] = kinds.widened(inputs.get(name), kinds.from_text(cell) if row.is_delimited else cell)
         for name, value in entry.result.items():
             results[name] = _RESULT_KINDS.get(name) or kinds.widened(results.get(name), value)
         for name, value in entry.fields.items():
             if name not in known:
                 fields[name] = kinds.widened(fields.get(name), value)
-        if len(inputs) + len(fields) > MAX_COLUMNS:
-            advice = "leave out --expand" if len(fields) > len(inputs) else "write JSON Lines"
-            raise RequestError(f"{row.place}: the table would have more than {MAX_COLUMNS:,} columns; {advice}")
+        _check_width(len(inputs) + len(fields), row, "leave out --expand")
     return Layout(_named(places, inputs, results, fields), errors)
+
+
+def _check_width(columns: int, row: Row, advice: str) -> None:
+    if columns > MAX_COLUMNS:
+        raise RequestError(f"{row.place}: the table would have more than {MAX_COLUMNS:,} columns; {advice}")
 
 
 def _named(

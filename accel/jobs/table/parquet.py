@@ -11,6 +11,7 @@ from typing import IO, Any
 import pyarrow
 import pyarrow.parquet
 
+from accel.errors import RequestError
 from accel.jobs.table import kinds
 from accel.jobs.table.entries import Entry
 from accel.jobs.table.kinds import Kind
@@ -99,10 +100,17 @@ def _table(schema: Any, columns: Sequence[Column], entries: list[Entry], batch: 
         if batch is None or column.part != "input":
             arrays.append(pyarrow.array([_stored(column, entry) for entry in entries], field.type))
         elif column.key in batch.column_names:
-            arrays.append(batch.column(column.key).cast(field.type, safe=False))
+            arrays.append(_widened(batch.column(column.key), field))
         else:
             arrays.append(pyarrow.nulls(len(entries), field.type))
     return pyarrow.table(arrays, schema=schema)
+
+
+def _widened(array: Any, field: Any) -> Any:
+    try:
+        return array.cast(field.type)
+    except pyarrow.ArrowException as error:
+        raise RequestError(f"the input's files differ in the type of {field.name}: {error}") from None
 
 
 def _stored(column: Column, entry: Entry) -> Any:

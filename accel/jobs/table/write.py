@@ -13,7 +13,7 @@ from accel.jobs.table.delimited import write_delimited
 from accel.jobs.table.entries import Entry, open_lines
 from accel.jobs.table.expand import schema_columns
 from accel.jobs.table.file import Table
-from accel.jobs.table.layout import find_layout
+from accel.jobs.table.layout import find_layout, input_kinds
 
 
 def write_table(
@@ -28,7 +28,8 @@ def write_table(
             chosen = (row for row in unchanged(rows, journal) if row.number in numbers)
             return lines.entries(islice(chosen, len(numbers)), known)
 
-        layout = find_layout(entries(), known or {})
+        inputs = input_kinds(unchanged(rows, journal))
+        layout = find_layout(inputs, entries(), known or {})
         if table.format == "parquet":
             from accel.jobs.table.parquet import write_parquet  # needs pyarrow
 
