@@ -156,6 +156,7 @@ def test_a_class_with_no_schema():
         automaton_of(pydantic.create_model("Row", call=(Callable, ...)))
 
 
+@pytest.mark.slow
 def test_a_model_writes_rows_that_validate(tiny_llm):
     names = "rating", "half stars", "money", "code", "uuid4", "duration", "set of enums", "discriminated"
     model = model_of(*names)
