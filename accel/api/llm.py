@@ -5,53 +5,37 @@ from __future__ import annotations
 import inspect
 import os
 import random
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import cached_property
-from itertools import chain
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
 from accel.api import scoring, sequences, transcription
 from accel.api.beams import BeamSearchOutput, BeamSearchParams, beam_search
-from accel.api.completion import Completion
 from accel.api.descriptor import Descriptor, describe, describe_encoder
+from accel.api.generation import Generation
 from accel.api.labels import LabelOutput, label
 from accel.api.lora import LoRARequest
 from accel.api.machine import release_memory
-from accel.api.outputs import CompletionOutput, RequestOutput, Seq2SeqOutput, warn_of_errors
+from accel.api.outputs import RequestOutput
 from accel.api.params import SamplingParams, from_config
 from accel.api.pooling import Pooler, is_encoder_only, load_pooler
 from accel.api.pooling_params import ClassificationOutput, EmbeddingOutput, PoolingRequestOutput, ScoringOutput
-from accel.api.progress import progress_bar
-from accel.api.prompt_logprobs import PromptScores, ScoredRuns, check_prompt_logprobs
 from accel.api.prompts import Parts, parts_of
-from accel.api.requests import Prompt, RequestMaker
+from accel.api.requests import RequestMaker
 from accel.api.runtime import Runtime, load_runtime, open_for_running
 from accel.api.weights import load_weights, save
-from accel.engine import Engine, Request, Stats, run_requests
+from accel.engine import Engine, Stats
 from accel.engine.turns import CLOSED, refuse_fork
-from accel.errors import AccelError, RequestError, UnsupportedError, naming
+from accel.errors import RequestError, UnsupportedError, naming
 from accel.options import EngineOptions, refuse_options, with_engine_options
 from accel.package import Package
-from accel.package.adapters import Adapter
 from accel.text import Tokenizer
 from accel.text.messages import is_conversation
-
-REFUSAL_BACKLOG = 1024
-
-
-class _Checked(NamedTuple):
-    index: int  # type: ignore[assignment]
-    text: str | None
-    prompt: Prompt
-    params: SamplingParams
-    max_tokens: int
-    adapter: Adapter | None
 
 
 @with_engine_options
@@ -125,6 +109,10 @@ class LLM:
     def _maker(self) -> RequestMaker:
         return self.runtime.maker
 
+    @property
+    def _generation(self) -> Generation:
+        return Generation(self.runtime, self._seeds)
+
     def _pooler_for(self, task: str) -> Pooler:
         if self.pooler is None:
             raise UnsupportedError(f"{task} is for an encoder alone, and {self._package.root} has a decoder")
@@ -187,7 +175,7 @@ class LLM:
             with naming(f"prompt {index}"):
                 contents.append(parts_of(prompt))
         with self.runtime.turn():
-            return self._generate(contents, sampling_params, lora_request, use_tqdm, add_special_tokens=True)
+            return self._generation.generate(contents, sampling_params, lora_request, use_tqdm, add_special_tokens=True)
 
     def chat(
         self,
@@ -231,9 +219,8 @@ class LLM:
         with self.runtime.turn():  # the template has added the special tokens
             params = self.get_default_sampling_params() if sampling_params is None else sampling_params
             uses = settings["tools"], tool_choice, parallel_tool_calls, settings["chat_template"]
-            return self._generate(
-                texts, self._maker.replies.chat_params(params, *uses), lora_request, use_tqdm, add_special_tokens=False
-            )
+            params = self._maker.replies.chat_params(params, *uses)
+            return self._generation.generate(texts, params, lora_request, use_tqdm, add_special_tokens=False)
 
     def stream(
         self, prompts: Iterable[Any], sampling_params: SamplingParams | None = None, *, use_tqdm: bool = False
@@ -244,43 +231,7 @@ class LLM:
         `request_id` is the prompt's index. One that cannot run gives a result with `error`, and the rest go on.
         Prompts are read ahead, so their source must not wait for results.
         """
-        return self._engine.turn.each(self._stream(prompts, sampling_params, use_tqdm))
-
-    def _stream(
-        self, prompts: Iterable[Any], sampling_params: SamplingParams | None, use_tqdm: bool
-    ) -> Iterator[RequestOutput]:
-        self.runtime.settle_pages()
-        default = sampling_params or self.get_default_sampling_params()
-        items: Iterable[Any] = [prompts] if isinstance(prompts, str | bytes | Mapping) else prompts
-        source = enumerate(self._engine.turn.outside(items))
-        refused = deque[RequestOutput]()
-
-        def checked() -> Iterator[_Checked]:
-            for index, item in source:
-                has_params = isinstance(item, tuple) and len(item) in (2, 3) and isinstance(item[1], SamplingParams)
-                given: tuple[Any, ...] = item if has_params else (item, default)
-                prompt, params, lora = given[0], given[1], given[2] if len(given) == 3 else None
-                try:
-                    self._maker.check_params(params)
-                    parts, adapter = parts_of(prompt), self.runtime.adapters.adapter(lora)
-                    request = self._check(index, parts.content, self._read(parts, params), replace(params), adapter)
-                except AccelError as error:
-                    text = prompt if isinstance(prompt, str) else None
-                    refused.append(RequestOutput(str(index), text, [], [], error=str(error)))
-                    if len(refused) == REFUSAL_BACKLOG:
-                        return
-                else:
-                    yield request
-            exhausted.append(True)
-
-        exhausted: list[bool] = []
-        while not exhausted:
-            for result in self._results(checked(), None, use_tqdm):
-                while refused:
-                    yield refused.popleft()
-                yield result
-            while refused:
-                yield refused.popleft()
+        return self._engine.turn.each(self._generation.stream(prompts, sampling_params, use_tqdm))
 
     def beam_search(
         self,
@@ -342,82 +293,6 @@ class LLM:
         refuse_options("sequence", unknown)
         with self._engine.turn:
             return sequences.open_sequence(self.runtime, content, load, memory)
-
-    def _generate(
-        self, prompts: list[Parts], params: Any, loras: Any, use_tqdm: bool, add_special_tokens: bool
-    ) -> list[RequestOutput]:
-        params = self.get_default_sampling_params() if params is None else params
-        if not isinstance(params, Sequence):
-            self._maker.check_params(params)
-        elif len(params) != len(prompts):
-            raise RequestError(f"there are {len(prompts)} prompts but {len(params)} sampling_params")
-        adapters = self._adapter_of_each(loras, len(prompts))
-        plain = ((index, parts.content) for index, parts in enumerate(prompts) if not parts.media)
-        texts = {index: content for index, content in plain if isinstance(content, str) and content}
-        encoded = {}
-        if texts:
-            ids = self.get_tokenizer().encode_batch([texts.get(i, "") for i in range(len(prompts))], add_special_tokens)
-            encoded = {index: ids[index] for index in texts}
-        checked = []
-        for index, parts in enumerate(prompts):
-            with naming(f"prompt {index}"):
-                own = params[index] if isinstance(params, Sequence) else params
-                if own is not params:
-                    self._maker.check_params(own)
-                tokenized = parts._replace(content=encoded.pop(index, parts.content))
-                prompt = self._read(tokenized, own, add_special_tokens)
-                checked.append(self._check(index, parts.content, prompt, own, adapters[index]))
-        checked.sort(key=lambda request: request.adapter.digest if request.adapter else b"")  # each is loaded once
-        results = sorted(self._results(checked, len(checked), use_tqdm), key=lambda result: int(result.request_id))
-        warn_of_errors("prompt", [result.error for result in results])
-        return results
-
-    def _adapter_of_each(self, loras: Any, count: int) -> list[Adapter | None]:
-        if not isinstance(loras, list | tuple):
-            return [self.runtime.adapters.adapter(loras)] * count
-        if len(loras) != count:
-            raise RequestError(f"there are {count} prompts but {len(loras)} lora_request entries")
-        distinct = {repr(lora): lora for lora in loras}
-        adapters = {key: self.runtime.adapters.adapter(lora) for key, lora in distinct.items()}
-        return [adapters[repr(lora)] for lora in loras]
-
-    def _read(self, parts: Parts, params: SamplingParams, add_special_tokens: bool = True) -> Prompt:
-        reader = self.runtime.prompts
-        parts = reader.truncated(parts, self._maker.kept_tokens(params), add_special_tokens)
-        return reader.read(parts, add_special_tokens)
-
-    def _check(
-        self, index: int, content: Any, prompt: Prompt, params: SamplingParams, adapter: Adapter | None
-    ) -> _Checked:
-        check_prompt_logprobs(self.runtime, prompt, params, adapter)
-        text = content if isinstance(content, str) else None
-        return _Checked(index, text, prompt, params, self._maker.max_tokens(len(prompt.ids), params), adapter)
-
-    def _results(self, checked: Iterable[_Checked], total: int | None, use_tqdm: bool) -> Iterator[RequestOutput]:
-        def requests(run: Iterable[tuple[_Checked, PromptScores]]) -> Iterator[Request]:
-            for (index, text, (ids, media, source_ids), params, max_tokens, adapter), scores in run:
-                outputs = [CompletionOutput(sample) for sample in range(params.n)]
-                result = RequestOutput(str(index), text, ids.tolist(), outputs)
-                if source_ids is not None:
-                    result = Seq2SeqOutput(str(index), text, ids.tolist(), outputs, encoder_prompt=text)
-                    result.encoder_prompt_token_ids = source_ids.tolist()
-                result.prompt_logprobs, result.error = scores
-                seed = self._seeds.getrandbits(63) if params.seed is None else int(params.seed)
-                for sample, request in enumerate(self._maker.requests(ids, params, max_tokens, seed, adapter, media)):
-                    request.owner = Completion(result, sample, params, max_tokens, self._maker)
-                    yield request
-
-        runs = (run_requests(self._engine, requests(run)) for run in ScoredRuns(self.runtime, checked))
-        with progress_bar(self._engine, total, use_tqdm and total != 0) as advance:
-            for update in chain.from_iterable(runs):
-                completion: Completion = update.request.owner
-                finished = completion.add(update, self._engine.model)
-                if finished:
-                    self._engine.abort_request(update.request)
-                    finished = all(output.finished() for output in completion.result.outputs)
-                advance(finished)
-                if finished:
-                    yield completion.result
 
 
 def advance(llm: LLM, rows: Any, *, activations: str | Iterable[str] = ()) -> np.ndarray:

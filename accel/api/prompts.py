@@ -70,8 +70,9 @@ class PromptReader:
         kind = self.encoder.kind if self.encoder else None
         for name in parts.media.keys() - {kind} | parts.media.keys() & {"text"}:
             raise UnsupportedError(f"multi_modal_data has '{name}', and {self.package.root} has no encoder for that")
-        if kind in ("text", "audio"):
+        if kind != "image":
             refuse_options("mm_processor_kwargs of this model", parts.processor_options or ())
+        if kind in ("text", "audio"):
             prompt = self._source(parts, add_special_tokens) if kind == "text" else self._audio(parts)
         elif parts.decoder_content is not None:
             raise UnsupportedError(f"encoder_prompt is for an encoder-decoder, and {self.package.root} is not one")

@@ -189,6 +189,12 @@ class RequestMaker:
                 has_stop_strings=bool(params.stop),
             )
 
+    def check_speech(self, prompt: np.ndarray, params: SamplingParams) -> None:
+        """Refuses settings that could ban a token which the rules for speech force."""
+        names = [name for name in ("structured_outputs", "allowed_token_ids", "bad_words") if getattr(params, name)]
+        if names and any(self._speech_rules(prompt)):
+            raise UnsupportedError(f"{names[0]} needs a decoder_prompt that has all opening tokens and no timestamps")
+
     def _speech_rules(self, prompt: np.ndarray) -> tuple[list[int], bool]:
         """The opening tokens that a speech model's prompt lacks, and whether it asks for timestamps."""
         speech = self.engine.model.decoder.speech

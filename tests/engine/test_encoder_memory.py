@@ -56,6 +56,8 @@ def test_speech_from_each_exporter_alone_and_together(shared, name):
     assert llm.descriptor.encoder_memory_tokens == 1500
     with pytest.raises(RequestError, match="prompt 0: this model listens"):
         llm.generate("text")
+    with pytest.raises(UnsupportedError, match="allowed_token_ids needs a decoder_prompt"):
+        llm.generate({"multi_modal_data": {"audio": folder / cases[0]["audio"]}}, SamplingParams(allowed_token_ids=[9]))
 
 
 @pytest.mark.slow
