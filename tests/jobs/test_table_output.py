@@ -2,6 +2,7 @@
 
 import csv
 import json
+import random
 import tracemalloc
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -304,3 +305,18 @@ def test_a_table_is_written_in_far_less_memory_than_it_takes(table, tmp_path, mo
         tracemalloc.stop()
     assert peak < 4_000_000
     assert output == "out.csv" or pyarrow.parquet.ParquetFile(path).num_row_groups > 10
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out.parquet"])
+def test_a_full_disk_leaves_no_table_and_costs_no_result(table, tmp_path, output):
+    resource = pytest.importorskip("resource")
+    rows = [{"prompt": "a", "data": random.Random(seed).randbytes(1 << 20).hex()} for seed in range(4)]
+    source, limits = write_lines(tmp_path / "large.jsonl", rows), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3 << 20, limits[1]))
+    try:
+        with pytest.raises(OSError, match=f"File too large.*{output}'"):
+            table(source, output)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not (tmp_path / output).exists() and not list(tmp_path.glob("*/*.partial"))
+    assert table(source, output).stat().st_size > 4 << 20 and echo.numbers == []

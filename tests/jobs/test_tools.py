@@ -5,6 +5,9 @@ import json
 import pytest
 
 from accel import SamplingParams
+from accel.jobs import ray_data, worker
+from accel.jobs.recipe import Recipe
+from accel.jobs.work import Work
 from tests.jobs.helpers import assert_errors, bodies, request
 from tests.text.templates import CALLS, OPENS_THINKING
 
@@ -84,3 +87,13 @@ def test_what_cannot_be_done_is_that_rows_error(run):
         (request("e", messages=USER, include_reasoning="no"), "true or false"),
     ]
     assert_errors(run, cases)
+
+
+def test_a_dataset_gets_the_columns_that_its_rows_ask_for(tiny_llm, monkeypatch):
+    pyarrow = pytest.importorskip("pyarrow")
+    monkeypatch.setattr(worker, "LLM", lambda: tiny_llm)
+    stage = ray_data._ColumnStage(Work({}, {"max_tokens": 1}, Recipe(), False, "model", 0))
+    assert "prompt_logprobs" not in stage(pyarrow.table({"prompt": ["abc"]})).column_names
+    asking, plain = stage(pyarrow.table({"prompt": ["abc", "d"], "prompt_logprobs": [1, None]})).to_pylist()
+    assert len(json.loads(asking["output_prompt_logprobs"])) == asking["prompt_tokens"]
+    assert plain["output_prompt_logprobs"] is None
