@@ -6,6 +6,7 @@ import logging
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -164,5 +165,5 @@ def build_engine(model: Model, program: RowProgram, options: EngineOptions) -> E
 
 def _shaping(options: EngineOptions) -> EngineOptions:
     """The options, less those that only the host reads."""
-    media = dict.fromkeys(("allowed_local_media_path", "limit_mm_per_prompt", "mm_processor_kwargs"))
+    media: dict[str, Any] = dict.fromkeys(("allowed_local_media_path", "limit_mm_per_prompt", "mm_processor_kwargs"))
     return replace(options, enable_prefix_caching=True, gpu_memory_utilization=1.0, **media)

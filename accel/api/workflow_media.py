@@ -35,7 +35,7 @@ def row_media(engine: Engine, call: EncoderCall, values: Values, prompt: np.ndar
 def _source(engine: Engine, call: EncoderCall, inputs: Values) -> Item:
     """A text without the padding that its mask marks."""
     mask = inputs.get("attention_mask", np.ones_like(inputs["input_ids"]))
-    length = np.count_nonzero(mask)
+    length = int(np.count_nonzero(mask))
     if mask.shape != inputs["input_ids"].shape or not (mask[0, :length] == 1).all():
         raise NotServable(f"'{call.values['attention_mask']}' is not ones and then zeros, one for each token")
     most = engine.memory.encoder.max_len or engine.model.max_len

@@ -82,7 +82,7 @@ def _packed_call(texts: Sequence[Member], names: Sequence[str], budgets: Sequenc
     lengths = np.array([text.length for text in texts])
     ends = np.cumsum(lengths)
     size = next(budget for budget in budgets if budget >= max(ends[-1], len(texts) * ROWS_FOR_A_TEXT))
-    arrays = {name: np.zeros((size, 1, 1), np.int32) for name in names}
+    arrays: dict[str, np.ndarray] = {name: np.zeros((size, 1, 1), np.int32) for name in names}
     for name in names:
         arrays[name][: ends[-1], 0] = np.concatenate([text.inputs[name] for text in texts], axis=1).T
     arrays[STARTS] = np.full(size // ROWS_FOR_A_TEXT + 1, ends[-1], np.int32)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +27,7 @@ def attend(
         qkv = q.reshape(-1, 3, heads, head_dim)
     else:
         qkv = jnp.stack([x.reshape(-1, heads, head_dim) for x in (q, k, v)], axis=1)
-    starts = state.inputs[STARTS] if length is None else np.arange(0, len(qkv) + 1, length, dtype=np.int32)
+    starts: Any = state.inputs[STARTS] if length is None else np.arange(0, len(qkv) + 1, length, dtype=np.int32)
     backend = state.model.backend
     qkv = qkv.astype(state.model.dtype) if backend in TRITON else qkv  # for the tensor cores
     attended = kernels.packed_attention(qkv, starts, scale=node.attributes["scale"], bias=bias, backend=backend)

@@ -39,7 +39,7 @@ def _distance_table(output: str, longest: Probe, probes: Sequence[Probe]) -> np.
     for probe in probes:
         for query, position in enumerate(probe.positions):
             found = probe.biases[output][:, query, position::-1] if output in probe.biases else 0
-            if position >= table.shape[1] or not (found == table[:, : position + 1]).all():
+            if position >= table.shape[1] or np.any(found != table[:, : position + 1]):
                 raise NotPageable(f"the bias of the attention behind '{output}' is no function of distance alone")
     last_change = np.flatnonzero((table != table[:, -1:]).any(0)).max(initial=0)
     return np.ascontiguousarray(table[:, : last_change + 2], np.float32)

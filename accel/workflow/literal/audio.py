@@ -49,7 +49,7 @@ class AudioProcessor:
         audio = open_audio(encoded.tobytes(), name)
         values: list[Any] = []
         for index, step in enumerate(self._program.steps):
-            value = _File(audio, audio.rate) if step.reads is None else _apply(step, values[step.reads], name)
+            value: Any = _File(audio, audio.rate) if step.reads is None else _apply(step, values[step.reads], name)
             values.append(_scaled(value) if step.mel and index not in self._scaled_later else value)
         return {output.name: self._finished(output, values[index], name) for output, index in self._program.outputs}
 
