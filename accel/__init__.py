@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     from accel.api.lora import LoRARequest
     from accel.api.outputs import CompletionOutput, Logprob, RequestOutput
     from accel.api.params import SamplingParams
-    from accel.api.pooling_params import PoolerConfig, PoolingParams, PoolingRequestOutput
+    from accel.api.pooling.params import PoolerConfig, PoolingParams, PoolingRequestOutput
     from accel.api.scoring import ScoreOutput
     from accel.api.sequences import Sequence
     from accel.api.trace import trace
-    from accel.api.transcription_windows import Transcription
+    from accel.api.transcription.windows import Transcription
     from accel.api.workflow import Workflow
     from accel.inputs import ExplicitEncoderDecoderPrompt, TextPrompt, TokensPrompt
     from accel.media.segments import Segment
@@ -65,9 +65,9 @@ _MODULES = {
     "LabelOutput": "api.labels",
     "LoRARequest": "api.lora",
     "Logprob": "api.outputs",
-    "PoolerConfig": "api.pooling_params",
-    "PoolingParams": "api.pooling_params",
-    "PoolingRequestOutput": "api.pooling_params",
+    "PoolerConfig": "api.pooling.params",
+    "PoolingParams": "api.pooling.params",
+    "PoolingRequestOutput": "api.pooling.params",
     "RequestOutput": "api.outputs",
     "SamplingParams": "api.params",
     "ScoreOutput": "api.scoring",
@@ -76,7 +76,7 @@ _MODULES = {
     "StructuredOutputsParams": "text.constraint",
     "TextPrompt": "inputs",
     "TokensPrompt": "inputs",
-    "Transcription": "api.transcription_windows",
+    "Transcription": "api.transcription.windows",
     "Workflow": "api.workflow",
     "advance": "api.llm",
     "functional": "api.functional",

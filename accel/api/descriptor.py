@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from accel.api.pooling import Pooler
+from accel.api.pooling.pooler import Pooler
 from accel.engine import Engine
 from accel.errors import UnsupportedError
 from accel.package import Package, find_decoder

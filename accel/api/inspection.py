@@ -9,7 +9,7 @@ import jax
 
 from accel.api import loading
 from accel.api.descriptor import describe, describe_encoder
-from accel.api.pooling import is_encoder_only, load_pooler
+from accel.api.pooling.pooler import is_encoder_only, load_pooler
 from accel.api.runtime import llm_engine, workflow_engine
 from accel.engine import Engine
 from accel.engine.sizes import Sizes

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from accel.api import scoring, sequences, transcription
+from accel.api import scoring, sequences
 from accel.api.beams import BeamSearchOutput, BeamSearchParams, beam_search
 from accel.api.descriptor import Descriptor, describe, describe_encoder
 from accel.api.generation import Generation
@@ -23,11 +23,12 @@ from accel.api.lora import LoRARequest
 from accel.api.machine import release_memory
 from accel.api.outputs import RequestOutput
 from accel.api.params import SamplingParams, from_config
-from accel.api.pooling import Pooler, is_encoder_only, load_pooler
-from accel.api.pooling_params import ClassificationOutput, EmbeddingOutput, PoolingRequestOutput, ScoringOutput
+from accel.api.pooling.params import ClassificationOutput, EmbeddingOutput, PoolingRequestOutput, ScoringOutput
+from accel.api.pooling.pooler import Pooler, is_encoder_only, load_pooler
 from accel.api.prompts import Parts, parts_of
 from accel.api.requests import RequestMaker
 from accel.api.runtime import Runtime, load_runtime, open_for_running
+from accel.api.transcription.stream import Transcription, transcribe
 from accel.api.weights import load_weights, save
 from accel.engine import Engine, Stats
 from accel.engine.turns import CLOSED, refuse_fork
@@ -254,10 +255,10 @@ class LLM:
         timestamps: bool = False,
         max_tokens: int | None = None,
         **options: Any,
-    ) -> list[transcription.Transcription]:
+    ) -> list[Transcription]:
         """The text of each audio, of any length: a path, a file's bytes or (samples, rate). See docs/audio.md."""
         options |= {"language": language, "task": task, "timestamps": timestamps, "max_tokens": max_tokens}
-        return transcription.transcribe(self.runtime, audios, **options)
+        return transcribe(self.runtime, audios, **options)
 
     def embed(self, prompts: Any, **options: Any) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """An embedding for each prompt, from an encoder. See docs/embeddings.md, as for the next two."""

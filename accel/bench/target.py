@@ -119,6 +119,8 @@ def _estimate(engine: Engine, weights: Any, report: dict[str, Any], memory_share
     weight_bytes = sum(x.size * x.dtype.itemsize for x in weights.values())
     parameters = sum(x.size for x in weights.values()) - engine.model.idle_parameters
     sequence_bytes = sum(group.token_bytes * min(group.window or CONTEXT, CONTEXT) for group in engine.model.groups)
+    if engine.model.memory and engine.model.cross_attends:
+        sequence_bytes += engine.model.memory.token_bytes * engine.sizes.memory_rows
     moved_bytes, sequence_bytes = (
         sequence_bytes + 2 * engine.model.state_bytes,
         sequence_bytes + engine.model.state_bytes,

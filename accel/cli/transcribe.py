@@ -43,8 +43,8 @@ def transcribe(
     """Turn speech into text, JSON or subtitles."""
     from accel import LLM
     from accel.api.progress import progress_bar
-    from accel.api.transcription import TranscribeOptions, Transcription, check_options, stream_transcriptions
-    from accel.api.transcription_files import SUBTITLES, plan_output
+    from accel.api.transcription.files import SUBTITLES, plan_output
+    from accel.api.transcription.stream import TranscribeOptions, Transcription, check_options, stream_transcriptions
     from accel.media.audio import open_audio
 
     if as_json and format not in (None, "json"):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from accel.api.pooling import is_encoder_only
+from accel.api.pooling.pooler import is_encoder_only
 from accel.errors import AccelError
 from accel.package import Package
 from accel.package.identity import graph_fingerprint

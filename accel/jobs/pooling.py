@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from accel.api.pooling import Pooler
-from accel.api.pooling_params import PoolingParams, PoolingRequest, PoolingRequestOutput, Task
+from accel.api.pooling.params import PoolingParams, PoolingRequest, PoolingRequestOutput, Task
+from accel.api.pooling.pooler import Pooler
 from accel.errors import AccelError, RequestError
 from accel.jobs.envelope import open_request
 from accel.jobs.pooling_requests import TASK_OF_URL, Ask, read_body, read_plain

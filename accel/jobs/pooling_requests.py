@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from accel.api.pooling_params import PoolingParams, Task
+from accel.api.pooling.params import PoolingParams, Task
 from accel.errors import RequestError, UnsupportedError
 from accel.jobs.envelope import take_field
 from accel.jobs.prompts import Template

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from accel.api.runtime import Runtime
-from accel.api.transcription import TranscribeOptions, Transcription, check_options, stream_transcriptions
+from accel.api.transcription.stream import TranscribeOptions, Transcription, check_options, stream_transcriptions
 from accel.errors import AccelError, RequestError, UnsupportedError
 from accel.jobs.envelope import open_request, take_field
 from accel.jobs.protocol import TRANSCRIPTION_URL, TRANSLATION_URL, what_is_asked

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from accel import AccelError, PoolerConfig, PoolingParams, RequestError, UnsupportedError
-from accel.api import pooling
 from accel.api.loading import open_model
-from accel.api.pooling_params import PoolingRequest
+from accel.api.pooling import pooler as pooling
+from accel.api.pooling.params import PoolingRequest
 from accel.engine.encoding import EncoderRunner
 from accel.options import EngineOptions
 from tests.api.text_encoders import CLS, POSITIONS, SEP, expected, ids_of, write_encoder, write_modules

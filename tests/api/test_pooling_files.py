@@ -6,7 +6,7 @@ from safetensors.numpy import save_file
 
 from accel import AccelError, PoolerConfig, RequestError, UnsupportedError
 from accel.api.loading import open_model
-from accel.api.pooling import is_encoder_only
+from accel.api.pooling.pooler import is_encoder_only
 from tests.api.test_pooling import LONG, close, embeddings, load, unit
 from tests.api.text_encoders import CLS, INPUTS, SEP, WIDTH, expected, ids_of, write_encoder, write_json, write_modules
 

@@ -11,8 +11,8 @@ import pytest
 import soundfile
 
 from accel import LLM, AccelError, RequestError, SamplingParams
-from accel.api.transcription import TranscribeOptions, Transcription, stream_transcriptions
-from accel.api.transcription_windows import Transcriber
+from accel.api.transcription.stream import TranscribeOptions, Transcription, stream_transcriptions
+from accel.api.transcription.windows import Transcriber
 from accel.engine import Update
 from accel.media.audio import open_audio
 from accel.media.mel import MelSettings

@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 from accel import LLM
-from accel.api.transcription import TranscribeOptions, stream_transcriptions
+from accel.api.transcription.stream import TranscribeOptions, stream_transcriptions
 
 pytestmark = [pytest.mark.slow, pytest.mark.hub]
 RATE = 16_000

@@ -246,4 +246,5 @@ def test_experts_latents_adapters_and_recurrent_state(shared, name):
 def test_an_encoder_beside_the_loop(shared, name):
     folder = shared / "encoders" / name
     llm = LLM(folder, max_num_seqs=2, max_num_batched_tokens=16, max_model_len=128, num_pages=24, num_memory_pages=200)
-    assert_golden_tokens(llm, golden_cases(folder)[1:4], tokens=3)
+    cases = golden_cases(folder)
+    assert_golden_tokens(llm, cases[::3] if "audio" in cases[0] else cases[1:4], tokens=3)  # one clip: it is slow here

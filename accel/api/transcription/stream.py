@@ -15,8 +15,8 @@ import numpy as np
 from accel.api.outputs import warn_of_errors
 from accel.api.progress import progress_bar
 from accel.api.runtime import Runtime
-from accel.api.transcription_options import TranscribeOptions, checked_language, earlier_ids
-from accel.api.transcription_windows import Transcriber, Transcription
+from accel.api.transcription.options import TranscribeOptions, checked_language, earlier_ids
+from accel.api.transcription.windows import Transcriber, Transcription
 from accel.engine import Update
 from accel.engine.run import READ_SECONDS
 from accel.errors import AccelError, RequestError

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from accel.api import loading
-from accel.api.pooling_heads import choose_head, text_encoder
-from accel.api.pooling_params import PoolerConfig, PoolingParams, Task
-from accel.api.pooling_prompts import Prompter
+from accel.api.pooling.heads import choose_head, text_encoder
+from accel.api.pooling.params import PoolerConfig, PoolingParams, Task
+from accel.api.pooling.prompts import Prompter
 from accel.engine.pooling import Head
 from accel.errors import PackageError, RequestError, UnsupportedError
 from accel.model.encoder import EncoderModel, plan_encoder

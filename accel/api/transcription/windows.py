@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from accel.api.runtime import Runtime
-from accel.api.transcription_options import TranscribeOptions, checked_language, earlier_ids
+from accel.api.transcription.options import TranscribeOptions, checked_language, earlier_ids
 from accel.engine import Request, Update
 from accel.engine.step import not_finite_message
 from accel.errors import RequestError, naming

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from accel.api.transcription_windows import Transcription
+from accel.api.transcription.windows import Transcription
 from accel.errors import RequestError
 from accel.media.subtitles import as_srt, as_vtt, one_line
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass
 
-from accel.api.pooling_params import PoolerConfig
-from accel.api.pooling_prompts import UNBOUNDED, Table
+from accel.api.pooling.params import PoolerConfig
+from accel.api.pooling.prompts import UNBOUNDED, Table
 from accel.engine.pooling import Head
 from accel.errors import RequestError, UnsupportedError
 from accel.model.encoder import ports

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from accel.api.pooling_params import check_truncation
+from accel.api.pooling.params import check_truncation
 from accel.api.requests import token_array
 from accel.errors import AccelError, RequestError
 from accel.model.encoder import Inputs, ports

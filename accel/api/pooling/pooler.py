@@ -14,8 +14,8 @@ from rich.console import Console
 from rich.progress import track
 
 from accel.api.outputs import warn_of_errors
-from accel.api.pooling_heads import is_encoder_only
-from accel.api.pooling_params import (
+from accel.api.pooling.heads import is_encoder_only
+from accel.api.pooling.params import (
     ClassificationOutput,
     EmbeddingOutput,
     PoolingParams,
@@ -24,8 +24,8 @@ from accel.api.pooling_params import (
     ScoringOutput,
     Task,
 )
-from accel.api.pooling_plan import PoolingPlan, plan_pooling
-from accel.api.pooling_prompts import Prompt, Tokenized, Tokens
+from accel.api.pooling.plan import PoolingPlan, plan_pooling
+from accel.api.pooling.prompts import Prompt, Tokenized, Tokens
 from accel.engine.pooling import LEAST_NORM, Pooled, PoolingRunner
 from accel.engine.turns import Turn
 from accel.errors import AccelError, RequestError, naming

@@ -1,0 +1,1 @@
+"""Embeddings, labels and scores from an encoder alone."""
