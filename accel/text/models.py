@@ -14,6 +14,11 @@ from accel.text.keywords import Schema
 
 _DECIMAL_PATTERN = r"^(?!^[-+.]*$)[+-]?0*"  # how some releases begin the pattern of a Decimal's string
 _SHORT_EMAIL = r"^[\w.+-]{1,64}@(?:[a-z0-9-]{1,40}\.){1,4}[a-z]{2,24}$"  # within 254 characters
+_KEY_PATTERNS = {
+    "int": "^(?:0|-?[1-9][0-9]*)$",
+    **dict.fromkeys(["float", "decimal"], r"^-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?$"),
+    "bool": "^(?:true|false)$",
+}
 
 
 def model_schema(model: Any) -> Schema:
@@ -44,11 +49,11 @@ def _stricter(generator: Any) -> type:
             return own | {"format": "date-time-local"} if schema.get("tz_constraint") == "naive" else own
 
         def dict_schema(self, schema: Schema) -> Schema:
-            """JSON writes an integer key as a string."""
+            """JSON writes a key that is a number or a boolean as a string."""
             own = super().dict_schema(schema)
             keys = schema.get("keys_schema", {})
-            if keys.get("type") == "int":
-                return own | {"propertyNames": {"pattern": "^(?:0|-?[1-9][0-9]*)$"}}
+            if keys.get("type") in _KEY_PATTERNS:
+                return own | {"propertyNames": {"pattern": _KEY_PATTERNS[keys["type"]]}}
             names = self.resolve_ref_schema(own.get("propertyNames", {}))
             if names.get("type") == "integer" and "enum" in names:
                 return own | {"propertyNames": {"enum": list(map(str, names["enum"]))}}

@@ -84,6 +84,8 @@ def translate(
     try:
         _compile(pattern)
     except (re.error, RecursionError, OverflowError, ValueError) as error:
+        if str(error).startswith((r"bad escape \p", r"bad escape \P")):  # valid in JSON Schema and in Pydantic
+            raise UnsupportedError(f"{where}: Unicode properties, as in \\p{{L}}, are not supported") from None
         raise RequestError(f"{where} is not a regular expression: {error}") from None
     parts = list(_PART.finditer(pattern))
     seen = set() if seen is None else seen

@@ -112,6 +112,8 @@ FIELDS = {
     "dict": (dict[str, float], {"a": 1.5}),
     "enum keys": (dict[Colour, int], {"red": 1, "green": 2}),
     "int keys": (dict[int, str], {"-1": "a"}),
+    "float keys": (dict[float, str], {"-0.5": "a"}),
+    "bool keys": (dict[bool, int], {"true": 1}),
     "int enum keys": (dict[Level, str], {"2": "a"}),
     "pattern keys": (dict[field(str, pattern="^x-", max_length=4), int], {"x-ab": 1}),
     "nested": (Cat, {"lives": 9}),
@@ -149,6 +151,13 @@ def test_a_decimal_whose_digits_are_in_a_pattern():
     pattern = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"
     automaton = automaton_of({"anyOf": [{"type": "number", "minimum": 0}, {"type": "string", "pattern": pattern}]})
     assert [value for value in (0, 999.99, 1000, 1.234, -1, "a") if allows_value(automaton, value)] == [0, 999.99]
+
+
+def test_a_pattern_with_a_unicode_property_can_be_ignored():
+    model = pydantic.create_model("Row", name=(str, Field(pattern=r"^\p{L}+$")))
+    with pytest.raises(UnsupportedError, match="'pattern' at #/properties/name: Unicode properties"):
+        automaton_of(model)
+    assert allows_value(automaton_of(model, ignore_keywords=["pattern"]), {"name": "Zoë"})
 
 
 def test_a_class_with_no_schema():
