@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from accel.api.outputs import CompletionOutput, RequestOutput, Seq2SeqOutput, wa
 from accel.api.params import SamplingParams, from_config
 from accel.api.progress import progress_bar
 from accel.api.prompt_logprobs import PromptScores, ScoredRuns, check_prompt_logprobs
-from accel.api.prompts import Parts, parts_of
+from accel.api.prompts import Parts, each_prompt, parts_of
 from accel.api.requests import Prompt
 from accel.api.runtime import Runtime
 from accel.engine import Request, run_requests
@@ -75,8 +75,7 @@ class Generation:
     ) -> Iterator[RequestOutput]:
         self.runtime.settle_pages()
         default = sampling_params or from_config(self.runtime.package.generation)
-        items: Iterable[Any] = [prompts] if isinstance(prompts, str | bytes | Mapping) else prompts
-        source = enumerate(self.runtime.engine.turn.outside(items))
+        source = enumerate(self.runtime.engine.turn.outside(each_prompt(prompts)))
         refused = deque[RequestOutput]()
 
         def checked() -> Iterator[_Checked]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -51,11 +52,11 @@ def check_labels(labels: Any) -> list[str]:
     """Two or more distinct texts, none of them empty."""
     if isinstance(labels, str | bytes) or not isinstance(labels, Iterable):
         raise RequestError(f"labels must be a list of texts, not {labels!r:.60}")
-    labels = list(labels)
+    labels = [label.value if isinstance(label, Enum) else label for label in labels]
     for index, label in enumerate(labels):
         if not isinstance(label, str) or not label:
             raise RequestError(f"label {index} must be text that is not empty, not {label!r:.60}")
-    texts = [str.__str__(label) for label in labels]  # an enum's member gives its value
+    texts = [str.__str__(label) for label in labels]  # not a subclass, such as NumPy's
     if repeated := [label for label, count in Counter(texts).items() if count > 1]:
         raise RequestError(f"the label {repeated[0]!r:.60} is given more than once")
     if len(texts) < 2:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral
 from operator import length_hint
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from accel.api.label_prompts import Content, Row, RowMaker, is_message
 from accel.api.outputs import warn_of_errors
+from accel.api.prompts import as_batch
 from accel.api.runtime import Runtime
 from accel.api.scoring import counting_bar
 from accel.engine import Stats
@@ -36,7 +36,9 @@ class LabelOutput:
 def label(runtime: Runtime, prompts: Any, labels: Any, use_tqdm: bool = True, **options: Any) -> list[LabelOutput]:
     """A result for each prompt, in order. All prompts are checked first, so a bad one costs no work."""
     maker = RowMaker(runtime, labels, _template_options(**options))
-    prompts = _as_batch(prompts)
+    prompts = as_batch(prompts)
+    if prompts and is_message(prompts[0]):
+        prompts = [prompts]
     with runtime.turn():
         windows = []
         count = 0
@@ -90,14 +92,6 @@ def _template_options(
         **(chat_template_kwargs or {}),
         "tokenize": False,
     }
-
-
-def _as_batch(prompts: Any) -> list[Any]:
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    prompts = list(prompts)
-    is_one = prompts and (isinstance(prompts[0], Integral) or is_message(prompts[0]))
-    return [prompts] if is_one else prompts
 
 
 def _windows(runtime: Runtime, maker: RowMaker, prompts: Iterable[Any]) -> Iterator[list[Content | AccelError]]:

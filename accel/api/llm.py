@@ -8,7 +8,6 @@ import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,7 +24,7 @@ from accel.api.outputs import RequestOutput
 from accel.api.params import SamplingParams, from_config
 from accel.api.pooling.params import ClassificationOutput, EmbeddingOutput, PoolingRequestOutput, ScoringOutput
 from accel.api.pooling.pooler import Pooler, is_encoder_only, load_pooler
-from accel.api.prompts import Parts, parts_of
+from accel.api.prompts import Parts, as_batch, parts_of
 from accel.api.requests import RequestMaker
 from accel.api.runtime import Runtime, load_runtime, open_for_running
 from accel.api.transcription.stream import Transcription, transcribe
@@ -170,7 +169,7 @@ class LLM:
         `lora_request` is one for all or one for each. All prompts are checked first, so a bad one costs no work.
         """
         refuse_options("generate", unknown)
-        prompts = _as_batch(prompts)
+        prompts = as_batch(prompts)
         contents = []
         for index, prompt in enumerate(prompts):
             with naming(f"prompt {index}"):
@@ -245,7 +244,7 @@ class LLM:
     ) -> list[BeamSearchOutput]:
         """The `beam_width` best continuations of each prompt. See docs/beam-search.md."""
         refuse_options("beam_search", [name for name, value in unknown.items() if value is not None])
-        return beam_search(self.runtime, _as_batch(prompts), params, use_tqdm, concurrency_limit)
+        return beam_search(self.runtime, as_batch(prompts), params, use_tqdm, concurrency_limit)
 
     def transcribe(
         self,
@@ -303,10 +302,3 @@ def advance(llm: LLM, rows: Any, *, activations: str | Iterable[str] = ()) -> np
     """
     with llm.runtime.engine.turn:
         return sequences.advance_rows(llm.runtime, rows, activations)
-
-
-def _as_batch(prompts: Any) -> list[Any]:
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    prompts = list(prompts)
-    return [prompts] if prompts and isinstance(prompts[0], Integral) else prompts

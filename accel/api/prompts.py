@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +32,20 @@ class Parts(NamedTuple):
     decoder_content: Any  # None for the model's own start
     media: Mapping[str, Any]
     processor_options: Any
+
+
+def each_prompt(prompts: Any) -> Iterable[Any]:
+    """One prompt or many, as many. A data frame is refused, since iterating over it gives its columns."""
+    if hasattr(prompts, "columns"):
+        raise RequestError("the prompts are a whole table; pass one of its columns, such as table['text']")
+    is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
+    return [prompts] if is_one else prompts
+
+
+def as_batch(prompts: Any) -> list[Any]:
+    """As `each_prompt`, where a list of token ids is one prompt too."""
+    batch = list(each_prompt(prompts))
+    return [batch] if batch and isinstance(batch[0], Integral) and isinstance(prompts, Iterable) else batch
 
 
 def parts_of(prompt: Any) -> Parts:

@@ -54,6 +54,19 @@ def test_more_labels_than_a_row_of_the_head_takes(tiny_llm):
     check(result, labels, from_score(tiny_llm, "Pick:", labels))
 
 
+def test_the_labels_may_be_a_plain_enum(tiny_llm):
+    answer = enum.Enum("Answer", {"YES": " yes", "NO": " no"})
+    assert tiny_llm.label("Pick:", answer) == tiny_llm.label("Pick:", [" yes", " no"])
+
+
+def test_a_data_frame_is_not_taken_for_the_names_of_its_columns(tiny_llm):
+    table = pytest.importorskip("pandas").DataFrame({"text": ["the cat", "a dog"]})
+    assert len(tiny_llm.label(table["text"], LABELS)) == 2
+    for call in (lambda x: tiny_llm.label(x, LABELS), tiny_llm.generate, lambda x: list(tiny_llm.stream(x))):
+        with pytest.raises(RequestError, match="pass one of its columns"):
+            call(table)
+
+
 def test_a_conversation_goes_through_its_template(tiny_llm):
     tokenizer = tiny_llm.get_tokenizer()
     asked = [{"role": "user", "content": "Is it a cat?"}]

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +25,7 @@ from accel.api.pooling.params import (
 )
 from accel.api.pooling.plan import PoolingPlan, plan_pooling
 from accel.api.pooling.prompts import Prompt, Tokenized, Tokens
+from accel.api.prompts import as_batch
 from accel.engine.pooling import LEAST_NORM, Pooled, PoolingRunner
 from accel.engine.turns import Turn
 from accel.errors import AccelError, RequestError, naming
@@ -87,15 +87,15 @@ class Pooler:
 
     def embed(self, prompts: Any, **settings: Any) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """An embedding for each prompt, in order."""
-        return self._run("embed", [(prompt, None) for prompt in _as_batch(prompts)], **settings)
+        return self._run("embed", [(prompt, None) for prompt in as_batch(prompts)], **settings)
 
     def classify(self, prompts: Any, **settings: Any) -> list[PoolingRequestOutput[ClassificationOutput]]:
         """The score of every label for each prompt, in order. A prompt may be a pair of texts."""
-        return self._run("classify", [(prompt, None) for prompt in _as_batch(prompts)], **settings)
+        return self._run("classify", [(prompt, None) for prompt in as_batch(prompts)], **settings)
 
     def rerank(self, query: Any, documents: Any, **settings: Any) -> list[PoolingRequestOutput[ScoringOutput]]:
         """A score for each document, in order, against one query or against one each."""
-        queries, documents = _as_batch(query), _as_batch(documents)
+        queries, documents = as_batch(query), as_batch(documents)
         if len(queries) == 1:
             queries *= len(documents)
         if len(queries) != len(documents):
@@ -254,10 +254,3 @@ def _text_of_pair(prompt: Any) -> str:
 
 def _place(task: Task, index: int) -> str:
     return f"{'pair' if task == 'rerank' else 'prompt'} {index}"
-
-
-def _as_batch(prompts: Any) -> list[Any]:
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    prompts = list(prompts)
-    return [prompts] if prompts and isinstance(prompts[0], Integral) else prompts
