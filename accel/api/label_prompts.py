@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from accel.api.prompts import parts_of
+from accel.api.replies import ChatParams
 from accel.api.runtime import Runtime
 from accel.api.scoring import Scorer
 from accel.engine.planned.tree import Span, common_prefix
@@ -77,7 +78,7 @@ class RowMaker:
         self._scorer = Scorer(runtime, "label")
         self._tokenizer = runtime.maker.need_tokenizer("labels")
         self._seams: dict[tuple[bytes, str], list[Ending]] = {}
-        self._has_warned = False
+        self._has_warned = self._has_seen_chat = False
         encode = self._scorer.encoder(self.labels)
         self._alone = [Ending(0, encode(label, f"label {index}")) for index, label in enumerate(self.labels)]
 
@@ -113,6 +114,9 @@ class RowMaker:
     def _row(self, content: Content, ids: np.ndarray, capacity: int, reason: str) -> Row:
         if not len(ids):
             raise RequestError("the prompt is empty")
+        if content.is_templated and not self._has_seen_chat:
+            self._has_seen_chat = True
+            self._warn_of_reasoning(ids)
         is_text = isinstance(content.value, str)
         endings = self._endings(content.value, ids) if is_text else self._checked(self._alone)
         if is_text and not content.is_templated:
@@ -123,6 +127,15 @@ class RowMaker:
         if longest > capacity + 1:  # the last token is scored without being fed
             raise RequestError(f"the prompt and its longest label have {longest} tokens, but {reason}")
         return Row(ids, endings)
+
+    def _warn_of_reasoning(self, ids: np.ndarray) -> None:
+        params = ChatParams(chat_template=self._template_options.get("chat_template"))
+        reasoning = self._runtime.maker.replies.reasoning(params, ids)
+        if reasoning is not None and reasoning.phase == "thinking":
+            log.warning(
+                "The chat template opens the model's reasoning, so the labels are scored as its first words, and not "
+                "as the answer. To let the model think first, generate with a choice and a thinking_token_budget"
+            )
 
     def _endings(self, text: str, ids: np.ndarray) -> list[Ending]:
         seam = ids[-SEAM:].tobytes(), text[-SEAM:]

@@ -22,6 +22,7 @@ from accel.options import refuse_options
 
 WINDOW_SLOTS = 8  # a window, which is planned as one tree, has up to this many prompts for each of the engine's slots
 WINDOW_SIZE = 1 << 24  # and about this many characters or ids, a prompt counting once for each label
+TEMPLATE_VARIABLES = {"enable_thinking": False}  # a label is the first words of the reply, so no reasoning precedes it
 
 
 @dataclass(slots=True)
@@ -89,6 +90,7 @@ def _template_options(
         "add_generation_prompt": not continue_final_message,
         "continue_final_message": continue_final_message,
         "chat_template": chat_template,
+        **TEMPLATE_VARIABLES,
         **(chat_template_kwargs or {}),
         "tokenize": False,
     }

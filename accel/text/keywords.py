@@ -18,6 +18,7 @@ from accel.errors import RequestError, UnsupportedError
 MAX_DEPTH = 32
 MAX_EXPRESSION_LENGTH = 2_000_000
 MAX_LISTED = 50  # problems in one message
+IGNORE_ADVICE = "Or leave them unchecked, with ignore_keywords="
 
 Schema = dict[str, Any]
 
@@ -80,7 +81,7 @@ class Problems:
         raise UnsupportedError(
             "the JSON schema has keywords that cannot be enforced:\n"
             + "".join(f"  {line}\n" for line in lines)
-            + f"Or leave them unchecked, with ignore_keywords={json.dumps(names)}"
+            + f"{IGNORE_ADVICE}{json.dumps(names)}"
         )
 
 

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from accel.errors import RequestError, naming
+from accel.errors import RequestError, UnsupportedError, naming
 from accel.text import patterns
 from accel.text.constraint import StructuredOutputsParams
+from accel.text.keywords import IGNORE_ADVICE
 from accel.text.messages import called_function
 from accel.text.probes import TAG, token_of
 from accel.text.tokenizer import Tokenizer
@@ -91,14 +92,12 @@ class CallVocabulary:
 
     def expression(self, use: ToolUse) -> str:
         """The expression for one call or more, with arguments that their schemas allow."""
-        from accel.text.structured import expression  # slow to import
-
         form, options = self._form, []
         for name, schema in use.schemas.items():
             with naming(f"the parameters of tool {name!r:.60}"):
                 if not re.fullmatch(r"[\w.:/-]+", name):
                     raise RequestError("its name must be made of letters, digits and _ . : / -")
-                arguments = expression(StructuredOutputsParams(json=_object_schema(schema)))
+                arguments = _arguments(schema)
             options.append(self._spelled(form.call, {NAME: patterns.literal(name), ARGUMENTS: f"(?:{arguments})"}))
         call = patterns.either(options)
         more = f"(?:{self._spelled(form.between)}{call})*" if use.is_parallel and form.between is not None else ""
@@ -110,6 +109,17 @@ class CallVocabulary:
         longest_first = sorted(places, key=len, reverse=True)
         pieces = re.split(f"({'|'.join(map(re.escape, longest_first))})", piece)
         return "".join(places.get(text) or patterns.literal(text) for text in pieces)
+
+
+def _arguments(parameters: Any) -> str:
+    """The expression for a call's arguments. A tool has no `ignore_keywords`, so a refusal gives other advice."""
+    from accel.text.structured import expression  # slow to import
+
+    try:
+        return expression(StructuredOutputsParams(json=_object_schema(parameters)))
+    except UnsupportedError as error:
+        problems, advice, _ = str(error).partition(IGNORE_ADVICE)
+        raise UnsupportedError(problems + ("Or take them out of the parameters" if advice else "")) from None
 
 
 def _object_schema(parameters: Any) -> dict[str, Any]:

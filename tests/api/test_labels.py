@@ -13,6 +13,7 @@ from accel.api.labels import stream_labels
 from accel.api.scoring import Scorer
 from tests.conftest import TINY_OPTIONS
 from tests.evaluate.reference import token_logprobs
+from tests.text.templates import MAY_THINK, OPENS_THINKING
 from tests.tiny_models import VOCAB, tiny_model
 
 LABELS = [" yes", " no", " not sure", "?", " maybe so"]
@@ -76,6 +77,17 @@ def test_a_conversation_goes_through_its_template(tiny_llm):
         (result,) = tiny_llm.label(conversation, ["A", "B"], **options)
         check(result, ["A", "B"], from_score(tiny_llm, tokenizer.encode(text, False), ["A", "B"]))
         assert tiny_llm.label([conversation, conversation], ["A", "B"], **options) == [result, result]
+
+
+@pytest.mark.parametrize("template", [MAY_THINK, OPENS_THINKING], ids=["may think", "opens"])
+def test_thinking_is_switched_off(tiny_llm, caplog, template):
+    asked = [{"role": "user", "content": "Is it a cat?"}]
+    closed = "<s>user\nIs it a cat?</s><s>assistant\n<think>\n\n</think>\n\n"
+    (result,) = tiny_llm.label(asked, ["A", "B"], chat_template=template)
+    check(result, ["A", "B"], from_score(tiny_llm, tiny_llm.get_tokenizer().encode(closed, False), ["A", "B"]))
+    assert not caplog.messages
+    tiny_llm.label(asked, ["A", "B"], chat_template=template, chat_template_kwargs={"enable_thinking": True})
+    assert ("opens the model's reasoning" in caplog.text) == (template == OPENS_THINKING)
 
 
 def test_a_stream_reads_a_window_ahead_and_computes_the_instructions_once(tiny_llm):

@@ -176,3 +176,9 @@ def test_a_format_that_cannot_be_parsed_is_named(tiny_llm, caplog, template, cau
 def test_bad_tools_are_refused(tiny_llm, options, message):
     with pytest.raises(RequestError, match=message):
         chat(tiny_llm, saying("a") if message == "both constrain" else None, CALLS["tags"], **options)
+
+
+def test_a_refused_schema_gets_no_advice_that_a_tool_cannot_take(tiny_llm):
+    tools = [{"type": "function", "function": {"name": "tide", "parameters": {"not": {}}}}]
+    with pytest.raises(UnsupportedError, match=r"(?s)tool 'tide'.*'not' at #.*take them out of the parameters$"):
+        chat(tiny_llm, SamplingParams(), CALLS["tags"], tools=tools, tool_choice="required")
