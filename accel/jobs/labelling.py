@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from accel.api.labels import stream_labels
+from accel.api.labels import TEMPLATE_VARIABLES, stream_labels
 from accel.api.runtime import Runtime
 from accel.errors import AccelError, UnsupportedError
 from accel.jobs import prompts
@@ -88,7 +88,7 @@ class LabelService:
             prompt = read_request(row, self._recipe).prompt
             if isinstance(prompt, list):
                 return _Task(row, prompt[: self._room], truncated=len(prompt) > (self._room or len(prompt)))
-            cap = self._cap(replace(prompt, options={**self._work.clock, **prompt.options}))
+            cap = self._cap(replace(prompt, options={**TEMPLATE_VARIABLES, **self._work.clock, **prompt.options}))
             content = prompt.make(cap)
             return _Task(row, content, None if isinstance(content, str) else prompt.options, cap is not None)
         except AccelError as error:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import IO, Any
 
 import msgspec
@@ -12,6 +14,7 @@ from accel.errors import RequestError, UnsupportedError
 from accel.reader.records import MAX_ROW_CHARS, TOO_LONG, Record, Wanted
 
 BATCH_ROWS = 16  # turned into Python objects at a time; few, since a row may be large
+UNNAMED_INDEX = "__index_level_0__"  # pandas' name for its column
 
 
 def import_pyarrow() -> Any:
@@ -28,8 +31,26 @@ def parquet_records(file: IO[bytes], wanted: Wanted) -> Iterator[Record]:
         names = table.schema_arrow.names
         if not wanted.among(names):
             raise wanted.missing(f"it has {', '.join(names)}")
-        for batch in parquet_batches(table):
-            yield from arrow_records(batch)
+        records = chain.from_iterable(map(arrow_records, parquet_batches(table)))
+        name, values = range_index(table.schema_arrow) or (None, range(0))
+        if name is None or len(values) != table.metadata.num_rows:  # rows were dropped since; pandas ignores it too
+            yield from records
+            return
+        for record, value in zip(records, values, strict=True):
+            record.table_cells = {**(record.table_cells or {}), name: value}
+            yield record
+
+
+def range_index(schema: Any) -> tuple[str, range] | None:
+    """An index of evenly spaced integers, which pandas stores in the metadata and not as a column.
+
+    None for the default index, which only counts the rows.
+    """
+    match schema.pandas_metadata:
+        case {"index_columns": [{"name": name, "start": int(start), "stop": int(stop), "step": int(step)}]}:
+            if (name, start, step) != (None, 0, 1):
+                return (UNNAMED_INDEX if name is None or name in schema.names else str(name)), range(start, stop, step)
+    return None
 
 
 def parquet_batches(table: Any) -> Iterator[Any]:
@@ -61,6 +82,8 @@ def _record(cells: dict[str, Any]) -> Record:
     stated = _to_json({name: _as_stated(value) for name, value in cells.items()})
     if stated != text:
         record.stated = msgspec.json.decode(stated)
+    if infinite := {name: value for name, value in cells.items() if isinstance(value, float) and math.isinf(value)}:
+        record.table_cells = infinite
     return record
 
 

@@ -33,6 +33,7 @@ class Record:
     is_delimited: bool = False  # from CSV or TSV, so its fields are text as it was typed
     file: str | None = None  # in an input of several
     number_in_file: int = 0
+    table_cells: dict[str, Any] | None = None  # from Parquet, what JSON lacks: infinities and pandas' range index
 
     @property
     def place(self) -> str:

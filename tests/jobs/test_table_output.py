@@ -140,6 +140,39 @@ def test_parquet_columns_come_back_as_they_were(table, tmp_path, flags, chosen):
     pandas.testing.assert_frame_equal(kept, given.iloc[chosen], check_freq=False)
 
 
+@pytest.mark.parametrize("index", [pandas.RangeIndex(100, 106), pandas.RangeIndex(6, name="id"), range(10, -2, -2)])
+def test_an_index_that_pandas_stores_as_a_range_is_kept(table, tmp_path, index):
+    given = pandas.DataFrame({"prompt": list("abcdef")}, index)
+    given.to_parquet(tmp_path / "a.parquet")
+    found = pandas.read_parquet(table(tmp_path / "a.parquet", "out.parquet", shard=(1, 2)))
+    pandas.testing.assert_frame_equal(found[["prompt"]], given.iloc[1::2])
+    name = given.index.name or "__index_level_0__"
+    assert column(table(tmp_path / "a.parquet"), name) == [str(value) for value in given.index]
+
+
+@pytest.mark.parametrize("name", ["id", None])
+def test_the_ranges_of_several_files_are_read_as_pandas_would_join_them(table, tmp_path, name):
+    given = pandas.DataFrame({"prompt": list("abcd")}).rename_axis(name)
+    given[:2].to_parquet(tmp_path / "1.parquet")
+    given[2:].to_parquet(tmp_path / "2.parquet")
+    found = pandas.read_parquet(table(tmp_path / "*.parquet", "out.parquet"))
+    pandas.testing.assert_frame_equal(found[["prompt"]], given)
+    assert "__index_level_0__" not in found
+
+
+@pytest.mark.parametrize(("source", "output"), [("a.parquet", "out.csv"), ("a.csv", "out.parquet")])
+def test_booleans_and_extreme_numbers_cross_formats(table, tmp_path, source, output):
+    given = pandas.DataFrame({"prompt": ["a", "b"], "seen": [True, False], "rate": [1e-05, 2.5e20]})
+    if source == "a.csv":
+        given.to_csv(tmp_path / source, index=False)
+        found = pandas.read_parquet(table(tmp_path / source, output))
+    else:
+        given["bound"] = [float("inf"), float("-inf")]
+        given.to_parquet(tmp_path / source)
+        found = pandas.read_csv(table(tmp_path / source, output))
+    pandas.testing.assert_frame_equal(found[given.columns], given)
+
+
 def test_generated_text_is_never_a_formula(table):
     formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\tx", "\r=1", "\n=1", "\uff1d1"]
     plain = ["-5", "+1.5e3", "a=1", "a\r=1", 'a",=1']

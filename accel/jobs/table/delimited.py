@@ -27,7 +27,7 @@ def write_delimited(file: IO[bytes], columns: Sequence[Column], entries: Iterabl
     def cell(value: Any, as_typed: bool) -> str:
         nonlocal guarded
         text = "" if is_null(value) else as_text(value)
-        if as_typed or not _FORMULA.match(text) or _NUMBER.fullmatch(text):
+        if as_typed or isinstance(value, float) or not _FORMULA.match(text) or _NUMBER.fullmatch(text):
             return text
         guarded += 1
         return f"'{text}"

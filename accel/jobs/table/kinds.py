@@ -22,7 +22,8 @@ TEXT = "string"  # any other value is written as JSON
 DATE, INSTANT, LOCAL_TIME = "date32", "instant", "timestamp[us]"
 MAX_STRUCT_FIELDS = 256
 
-_NUMBER = re.compile(r"-?[0-9]{1,19}(\.[0-9]{1,20})?")
+_NUMBER = re.compile(r"-?[0-9]{1,19}(\.[0-9]{1,20})?(e[-+][0-9]{2,3})?")
+_TRUTH = {"true": True, "True": True, "TRUE": True, "false": False, "False": False, "FALSE": False}
 _WIDER = {frozenset({INT, FLOAT}): FLOAT, frozenset({INT, LONG}): LONG}
 
 
@@ -56,14 +57,19 @@ def _scalar_kind(value: Any) -> str:
 
 
 def from_text(cell: str) -> Any:
-    """A CSV's cell as a number if that is written back the same, so 007 and 1.50 stay text. An empty one is null."""
+    """A CSV's cell as a number if that is written back the same, so 007 and 1.50 stay text.
+
+    True and false are booleans, as JSON, pandas and spreadsheets spell them. An empty cell is null.
+    """
     if match := _NUMBER.fullmatch(cell):
-        number = float(cell) if match[1] else int(cell)
+        number = float(cell) if match[1] or match[2] else int(cell)
         return number if repr(number) == cell else cell
-    return cell or None
+    return _TRUTH.get(cell, cell or None)
 
 
 def as_text(value: Any) -> str:
+    if isinstance(value, float) and math.isinf(value):  # JSON has only null for it
+        return repr(value)
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 

@@ -17,6 +17,7 @@ from accel.jobs.table.entries import Entry
 from accel.jobs.table.kinds import Kind
 from accel.jobs.table.layout import Column
 from accel.reader import Source, Sources
+from accel.reader.arrow import UNNAMED_INDEX, range_index
 
 log = logging.getLogger(__name__)
 
@@ -29,16 +30,17 @@ def write_parquet(
 ) -> None:
     """`entries` are those of the input's rows that have these `numbers`."""
     given = _input_schema(source)
-    copied = {column.key: column.name for column in columns if given is not None and column.part == "input"}
+    inputs = {column.key: column.name for column in columns if column.part == "input"}
+    copied = {name for key, name in inputs.items() if given is not None and key in given.names}
     fields = [
         given.field(column.key).with_name(column.name).with_nullable(True)
-        if given is not None and column.part == "input"
+        if column.name in copied
         else pyarrow.field(column.name, _arrow_type(column.kind))
         for column in columns
     ]
-    schema = pyarrow.schema(fields, _pandas_metadata(given, copied))
+    schema = pyarrow.schema(fields, _pandas_metadata(given, inputs))
     chunks = _chunks(entries) if given is None else _beside(entries, source.arrow_batches(), numbers)
-    tables = (_table(schema, columns, chunk, batch) for chunk, batch in chunks)
+    tables = (_table(schema, columns, copied, chunk, batch) for chunk, batch in chunks)
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
         for group in _row_groups(tables):
             writer.write_table(pyarrow.concat_tables(group))
@@ -55,15 +57,19 @@ def _input_schema(source: Source | Sources) -> Any:
         return None
 
 
-def _pandas_metadata(given: Any, copied: dict[str, str]) -> dict[str, str] | None:
+def _pandas_metadata(given: Any, inputs: dict[str, str]) -> dict[str, str] | None:
     """What tells pandas of the input's index and of its own types, such as Int64, under the columns' new names."""
     if given is None or (metadata := given.pandas_metadata) is None:
         return None
-    described = [column for column in metadata["columns"] if column.get("field_name") in copied]
+    described = [column for column in metadata["columns"] if column.get("field_name") in inputs]
     for column in described:
-        if (name := copied[column["field_name"]]) != column["field_name"]:
+        if (name := inputs[column["field_name"]]) != column["field_name"]:
             column.update(name=name, field_name=name)
-    index = [copied[name] for name in metadata["index_columns"] if isinstance(name, str) and name in copied]
+    index = [inputs[name] for name in metadata["index_columns"] if isinstance(name, str) and name in inputs]
+    if (evenly_spaced := range_index(given)) and (name := inputs.get(evenly_spaced[0])):  # it has become a column
+        index = [name]
+        types = {"pandas_type": "int64", "numpy_type": "int64", "metadata": None}
+        described.append({"name": None if name == UNNAMED_INDEX else name, "field_name": name, **types})
     return {"pandas": json.dumps(metadata | {"columns": described, "index_columns": index, "column_indexes": []})}
 
 
@@ -94,10 +100,10 @@ def _beside(entries: Iterator[Entry], batches: Iterable[Any], numbers: range) ->
             yield list(islice(entries, len(chosen))), rows.combine_chunks()
 
 
-def _table(schema: Any, columns: Sequence[Column], entries: list[Entry], batch: Any) -> Any:
+def _table(schema: Any, columns: Sequence[Column], copied: set[str], entries: list[Entry], batch: Any) -> Any:
     arrays = []
     for column, field in zip(columns, schema, strict=True):
-        if batch is None or column.part != "input":
+        if column.name not in copied:
             arrays.append(pyarrow.array([_stored(column, entry) for entry in entries], field.type))
         elif column.key in batch.column_names:
             arrays.append(_widened(batch.column(column.key), field))

@@ -8,12 +8,13 @@ from typing import Any
 
 from accel.jobs.journal import PENDING, Journal
 from accel.jobs.resume import unchanged
-from accel.jobs.rows import Rows
+from accel.jobs.rows import Row, Rows
 from accel.jobs.table.delimited import write_delimited
 from accel.jobs.table.entries import Entry, open_lines
 from accel.jobs.table.expand import schema_columns
 from accel.jobs.table.file import Table
 from accel.jobs.table.layout import find_layout, input_kinds
+from accel.reader.arrow import UNNAMED_INDEX
 
 
 def write_table(
@@ -25,10 +26,10 @@ def write_table(
     with table.writing(is_whole) as file, open_lines(table.lines, len(statuses)) as lines:
 
         def entries() -> Iterator[Entry]:
-            chosen = (row for row in unchanged(rows, journal) if row.number in numbers)
+            chosen = (row for row in _whole(rows, journal) if row.number in numbers)
             return lines.entries(islice(chosen, len(numbers)), known)
 
-        inputs = input_kinds(unchanged(rows, journal))
+        inputs = input_kinds(_whole(rows, journal))
         layout = find_layout(inputs, entries(), known or {})
         if table.format == "parquet":
             from accel.jobs.table.parquet import write_parquet  # needs pyarrow
@@ -37,3 +38,12 @@ def write_table(
         else:
             write_delimited(file, layout.columns, entries(), "\t" if table.format == "tsv" else ",")
     return layout.errors
+
+
+def _whole(rows: Rows, journal: Journal) -> Iterator[Row]:
+    """The rows, with the cells that only a table can hold. Of several files, pandas would number the rows anew."""
+    for row in unchanged(rows, journal):
+        for name, value in (row.table_cells or {}).items():
+            if name != UNNAMED_INDEX or row.file is None:
+                row.fields[name] = value
+        yield row
