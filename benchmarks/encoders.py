@@ -77,8 +77,9 @@ def measure(name: str, inputs: list[Any], batches: list[int], rounds: int) -> di
     with ExitStack() as stack:
         workload = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "inputs.pickle"
         workload.write_bytes(pickle.dumps(inputs))
-        accel, peer = (stack.enter_context(closing(Worker(name, engine, workload))) for engine in ("accel", peer_name))
-        peer.run(min(count, batches[0]), batches[0])
+        peer = stack.enter_context(closing(Worker(name, peer_name, workload)))
+        peer.run(min(count, batches[0]), batches[0])  # first, or its downloads would change the folder being converted
+        accel = stack.enter_context(closing(Worker(name, "accel", workload)))
         accel.run(count)  # compiles every program that the timed runs need
         tried = {batch: peer.run(count, batch) for batch in batches}
         best = min(tried, key=lambda batch: tried[batch]["seconds"])

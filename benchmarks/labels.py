@@ -17,6 +17,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from usage_reports import switch_off_for_benchmarks
+
 from accel import LLM, SamplingParams, StructuredOutputsParams
 from accel.bench.generate import hardware
 
@@ -109,4 +111,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    switch_off_for_benchmarks()
     main()
