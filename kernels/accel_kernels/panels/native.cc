@@ -153,9 +153,11 @@ struct Ahead {
 };
 
 // out = x[:, from:to] @ panel[from:to] for R rows, added to what `out` holds unless `first`.
+// The rows come by reference: a copy in one wide load would wait for the last tile's stores to reach the cache.
 template <int R, int STREAMS, class Format>
 __attribute__((noinline))
-void tile(Format format, const char* panel, int from, int to, Rows rows, bool first, Ahead& shared) {
+void tile(Format format, const char* panel, int from, int to, const Rows& given, bool first, Ahead& shared) {
+  const Rows rows{given.x, given.out, given.x_stride, given.out_stride};
   constexpr int V = vectors_for(R);
   Ahead ahead = shared;  // in registers
   for (int column = 0; column < COLUMNS; column += V * LANES) {
