@@ -131,7 +131,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}")
     parser.add_argument("--media", type=Path, default=HERE.parents[1] / "shared/encoders/media", help="recorded speech")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--batches", nargs="+", type=int, help="batch sizes to try for the peer")
     parser.add_argument("--count", type=int, help="another number of inputs; the result is then only printed")
     arguments = parser.parse_args()

@@ -147,6 +147,8 @@ class ChatTemplate:
                     continue
                 if self._try_render(messages, {**variables, name: None}) == self._try_render(messages, variables):
                     self._warn(f"leaves out {name}, so the model does not see them")
+            elif name == "enable_thinking" and value is False and "think" not in self._source:
+                continue  # there is no thinking to switch off
             elif name not in known and name not in self._defaults:
                 self._warn(f"has no variable {name:.60}, so setting it has no effect")
 

@@ -68,7 +68,7 @@ def test_a_data_frame_is_not_taken_for_the_names_of_its_columns(tiny_llm):
             call(table)
 
 
-def test_a_conversation_goes_through_its_template(tiny_llm):
+def test_a_conversation_goes_through_its_template(tiny_llm, caplog):
     tokenizer = tiny_llm.get_tokenizer()
     asked = [{"role": "user", "content": "Is it a cat?"}]
     begun = [*asked, {"role": "assistant", "content": "I say"}]
@@ -77,6 +77,9 @@ def test_a_conversation_goes_through_its_template(tiny_llm):
         (result,) = tiny_llm.label(conversation, ["A", "B"], **options)
         check(result, ["A", "B"], from_score(tiny_llm, tokenizer.encode(text, False), ["A", "B"]))
         assert tiny_llm.label([conversation, conversation], ["A", "B"], **options) == [result, result]
+    caplog.clear()
+    tiny_llm.label(asked, ["A", "B"], chat_template="Asked: {{ messages[0].content }} ")
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize("template", [MAY_THINK, OPENS_THINKING], ids=["may think", "opens"])
