@@ -113,7 +113,7 @@ def test_a_bad_image_is_the_error_of_its_own_prompt(model):
 
 def test_a_model_of_text_refuses_images(tiny_llm):
     image = Image.new("RGB", (8, 8))
-    with pytest.raises(AccelError, match="part 0 is an image, which is not text, and .* has no image encoder"):
+    with pytest.raises(AccelError, match=r"part 0 is an image, which is not text, and .* has no image encoder"):
         tiny_llm.chat([{"role": "user", "content": [{"type": "image_pil", "image_pil": image}]}])
     with pytest.raises(AccelError, match="image"):
         tiny_llm.generate({"prompt": "a", "multi_modal_data": {"image": image}})
