@@ -41,12 +41,20 @@ def parquet_records(file: IO[bytes], wanted: Wanted) -> Iterator[Record]:
             yield record
 
 
+def read_pandas_metadata(schema: Any) -> Any:
+    """What pandas wrote of its index and types, or None. The columns can be read without it."""
+    try:
+        return schema.pandas_metadata
+    except ValueError:
+        return None
+
+
 def range_index(schema: Any) -> tuple[str, range] | None:
     """An index of evenly spaced integers, which pandas stores in the metadata and not as a column.
 
     None for the default index, which only counts the rows.
     """
-    match schema.pandas_metadata:
+    match read_pandas_metadata(schema):
         case {"index_columns": [{"name": name, "start": int(start), "stop": int(stop), "step": int(step)}]}:
             if (name, start, step) != (None, 0, 1):
                 return (UNNAMED_INDEX if name is None or name in schema.names else str(name)), range(start, stop, step)

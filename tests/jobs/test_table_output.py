@@ -160,6 +160,19 @@ def test_the_ranges_of_several_files_are_read_as_pandas_would_join_them(table, t
     assert "__index_level_0__" not in found
 
 
+def test_an_index_may_be_a_range_in_one_file_and_a_column_in_another(table, tmp_path):
+    pandas.DataFrame({"prompt": ["a", "b"]}, pandas.RangeIndex(1, 3, name="id")).to_parquet(tmp_path / "1.parquet")
+    pandas.DataFrame({"prompt": list("cde")}, pandas.Index([5, 9, 6], name="id")).to_parquet(tmp_path / "2.parquet")
+    assert read_table(table(tmp_path / "*.parquet", "out.parquet"))["id"].to_pylist() == [1, 2, 5, 9, 6]
+
+
+def test_pandas_metadata_that_is_not_json_costs_no_row(table, tmp_path):
+    given = pyarrow.table({"prompt": ["a", "b"]}, metadata={"pandas": "{"})
+    pyarrow.parquet.write_table(given, tmp_path / "a.parquet")
+    assert column(table(tmp_path / "a.parquet"), "generated_text") == ["a", "b"]
+    assert read_table(table(tmp_path / "a.parquet", "out.parquet"))["generated_text"].to_pylist() == ["a", "b"]
+
+
 @pytest.mark.parametrize(("source", "output"), [("a.parquet", "out.csv"), ("a.csv", "out.parquet")])
 def test_booleans_and_extreme_numbers_cross_formats(table, tmp_path, source, output):
     given = pandas.DataFrame({"prompt": ["a", "b"], "seen": [True, False], "rate": [1e-05, 2.5e20]})

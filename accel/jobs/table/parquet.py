@@ -17,7 +17,7 @@ from accel.jobs.table.entries import Entry
 from accel.jobs.table.kinds import Kind
 from accel.jobs.table.layout import Column
 from accel.reader import Source, Sources
-from accel.reader.arrow import UNNAMED_INDEX, range_index
+from accel.reader.arrow import UNNAMED_INDEX, range_index, read_pandas_metadata
 
 log = logging.getLogger(__name__)
 
@@ -31,16 +31,15 @@ def write_parquet(
     """`entries` are those of the input's rows that have these `numbers`."""
     given = _input_schema(source)
     inputs = {column.key: column.name for column in columns if column.part == "input"}
-    copied = {name for key, name in inputs.items() if given is not None and key in given.names}
     fields = [
         given.field(column.key).with_name(column.name).with_nullable(True)
-        if column.name in copied
+        if _is_copied(column, given)
         else pyarrow.field(column.name, _arrow_type(column.kind))
         for column in columns
     ]
     schema = pyarrow.schema(fields, _pandas_metadata(given, inputs))
     chunks = _chunks(entries) if given is None else _beside(entries, source.arrow_batches(), numbers)
-    tables = (_table(schema, columns, copied, chunk, batch) for chunk, batch in chunks)
+    tables = (_table(schema, columns, chunk, batch) for chunk, batch in chunks)
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
         for group in _row_groups(tables):
             writer.write_table(pyarrow.concat_tables(group))
@@ -57,9 +56,13 @@ def _input_schema(source: Source | Sources) -> Any:
         return None
 
 
+def _is_copied(column: Column, schema: Any) -> bool:
+    return schema is not None and column.part == "input" and column.key in schema.names
+
+
 def _pandas_metadata(given: Any, inputs: dict[str, str]) -> dict[str, str] | None:
     """What tells pandas of the input's index and of its own types, such as Int64, under the columns' new names."""
-    if given is None or (metadata := given.pandas_metadata) is None:
+    if given is None or (metadata := read_pandas_metadata(given)) is None:
         return None
     described = [column for column in metadata["columns"] if column.get("field_name") in inputs]
     for column in described:
@@ -101,14 +104,16 @@ def _beside(entries: Iterator[Entry], batches: Iterable[Any], numbers: range) ->
             yield list(islice(entries, len(chosen))), rows.combine_chunks()
 
 
-def _table(schema: Any, columns: Sequence[Column], copied: set[str], entries: list[Entry], batch: Any) -> Any:
+def _table(schema: Any, columns: Sequence[Column], entries: list[Entry], batch: Any) -> Any:
     arrays = []
     for column, field in zip(columns, schema, strict=True):
-        if column.name not in copied:
-            arrays.append(pyarrow.array([_stored(column, entry) for entry in entries], field.type))
-        elif column.key in batch.column_names:
+        if batch is not None and _is_copied(column, batch.schema):
             arrays.append(_widened(batch.column(column.key), field))
-        else:
+            continue
+        values = [_stored(column, entry) for entry in entries]
+        if any(value is not None for value in values):
+            arrays.append(pyarrow.array(values, field.type))
+        else:  # of any type, even one that `array` cannot build
             arrays.append(pyarrow.nulls(len(entries), field.type))
     return pyarrow.table(arrays, schema=schema)
 
