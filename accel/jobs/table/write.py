@@ -26,10 +26,10 @@ def write_table(
     with table.writing(is_whole) as file, open_lines(table.lines, len(statuses)) as lines:
 
         def entries() -> Iterator[Entry]:
-            chosen = (row for row in _whole(rows, journal) if row.number in numbers)
+            chosen = (row for row in _with_table_cells(rows, journal) if row.number in numbers)
             return lines.entries(islice(chosen, len(numbers)), known)
 
-        inputs = input_kinds(_whole(rows, journal))
+        inputs = input_kinds(_with_table_cells(rows, journal))
         layout = find_layout(inputs, entries(), known or {})
         if table.format == "parquet":
             from accel.jobs.table.parquet import write_parquet  # needs pyarrow
@@ -40,8 +40,11 @@ def write_table(
     return layout.errors
 
 
-def _whole(rows: Rows, journal: Journal) -> Iterator[Row]:
-    """The rows, with the cells that only a table can hold. Of several files, pandas would number the rows anew."""
+def _with_table_cells(rows: Rows, journal: Journal) -> Iterator[Row]:
+    """The rows, with their `table_cells` among their fields.
+
+    An unnamed index is left out when the input is several files, as it is when pandas reads them together.
+    """
     for row in unchanged(rows, journal):
         for name, value in (row.table_cells or {}).items():
             if name != UNNAMED_INDEX or row.file is None:
