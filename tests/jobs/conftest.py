@@ -68,6 +68,12 @@ def sent(tiny_llm, monkeypatch):
 
 
 @pytest.fixture
+def use_template(tiny_llm, monkeypatch):
+    """Gives the shared engine another chat template."""
+    return lambda template: monkeypatch.setattr(tiny_llm.get_tokenizer(), "chat_template", template)
+
+
+@pytest.fixture
 def configure(tiny_llm, monkeypatch):
     """Gives the shared engine another generation config."""
 

@@ -5,6 +5,7 @@ import pytest
 
 from accel import RequestError
 from tests.jobs.helpers import assert_errors, keep_first_lines, request
+from tests.text.templates import MAY_THINK
 
 LABELS = ["yes", "no", "not sure"]
 FLAGS = {"settings": {"label": LABELS}, "max_tokens": None}
@@ -52,6 +53,15 @@ def test_a_bad_row_is_an_error_and_a_long_one_can_be_cut(run, tiny_llm):
     assert_errors(run, cases, **FLAGS)
     (line,) = run([long], "cut.jsonl", truncate=True, **FLAGS)
     assert line["truncated"] and line["label"] in LABELS and 0 < tiny_llm.max_model_len - line["prompt_tokens"] < 10
+
+
+def test_a_cut_prompt_has_room_for_the_words_that_switch_thinking_off(run, use_template, tiny_llm):
+    use_template(MAY_THINK)
+    (line,) = run([{"prompt": "x" * 3 * tiny_llm.max_model_len}], chat=True, truncate=True, **FLAGS)
+    frame = "<s>user\n{}</s><s>assistant\n<think>\n\n</think>\n\n"
+    kept = line["prompt_tokens"] - len(tiny_llm.get_tokenizer().encode(frame.format(""), False))
+    assert line["truncated"] and tiny_llm.max_model_len - line["prompt_tokens"] < 10
+    assert line["probabilities"] == probabilities(tiny_llm, frame.format("x" * kept))
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,6 @@ TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": TIDE}}]
 CALL = '<tool_call>\n{"name": "tide", "arguments": {"high": true}}\n</tool_call>'
 
 
-@pytest.fixture
-def use_template(tiny_llm, monkeypatch):
-    return lambda template: monkeypatch.setattr(tiny_llm.get_tokenizer(), "chat_template", template)
-
-
 def test_calls_come_back_in_openais_shape(run, use_template, sent, tiny_llm):
     use_template(CALLS["tags"])
     asked = {"messages": USER, "tools": TOOLS, "max_tokens": 120}
