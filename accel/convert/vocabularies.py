@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
-
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from accel.convert.bpe import build_bpe_tokenizer
 from accel.errors import PackageError
@@ -28,11 +25,9 @@ def build_encoder_tokenizer(folder: Path, config: dict[str, Any], family: str) -
         return plain
     vocabulary = plain["model"]["vocab"]
     special = _special_tokens(_ROBERTA, config, vocabulary, folder / "vocab.json")
-    flags = {"special": True, "normalized": False, "single_word": False, "lstrip": False, "rstrip": False}
-    added = [{"id": token, "content": text, **flags} for text, token in special.values()]
     framing = {"type": "RobertaProcessing", "sep": special["sep"], "cls": special["cls"], "trim_offsets": True}
     framing["add_prefix_space"] = bool(config.get("add_prefix_space"))
-    return plain | {"added_tokens": added, "post_processor": framing}
+    return plain | {"added_tokens": _added_tokens(special), "post_processor": framing}
 
 
 def _word_pieces(path: Path, config: dict[str, Any]) -> dict[str, Any]:
@@ -42,17 +37,29 @@ def _word_pieces(path: Path, config: dict[str, Any]) -> dict[str, Any]:
         raise PackageError(f"{path}: cannot be read: {error}") from None
     vocabulary = {piece: index for index, piece in enumerate(lines)}
     special = _special_tokens(_BERT, config, vocabulary, path)
-    tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token=special["unk"][0]))
-    tokenizer.normalizer = normalizers.BertNormalizer(
-        handle_chinese_chars=bool(config.get("tokenize_chinese_chars", True)),
-        strip_accents=None if config.get("strip_accents") is None else bool(config["strip_accents"]),
-        lowercase=bool(config.get("do_lower_case", True)),
-    )
-    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    tokenizer.post_processor = processors.BertProcessing(special["sep"], special["cls"])
-    tokenizer.decoder = decoders.WordPiece()
-    tokenizer.add_special_tokens([text for text, _ in special.values()])
-    return json.loads(tokenizer.to_str())
+    normalizer = {
+        "type": "BertNormalizer",
+        "clean_text": True,
+        "handle_chinese_chars": bool(config.get("tokenize_chinese_chars", True)),
+        "strip_accents": None if config.get("strip_accents") is None else bool(config["strip_accents"]),
+        "lowercase": bool(config.get("do_lower_case", True)),
+    }
+    splitting = {"unk_token": special["unk"][0], "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    return {
+        "version": "1.0",
+        "added_tokens": _added_tokens(special),
+        "normalizer": normalizer,
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {"type": "BertProcessing", "sep": special["sep"], "cls": special["cls"]},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+        "model": {"type": "WordPiece", **splitting, "vocab": vocabulary},
+    }
+
+
+def _added_tokens(special: dict[str, tuple[str, int]]) -> list[dict[str, Any]]:
+    flags = {"special": True, "normalized": False, "single_word": False, "lstrip": False, "rstrip": False}
+    ids = dict(special.values())  # two roles may share a token
+    return [{"id": ids[text], "content": text, **flags} for text in sorted(ids, key=ids.__getitem__)]
 
 
 def _special_tokens(

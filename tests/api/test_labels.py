@@ -5,7 +5,6 @@ import itertools
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from accel import LLM, AccelError, RequestError
 from accel.api.label_prompts import Content, RowMaker
@@ -13,8 +12,9 @@ from accel.api.labels import stream_labels
 from accel.api.scoring import Scorer
 from tests.conftest import TINY_OPTIONS
 from tests.evaluate.reference import token_logprobs
+from tests.text.bpe_files import BYTE_LEVEL, write_bpe
 from tests.text.templates import MAY_THINK, OPENS_THINKING
-from tests.tiny_models import VOCAB, tiny_model
+from tests.tiny_models import tiny_model
 
 LABELS = [" yes", " no", " not sure", "?", " maybe so"]
 RULES = "Read the text and say whether it is about a cat. Answer in a word. Text: "
@@ -131,16 +131,19 @@ def test_labels_join_prompts_as_score_joins_them(tmp_path, style):
     def text(length):
         return "".join(rng.choice([*"aab  1\n"], length))
 
-    tokenizer = Tokenizer(models.BPE())
     if style == "byte_level":
-        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        symbols, steps = "abĠ1Ċ", {"pre_tokenizer": BYTE_LEVEL}
     else:
-        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    trainer = trainers.BpeTrainer(vocab_size=min(VOCAB, 40), special_tokens=["<s>"], show_progress=False)
-    tokenizer.train_from_iterator([text(200) for _ in range(20)], trainer)
-    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+        spaces = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+        symbols, steps = "ab▁1\n", {"normalizer": {"type": "Sequence", "normalizers": spaces}}
+    merges = list(itertools.product(symbols[:3], symbols))
+    merges += itertools.product(map("".join, merges[::2]), symbols[:2])
+    start = {"<s>": {"id": "<s>", "ids": [len(symbols) + len(merges)], "tokens": ["<s>"]}}
+    single = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    pair = [*single, {"Sequence": {"id": "B", "type_id": 0}}]
+    framing = {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": start}
     folder = tiny_model(tmp_path)
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    write_bpe(folder, symbols, merges, ["<s>"], **steps, post_processor=framing)
     runtime = LLM(folder, **TINY_OPTIONS).runtime
     labels = ["a", " a", "b1", "\n", "aa b"]
     prompts = [text(12) + ending for ending in [text(12) for _ in range(40)] for _ in range(8)]

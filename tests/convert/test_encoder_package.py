@@ -5,8 +5,6 @@ import json
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from tokenizers import Tokenizer
-from tokenizers.pre_tokenizers import ByteLevel
 
 from accel.cache import PACKAGE_RECORD
 from accel.convert import cached_conversion, convert
@@ -18,6 +16,7 @@ from accel.text import load_tokenizer
 from tests.convert.checkpoints import BASE, make_weights, write_checkpoint
 from tests.convert.test_encoders import IDS, MASK, SETTINGS, run
 from tests.peers import require
+from tests.text.bpe_files import BYTES
 
 PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "cafe", "Café", "##s", "!", "中", "文", "the"]
 TEXTS = "Cafés! the 中文 zebra", " the [MASK] <mask> the"
@@ -153,9 +152,8 @@ def test_a_float16_encoder_is_near_the_float32_one(tmp_path):
 def test_a_vocabulary_of_word_pieces_becomes_a_tokenizer(tmp_path, start, newline):
     folder = checkpoint_of(tmp_path / "checkpoint", "bert")
     (folder / "vocab.txt").write_bytes((start + newline.join(PIECES) + newline).encode())
-    tokenizer = Tokenizer.from_file(str(convert(folder, tmp_path / "out") / "tokenizer.json"))
-    encoded = tokenizer.encode("Cafés!", "[PAD] zebra")
-    assert (encoded.ids, encoded.type_ids) == ([2, 5, 7, 8, 3, 0, 1, 3], [0, 0, 0, 0, 0, 1, 1, 1])
+    (encoded,) = load_tokenizer(convert(folder, tmp_path / "out")).encode_inputs([("Cafés!", "[PAD] zebra")])
+    assert encoded == ([2, 5, 7, 8, 3, 0, 1, 3], [0, 0, 0, 0, 0, 1, 1, 1])
 
 
 @pytest.mark.slow
@@ -172,11 +170,11 @@ def test_a_vocabulary_of_word_pieces_becomes_a_tokenizer(tmp_path, start, newlin
 def test_a_built_tokenizer_is_that_of_transformers(tmp_path, family, settings):
     folder = checkpoint_of(tmp_path / "checkpoint", family)
     (folder / "vocab.txt").write_text("\n".join(PIECES), encoding="utf-8")
-    symbols = ["<s>", "<pad>", "</s>", "<unk>", *sorted(ByteLevel.alphabet()), "th", "the", "<mask>"]
+    symbols = ["<s>", "<pad>", "</s>", "<unk>", *BYTES, "th", "the", "<mask>"]
     dump(folder / "vocab.json", {symbol: index for index, symbol in enumerate(symbols)})
     (folder / "merges.txt").write_text("#version: 0.2\nt h\nth e\n")
     dump(folder / "tokenizer_config.json", settings)
     expected = require("transformers").AutoTokenizer.from_pretrained(folder)
     package = convert(folder, tmp_path / "out")
     assert load_tokenizer(package).encode(TEXTS[0]) == expected(TEXTS[0]).input_ids
-    assert Tokenizer.from_file(str(package / "tokenizer.json")).encode(*TEXTS).ids == expected(*TEXTS).input_ids
+    assert load_tokenizer(package).encode_inputs([TEXTS])[0][0] == expected(*TEXTS).input_ids

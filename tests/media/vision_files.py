@@ -5,7 +5,8 @@ import json
 
 import numpy as np
 from PIL import Image
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from tests.text.bpe_files import BYTE_LEVEL, BYTES, write_bpe
 
 SPECIAL = [
     *("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),
@@ -55,12 +56,8 @@ def encoded(image, format="PNG", **options):
 
 def write_files(folder, files):
     """Writes `files`, a template, and a tokenizer of bytes in which two or three newlines are one token."""
-    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ", "ĊĊĊ"]
-    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [("Ċ", "Ċ"), ("ĊĊ", "Ċ")]))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL)
-    tokenizer.save(str(folder / "tokenizer.json"))
+    steps = {"pre_tokenizer": BYTE_LEVEL | {"use_regex": False}, "decoder": BYTE_LEVEL}
+    write_bpe(folder, BYTES, [("Ċ", "Ċ"), ("ĊĊ", "Ċ")], SPECIAL, **steps)
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     for name, document in files.items():
         (folder / name).write_text(json.dumps(document))
