@@ -28,7 +28,7 @@ def test_version(accel):
     assert accel("--version") == (0, f"accel {__version__}\n", "")
 
 
-@pytest.mark.parametrize("words", pages(typer.main.get_command(build_app())), ids=" ".join)
+@pytest.mark.parametrize("words", list(pages(typer.main.get_command(build_app()))), ids=" ".join)
 def test_every_page_ends_with_an_example(accel, words):
     status, page, _ = accel(*words, "--help")
     assert status == 0
