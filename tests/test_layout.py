@@ -97,6 +97,12 @@ def test_the_kernels_need_only_jax_triton_and_numpy():
         assert {name.split(".")[0] for name in imports(path)} <= allowed, path
 
 
+def test_one_module_imports_the_tokenizers_library():
+    """Its interface changed at 1.0, and that module knows both."""
+    users = [module for module, path in modules().items() for name in imports(path) if name.startswith("tokenizers")]
+    assert users == ["accel.text.backend"]
+
+
 def test_help_imports_nothing_heavy():
     script = "import sys, accel.cli; accel.cli.build_app(); print({'jax', 'onnx', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
