@@ -11,7 +11,7 @@ from typing import Any
 
 from accel.convert.bpe import build_bpe_tokenizer
 from accel.convert.config import read_json
-from accel.convert.vocabularies import build_encoder_tokenizer
+from accel.convert.vocabularies import build_encoder_tokenizer, special_token_entries
 from accel.errors import PackageError
 from accel.package import layout
 from accel.package.side_files import SIDE_FILES, WORD_PIECES, module_files
@@ -83,11 +83,10 @@ def byte_level_text_files(vocabulary: int) -> dict[str, bytes]:
         return {}
     merges = list(itertools.product("Ġetaoins", "etaoinsr"))[: min(_MERGES, vocabulary - len(tokens))]
     tokens += map("".join, merges)
-    flags = {"special": True, "normalized": False, "single_word": False, "lstrip": False, "rstrip": False}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
     tokenizer = {
         "version": "1.0",
-        "added_tokens": [{"id": i, "content": token, **flags} for i, token in enumerate(_SPECIAL.values())],
+        "added_tokens": special_token_entries((token, i) for i, token in enumerate(_SPECIAL.values())),
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": {token: i for i, token in enumerate(tokens)}, "merges": merges},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ def build_encoder_tokenizer(folder: Path, config: dict[str, Any], family: str) -
     special = _special_tokens(_ROBERTA, config, vocabulary, folder / "vocab.json")
     framing = {"type": "RobertaProcessing", "sep": special["sep"], "cls": special["cls"], "trim_offsets": True}
     framing["add_prefix_space"] = bool(config.get("add_prefix_space"))
-    return plain | {"added_tokens": _added_tokens(special), "post_processor": framing}
+    return plain | {"added_tokens": special_token_entries(special.values()), "post_processor": framing}
 
 
 def _word_pieces(path: Path, config: dict[str, Any]) -> dict[str, Any]:
@@ -47,7 +48,7 @@ def _word_pieces(path: Path, config: dict[str, Any]) -> dict[str, Any]:
     splitting = {"unk_token": special["unk"][0], "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
     return {
         "version": "1.0",
-        "added_tokens": _added_tokens(special),
+        "added_tokens": special_token_entries(special.values()),
         "normalizer": normalizer,
         "pre_tokenizer": {"type": "BertPreTokenizer"},
         "post_processor": {"type": "BertProcessing", "sep": special["sep"], "cls": special["cls"]},
@@ -56,9 +57,10 @@ def _word_pieces(path: Path, config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _added_tokens(special: dict[str, tuple[str, int]]) -> list[dict[str, Any]]:
+def special_token_entries(tokens: Iterable[tuple[str, int]]) -> list[dict[str, Any]]:
+    """The `added_tokens` of tokenizer.json for special tokens, each given as its text and its id."""
     flags = {"special": True, "normalized": False, "single_word": False, "lstrip": False, "rstrip": False}
-    ids = dict(special.values())  # two roles may share a token
+    ids = dict(tokens)  # two roles may share a token
     return [{"id": ids[text], "content": text, **flags} for text in sorted(ids, key=ids.__getitem__)]
 
 

@@ -8,7 +8,7 @@ BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": Tr
 
 
 def write_bpe(folder, symbols, merges, special, **steps):
-    """The ids go to `symbols`, then to what `merges` make, then to the `special` tokens."""
+    """Writes tokenizer.json. The ids go to `symbols`, then to what `merges` make, then to the `special` tokens."""
     vocab = {piece: index for index, piece in enumerate([*symbols, *map("".join, merges)])}
     flags = {"special": True, "normalized": False, "single_word": False, "lstrip": False, "rstrip": False}
     added = [{"id": index, "content": token, **flags} for index, token in enumerate(special, len(vocab))]
