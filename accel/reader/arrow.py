@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import msgspec
 
@@ -15,6 +15,13 @@ from accel.reader.records import MAX_ROW_CHARS, TOO_LONG, Record, Wanted
 
 BATCH_ROWS = 16  # turned into Python objects at a time; few, since a row may be large
 UNNAMED_INDEX = "__index_level_0__"  # pandas' name for its column
+
+
+class RangeIndex(NamedTuple):
+    """An index of evenly spaced integers, which pandas stores in the metadata and not as a column."""
+
+    name: str  # of the column that it becomes
+    values: range
 
 
 def import_pyarrow() -> Any:
@@ -32,12 +39,12 @@ def parquet_records(file: IO[bytes], wanted: Wanted) -> Iterator[Record]:
         if not wanted.among(names):
             raise wanted.missing(f"it has {', '.join(names)}")
         records = chain.from_iterable(map(arrow_records, parquet_batches(table)))
-        name, values = range_index(table.schema_arrow) or (None, range(0))
-        if name is None or len(values) != table.metadata.num_rows:  # rows were dropped since; pandas ignores it too
+        index = range_index(table.schema_arrow)
+        if index is None or len(index.values) != table.metadata.num_rows:  # pandas, too, ignores one of another length
             yield from records
             return
-        for record, value in zip(records, values, strict=True):
-            record.table_cells = {**(record.table_cells or {}), name: value}
+        for record, value in zip(records, index.values, strict=True):
+            record.table_cells = {**(record.table_cells or {}), index.name: value}
             yield record
 
 
@@ -49,15 +56,13 @@ def read_pandas_metadata(schema: Any) -> Any:
         return None
 
 
-def range_index(schema: Any) -> tuple[str, range] | None:
-    """An index of evenly spaced integers, which pandas stores in the metadata and not as a column.
-
-    None for the default index, which only counts the rows.
-    """
+def range_index(schema: Any) -> RangeIndex | None:
+    """The table's range index. None if it has none, or only the default one, which counts the rows."""
     match read_pandas_metadata(schema):
         case {"index_columns": [{"name": name, "start": int(start), "stop": int(stop), "step": int(step)}]}:
             if (name, start, step) != (None, 0, 1):
-                return (UNNAMED_INDEX if name is None or name in schema.names else str(name)), range(start, stop, step)
+                column = UNNAMED_INDEX if name is None or name in schema.names else str(name)
+                return RangeIndex(column, range(start, stop, step))
     return None
 
 

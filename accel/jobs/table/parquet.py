@@ -69,8 +69,8 @@ def _pandas_metadata(given: Any, inputs: dict[str, str]) -> dict[str, str] | Non
         if (name := inputs[column["field_name"]]) != column["field_name"]:
             column.update(name=name, field_name=name)
     index = [inputs[name] for name in metadata["index_columns"] if isinstance(name, str) and name in inputs]
-    if (evenly_spaced := range_index(given)) and evenly_spaced[0] in inputs:  # it has become a column
-        name = inputs[evenly_spaced[0]]
+    if (evenly_spaced := range_index(given)) and evenly_spaced.name in inputs:  # it has become a column
+        name = inputs[evenly_spaced.name]
         index = [name]
         types = {"pandas_type": "int64", "numpy_type": "int64", "metadata": None}
         described.append({"name": None if name == UNNAMED_INDEX else name, "field_name": name, **types})
